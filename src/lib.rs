@@ -1,0 +1,15 @@
+#![doc = include_str!("../README.md")]
+#![no_std]
+#![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
+
+#[cfg(any(test, loom))]
+extern crate std;
+
+mod addr;
+mod attributes;
+mod misuse;
+pub mod platform;
+
+pub use addr::{Bytes, FrameCount, GIB, KIB, MIB, PhysAddr, PhysRange, TIB};
+pub use attributes::{Capabilities, CpuId, NodeId};
+pub use misuse::{Misuse, MisuseKind};

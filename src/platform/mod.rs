@@ -1,0 +1,165 @@
+//! What the allocators need from a machine, and ready-made answers.
+//!
+//! | platform | for | excludes others by |
+//! |---|---|---|
+//! | `X86_64`, `AArch64`, `RiscV64` | kernels (each exists on its own architecture) | masking interrupts, then a spin lock |
+//! | [`SingleCore`] | boards | `critical-section` |
+//! | [`Hosted`] | tests and tools under an operating system | a spin lock |
+//! | [`Local`] | a single owner: early boot, one core | the type system; no lock at all |
+//!
+//! Platforms are types only; no value of them is ever made.
+
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
+#[cfg(target_arch = "riscv64")]
+mod riscv64;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+
+use core::cell::Cell;
+use core::marker::PhantomData;
+
+#[cfg(target_arch = "aarch64")]
+pub use self::aarch64::AArch64;
+#[cfg(target_arch = "riscv64")]
+pub use self::riscv64::RiscV64;
+#[cfg(target_arch = "x86_64")]
+pub use self::x86_64::X86_64;
+use crate::{CpuId, NodeId};
+
+/// The one type parameter of every allocator here.
+///
+/// The allocators call these functions from any context, so they must not allocate, block or panic.
+///
+/// # Safety
+///
+/// An allocator is `Sync` if its platform is. Such a platform must keep anything else that uses the
+/// allocator from running on this CPU during [`masked`](Self::masked), or accept that it deadlocks
+/// on the spin lock. If it sets [`SMP`](Self::SMP) to `false` there is no spin lock, and `masked`
+/// alone must exclude every other user and order their memory accesses, as a lock would.
+pub unsafe trait Platform: 'static {
+    /// What the kernel knows about the running CPU; [`BootCpu`] if nothing.
+    type Cpus: Cpus;
+
+    /// Bytes in a frame: a power of two from 64 to 65,536.
+    const FRAME_SIZE: usize = 4096;
+
+    /// Whether locks must also exclude other CPUs. Needs compare-and-swap.
+    const SMP: bool = true;
+
+    /// Runs `work` with interrupts masked, then restores the earlier state. Calls nest.
+    fn masked<R>(work: impl FnOnce() -> R) -> R;
+
+    /// Whether the caller may be made to wait, for reclaimers or for purged memory. Must be `false`
+    /// in an interrupt handler and while interrupts are masked.
+    #[must_use]
+    fn may_block() -> bool {
+        false
+    }
+
+    /// Called each time a lock is taken that is not one CPU's own, for those who count contention.
+    #[inline(always)]
+    fn note_shared_lock() {}
+}
+
+/// What the kernel knows about the running CPU. The answers are hints: a stale or wrong one costs
+/// speed or locality, never memory safety.
+pub trait Cpus: 'static {
+    /// The running CPU, which chooses the per-CPU cache.
+    fn id() -> CpuId;
+
+    /// The running CPU's home node.
+    #[must_use]
+    #[inline]
+    fn node() -> NodeId {
+        NodeId::new(0)
+    }
+
+    /// Whether this is a task that may wait, rather than a handler. The ready-made platforms also
+    /// demand that interrupts are unmasked before they run a reclaimer.
+    #[must_use]
+    #[inline]
+    fn may_block() -> bool {
+        false
+    }
+}
+
+/// Every caller is CPU 0 on node 0, and none may wait. Correct on any number of CPUs, which then
+/// share one cache.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct BootCpu;
+
+impl Cpus for BootCpu {
+    #[inline(always)]
+    fn id() -> CpuId {
+        CpuId::new(0)
+    }
+}
+
+/// The single-owner form of platform `P`: no lock, no masking and no atomic read-modify-write, so
+/// it works with the MMU off. An allocator on it can be sent to another CPU but not shared.
+#[derive(Debug)]
+pub struct Local<P>(PhantomData<(P, Cell<()>)>);
+
+// SAFETY: the `Cell` keeps this type from being `Sync`, so its allocators have one user at a time.
+unsafe impl<P: Platform> Platform for Local<P> {
+    type Cpus = P::Cpus;
+    const FRAME_SIZE: usize = P::FRAME_SIZE;
+    const SMP: bool = false;
+
+    #[inline(always)]
+    fn masked<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline]
+    fn may_block() -> bool {
+        P::may_block()
+    }
+}
+
+/// Threads under an operating system: spin locks, and no interrupts to mask. Signal handlers must
+/// not allocate.
+#[derive(Debug)]
+pub struct Hosted<C = BootCpu, const FRAME_SIZE: usize = 4096>(PhantomData<fn() -> C>);
+
+// SAFETY: `SMP` is set, so the spin lock excludes other threads.
+unsafe impl<C: Cpus, const FRAME_SIZE: usize> Platform for Hosted<C, FRAME_SIZE> {
+    type Cpus = C;
+    const FRAME_SIZE: usize = FRAME_SIZE;
+
+    #[inline(always)]
+    fn masked<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline]
+    fn may_block() -> bool {
+        C::may_block()
+    }
+}
+
+/// A board, locked by the program's `critical-section` implementation. Needs no compare-and-swap.
+///
+/// `critical-section` cannot tell a handler or a masked section from a task, so `C::may_block` has
+/// the whole say here. On Cortex-M it must check both the active exception and `PRIMASK`.
+#[derive(Debug)]
+pub struct SingleCore<C = BootCpu, const FRAME_SIZE: usize = 256>(PhantomData<fn() -> C>);
+
+// SAFETY: a critical section excludes every other one in the program and orders memory as a lock.
+unsafe impl<C: Cpus, const FRAME_SIZE: usize> Platform for SingleCore<C, FRAME_SIZE> {
+    type Cpus = C;
+    const FRAME_SIZE: usize = FRAME_SIZE;
+    const SMP: bool = false;
+
+    #[inline(always)]
+    fn masked<R>(work: impl FnOnce() -> R) -> R {
+        critical_section::with(|_| work())
+    }
+
+    #[inline]
+    fn may_block() -> bool {
+        C::may_block()
+    }
+}
