@@ -1,0 +1,34 @@
+//! Formatting and lints for the code that the host workspace's `cargo clippy` cannot see.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::cross::{Build, cross_cargo};
+use crate::process::{cargo, checkout, show};
+use crate::setup::{self, Target};
+
+const DENY_WARNINGS: [&str; 3] = ["--", "--deny", "warnings"];
+
+/// Checks the library on every target with no features and with all, then each of `builds`.
+pub fn run(builds: &[Build]) -> Result<()> {
+    setup::sysroot(Target::value_variants())?;
+    for &target in Target::value_variants() {
+        for features in ["--no-default-features", "--all-features"] {
+            eprintln!("Linting the library for {} with {features}", target.triple());
+            let mut clippy = cross_cargo("clippy", Path::new(""), target)?;
+            show(clippy.args(["--package", "framewright", features]).args(DENY_WARNINGS))?;
+        }
+    }
+    for directory in builds.iter().map(|build| &build.directory).collect::<BTreeSet<_>>() {
+        eprintln!("Checking the formatting of {}", directory.display());
+        show(cargo(&checkout().join(directory)).args(["fmt", "--all", "--check"]))?;
+    }
+    for build in builds {
+        eprintln!("Linting {} for {}", build.binary, build.target.triple());
+        show(build.cargo("clippy")?.args(DENY_WARNINGS))?;
+    }
+    Ok(())
+}

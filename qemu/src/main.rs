@@ -1,0 +1,76 @@
+//! `cargo qemu`: sets up the machine, then builds, boots and tests the kernels and firmware.
+
+#![forbid(unsafe_code)]
+
+mod cross;
+mod emulator;
+mod lint;
+mod process;
+mod setup;
+mod suite;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use setup::Target;
+use suite::GuestTest;
+
+/// Boots framewright's demo kernel in QEMU, installing whatever that needs.
+#[derive(Parser)]
+#[command(bin_name = "cargo qemu", args_conflicts_with_subcommands = true)]
+struct Arguments {
+    #[command(subcommand)]
+    task: Option<Task>,
+}
+
+#[derive(Subcommand)]
+enum Task {
+    /// Run every host test and guest test, or only the guest tests that match FILTER
+    Test {
+        /// Part of a guest test's name
+        filter: Option<String>,
+        /// Print the names of the guest tests instead of running them
+        #[arg(long)]
+        list: bool,
+    },
+    /// Run rustfmt and clippy on the bare-metal code, and check the library on its targets
+    Lint,
+    /// Install bare-metal targets and print the sysroot that holds them
+    Sysroot {
+        #[arg(required = true)]
+        targets: Vec<Target>,
+    },
+}
+
+fn guest_tests() -> Vec<GuestTest> {
+    let mut tests = Vec::new();
+    tests.extend::<[GuestTest; 0]>([]);
+    tests
+}
+
+fn bare_metal_builds() -> Vec<cross::Build> {
+    let mut builds = Vec::new();
+    builds.extend::<[cross::Build; 0]>([]);
+    builds
+}
+
+fn run(arguments: Arguments) -> Result<ExitCode> {
+    match arguments.task {
+        None => {}
+        Some(Task::Test { filter, list }) => {
+            return suite::run(guest_tests(), filter.as_deref(), list);
+        }
+        Some(Task::Lint) => lint::run(&bare_metal_builds())?,
+        Some(Task::Sysroot { targets }) => println!("{}", setup::sysroot(&targets)?.display()),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn main() -> ExitCode {
+    run(Arguments::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}

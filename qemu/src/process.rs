@@ -1,0 +1,54 @@
+//! Running other programs to completion, with errors that name the command.
+
+use std::io;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+/// The top of the checkout.
+pub fn checkout() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the runner lies inside the checkout")
+}
+
+/// Cargo, started in `directory`.
+pub fn cargo(directory: &Path) -> Command {
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command.current_dir(directory);
+    // `cargo run` describes this package in the environment. Build scripts that watch those
+    // variables would rerun each time the user switched between this program and plain Cargo.
+    for (name, _) in std::env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            command.env_remove(&name);
+        }
+    }
+    command
+}
+
+fn describe(command: &Command) -> String {
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
+}
+
+/// Runs `command` with all its output on standard error, which keeps standard output for results.
+pub fn show(command: &mut Command) -> Result<()> {
+    let status = command.stdout(io::stderr()).status();
+    let status = status.with_context(|| format!("cannot start `{}`", describe(command)))?;
+    ensure!(status.success(), "`{}` failed ({status})", describe(command));
+    Ok(())
+}
+
+/// Runs `command` and returns its standard output. Its standard error shows only if it fails.
+pub fn capture(command: &mut Command) -> Result<String> {
+    let output = command.stdin(Stdio::null()).output();
+    let output = output.with_context(|| format!("cannot start `{}`", describe(command)))?;
+    ensure!(
+        output.status.success(),
+        "`{}` failed ({}):\n{}",
+        describe(command),
+        output.status,
+        String::from_utf8_lossy(&output.stderr).trim_end()
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}

@@ -1,0 +1,8 @@
+//! Installs what a command needs and the machine lacks: Rust targets, emulators and loader tools.
+
+mod from_source;
+mod targets;
+mod tools;
+
+pub use targets::{Target, sysroot};
+pub use tools::{Tool, install};

@@ -1,0 +1,96 @@
+//! Bare-metal Rust targets: from rustup where that works, else built from source.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Result, bail};
+use clap::ValueEnum;
+use clap::builder::PossibleValue;
+
+use super::from_source;
+use crate::process::{capture, checkout, show};
+
+/// A target that the project builds for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Target {
+    X86_64,
+    Uefi,
+    AArch64,
+    RiscV64,
+    RiscV32Imc,
+    CortexM0,
+    CortexM4F,
+}
+
+impl Target {
+    pub const fn triple(self) -> &'static str {
+        match self {
+            Self::X86_64 => "x86_64-unknown-none",
+            Self::Uefi => "x86_64-unknown-uefi",
+            Self::AArch64 => "aarch64-unknown-none-softfloat",
+            Self::RiscV64 => "riscv64gc-unknown-none-elf",
+            Self::RiscV32Imc => "riscv32imc-unknown-none-elf",
+            Self::CortexM0 => "thumbv6m-none-eabi",
+            Self::CortexM4F => "thumbv7em-none-eabihf",
+        }
+    }
+
+    /// Where `sysroot` keeps this target's libraries.
+    pub(super) fn libraries(self, sysroot: &Path) -> PathBuf {
+        sysroot.join("lib/rustlib").join(self.triple()).join("lib")
+    }
+}
+
+impl ValueEnum for Target {
+    fn value_variants<'a>() -> &'a [Self] {
+        use Target::*;
+        &[X86_64, Uefi, AArch64, RiscV64, RiscV32Imc, CortexM0, CortexM4F]
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(PossibleValue::new(self.triple()))
+    }
+}
+
+/// The targets of `wanted` that `sysroot` lacks, each once.
+pub(super) fn missing(wanted: &[Target], sysroot: &Path) -> Vec<Target> {
+    let known = Target::value_variants().iter().copied();
+    known.filter(|target| wanted.contains(target) && !target.libraries(sysroot).is_dir()).collect()
+}
+
+pub(super) fn rustc() -> Command {
+    let mut command = Command::new(env::var_os("RUSTC").unwrap_or_else(|| "rustc".into()));
+    command.current_dir(checkout());
+    command
+}
+
+/// Makes `targets` available, and returns a sysroot that holds all of them.
+pub fn sysroot(targets: &[Target]) -> Result<PathBuf> {
+    // A download that failed once would fail again, after the same wait.
+    static RUSTUP_FAILED: AtomicBool = AtomicBool::new(false);
+
+    let toolchain = PathBuf::from(capture(rustc().args(["--print", "sysroot"]))?.trim_end());
+    match env::var_os("FRAMEWRIGHT_TARGETS").unwrap_or_default() {
+        choice if choice == "source" => return from_source::sysroot(targets, &toolchain),
+        choice if choice.is_empty() => {}
+        choice => bail!("FRAMEWRIGHT_TARGETS is {choice:?}; set it to `source` or unset it"),
+    }
+
+    let absent = missing(targets, &toolchain);
+    if absent.is_empty() {
+        return Ok(toolchain);
+    }
+    if !RUSTUP_FAILED.load(Ordering::Relaxed) && !from_source::holds(targets)? {
+        let triples: Vec<_> = absent.iter().map(|target| target.triple()).collect();
+        eprintln!("Installing Rust targets with rustup: {}", triples.join(", "));
+        match show(Command::new("rustup").args(["target", "add"]).args(&triples)) {
+            Ok(()) if missing(targets, &toolchain).is_empty() => return Ok(toolchain),
+            Ok(()) => eprintln!("rustup does not manage this compiler."),
+            Err(error) => eprintln!("{error:#}"),
+        }
+        RUSTUP_FAILED.store(true, Ordering::Relaxed);
+    }
+    from_source::sysroot(targets, &toolchain)
+}
