@@ -7,8 +7,11 @@ extern crate std;
 
 mod addr;
 mod attributes;
+mod extent;
+pub mod map;
 mod misuse;
 pub mod platform;
+mod sync;
 
 pub use addr::{Bytes, FrameCount, GIB, KIB, MIB, PhysAddr, PhysRange, TIB};
 pub use attributes::{Capabilities, CpuId, NodeId};

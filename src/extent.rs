@@ -1,0 +1,134 @@
+//! Frame numbers and ranges of them: the units of the map cleaner and the frame allocator.
+//!
+//! A frame has at least 64 bytes, so a frame number is below 2^58 and sums of a few cannot overflow.
+#![forbid(unsafe_code)]
+
+use core::ops::{Add, Sub};
+
+use crate::{PhysAddr, PhysRange};
+
+/// The size of a frame, as the shift between addresses and frame numbers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grain(u32);
+
+impl Grain {
+    /// `bytes` is a power of two.
+    pub(crate) const fn of(bytes: u64) -> Self {
+        Self(bytes.trailing_zeros())
+    }
+
+    #[inline(always)]
+    pub(crate) const fn shift(self) -> u32 {
+        self.0
+    }
+
+    #[inline(always)]
+    pub(crate) const fn bytes(self) -> u64 {
+        1 << self.0
+    }
+
+    /// The frame that holds `address`.
+    #[inline(always)]
+    pub(crate) const fn floor(self, address: PhysAddr) -> Frame {
+        Frame(address.get() >> self.0)
+    }
+
+    /// The first frame that starts at or after `address`.
+    pub(crate) const fn ceil(self, address: PhysAddr) -> Frame {
+        Frame(address.get().div_ceil(self.bytes()))
+    }
+
+    #[inline(always)]
+    pub(crate) const fn address(self, frame: Frame) -> PhysAddr {
+        PhysAddr::new(frame.0 << self.0)
+    }
+
+    pub(crate) fn range(self, extent: Extent) -> PhysRange {
+        PhysRange::new(self.address(extent.start), self.address(extent.end))
+    }
+
+    /// Every frame that `range` touches.
+    pub(crate) const fn outward(self, range: PhysRange) -> Extent {
+        Extent { start: self.floor(range.start()), end: self.ceil(range.end()) }
+    }
+}
+
+/// A physical address divided by the frame size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Frame(pub(crate) u64);
+
+impl Frame {
+    /// Above every real frame.
+    pub(crate) const END: Self = Self(1 << 60);
+}
+
+impl Add<u64> for Frame {
+    type Output = Self;
+    #[inline(always)]
+    fn add(self, frames: u64) -> Self {
+        Self(self.0 + frames)
+    }
+}
+
+impl Sub<u64> for Frame {
+    type Output = Self;
+    #[inline(always)]
+    fn sub(self, frames: u64) -> Self {
+        Self(self.0 - frames)
+    }
+}
+
+impl Sub for Frame {
+    type Output = u64;
+    #[inline(always)]
+    fn sub(self, earlier: Self) -> u64 {
+        self.0 - earlier.0
+    }
+}
+
+/// The frames `start..end`; empty if `end` is not above `start`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Extent {
+    pub(crate) start: Frame,
+    pub(crate) end: Frame,
+}
+
+impl Extent {
+    pub(crate) const ALL: Self = Self { start: Frame(0), end: Frame::END };
+
+    #[inline(always)]
+    pub(crate) const fn new(start: Frame, end: Frame) -> Self {
+        Self { start, end }
+    }
+
+    #[inline(always)]
+    pub(crate) const fn at(start: Frame, frames: u64) -> Self {
+        Self { start, end: Frame(start.0 + frames) }
+    }
+
+    #[inline(always)]
+    pub(crate) const fn len(self) -> u64 {
+        self.end.0.saturating_sub(self.start.0)
+    }
+
+    #[inline(always)]
+    pub(crate) const fn is_empty(self) -> bool {
+        self.end.0 <= self.start.0
+    }
+
+    #[inline(always)]
+    pub(crate) fn contains(self, frame: Frame) -> bool {
+        self.start <= frame && frame < self.end
+    }
+
+    /// The part that lies inside `bounds`.
+    #[inline(always)]
+    pub(crate) fn clip(self, bounds: Self) -> Self {
+        Self { start: self.start.max(bounds.start), end: self.end.min(bounds.end) }
+    }
+
+    #[inline]
+    pub(crate) fn frames(self) -> impl DoubleEndedIterator<Item = Frame> {
+        (self.start.0..self.end.0).map(Frame)
+    }
+}

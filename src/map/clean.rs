@@ -1,0 +1,154 @@
+//! The sweep that turns sorted raw regions into disjoint spans of whole frames.
+//!
+//! RAM (usable or reclaimable) is merged byte by byte and rounded inward. Every other kind marks
+//! each frame that it touches. Each cursor passes over the regions once, so the sweep is linear.
+
+use super::{Region, RegionKind};
+use crate::extent::{Extent, Frame, Grain};
+use crate::{Capabilities, NodeId, PhysAddr};
+
+bitflags::bitflags! {
+    /// The kinds that must be reclaimed before a span is usable.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Awaits: u8 {
+        const BOOTLOADER = 1;
+        const ACPI = 1 << 1;
+    }
+}
+
+impl Awaits {
+    /// `None` if the kind is never usable.
+    pub(crate) fn of(kind: RegionKind) -> Option<Self> {
+        match kind {
+            RegionKind::Usable => Some(Self::empty()),
+            RegionKind::BootloaderReclaimable => Some(Self::BOOTLOADER),
+            RegionKind::AcpiReclaimable => Some(Self::ACPI),
+            RegionKind::Reserved | RegionKind::AcpiNvs | RegionKind::Bad => None,
+        }
+    }
+}
+
+/// Frames that are alike in every way.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub(crate) extent: Extent,
+    pub(crate) node: NodeId,
+    pub(crate) capabilities: Capabilities,
+    pub(crate) awaits: Awaits,
+}
+
+/// Sorts by start. A heapsort, because the library's sort takes kilobytes of a boot stack.
+pub(crate) fn sort(regions: &mut [Region]) {
+    fn key(region: &Region) -> (PhysAddr, NodeId, u8) {
+        (region.range().start(), region.node(), region.capabilities().bits())
+    }
+    fn sink(heap: &mut [Region], mut parent: usize) {
+        loop {
+            let mut child = 2 * parent + 1;
+            if child + 1 < heap.len() && key(&heap[child]) < key(&heap[child + 1]) {
+                child += 1;
+            }
+            if child >= heap.len() || key(&heap[parent]) >= key(&heap[child]) {
+                return;
+            }
+            heap.swap(parent, child);
+            parent = child;
+        }
+    }
+    for parent in (0..regions.len() / 2).rev() {
+        sink(regions, parent);
+    }
+    for last in (1..regions.len()).rev() {
+        regions.swap(0, last);
+        sink(&mut regions[..last], 0);
+    }
+}
+
+/// The spans of a sorted map, in ascending order.
+#[derive(Clone)]
+pub(crate) struct Spans<'a> {
+    grain: Grain,
+    unmerged: &'a [Region],
+    merged_to: PhysAddr,
+    /// What is left of the RAM merged last.
+    ram: Span,
+    /// A cursor for each of `MARKS`.
+    marks: [&'a [Region]; 3],
+}
+
+const MARKS: [Option<Awaits>; 3] = [None, Some(Awaits::BOOTLOADER), Some(Awaits::ACPI)];
+
+impl<'a> Spans<'a> {
+    pub(crate) fn new(sorted: &'a [Region], grain: Grain) -> Self {
+        let ram = Span {
+            extent: Extent::default(),
+            node: NodeId::new(0),
+            capabilities: Capabilities::empty(),
+            awaits: Awaits::empty(),
+        };
+        Self { grain, unmerged: sorted, merged_to: PhysAddr::new(0), ram, marks: [sorted; 3] }
+    }
+
+    /// Merges the next touching RAM regions that have one node and one set of capabilities.
+    fn merge(&mut self) -> Option<()> {
+        let mut start = None;
+        while let [region, rest @ ..] = self.unmerged {
+            let from = region.range().start().max(self.merged_to);
+            if Awaits::of(region.kind()).is_some() && from < region.range().end() {
+                let alike = (region.node(), region.capabilities())
+                    == (self.ram.node, self.ram.capabilities);
+                if start.is_some() && (from > self.merged_to || !alike) {
+                    break;
+                }
+                start.get_or_insert(from);
+                (self.ram.node, self.ram.capabilities) = (region.node(), region.capabilities());
+                self.merged_to = region.range().end();
+            }
+            self.unmerged = rest;
+        }
+        self.ram.extent = Extent::new(self.grain.ceil(start?), self.grain.floor(self.merged_to));
+        Some(())
+    }
+
+    /// The first mark of one kind that ends after `frame`.
+    fn mark(&mut self, which: usize, frame: Frame) -> Option<Extent> {
+        while let [region, rest @ ..] = self.marks[which] {
+            let extent = self.grain.outward(region.range());
+            let counts =
+                Awaits::of(region.kind()) == MARKS[which] && region.range().size().get() > 0;
+            if counts && extent.end > frame {
+                return Some(extent);
+            }
+            self.marks[which] = rest;
+        }
+        None
+    }
+}
+
+impl Iterator for Spans<'_> {
+    type Item = Span;
+
+    fn next(&mut self) -> Option<Span> {
+        loop {
+            while self.ram.extent.is_empty() {
+                self.merge()?;
+            }
+            let mut extent = self.ram.extent;
+            let mut awaits = Some(Awaits::empty());
+            for (which, kind) in MARKS.into_iter().enumerate() {
+                match self.mark(which, extent.start) {
+                    Some(mark) if mark.start <= extent.start => {
+                        extent.end = extent.end.min(mark.end);
+                        awaits = awaits.zip(kind).map(|(some, more)| some | more);
+                    }
+                    Some(mark) => extent.end = extent.end.min(mark.start),
+                    None => {}
+                }
+            }
+            self.ram.extent.start = extent.end;
+            if let Some(awaits) = awaits {
+                return Some(Span { extent, awaits, ..self.ram });
+            }
+        }
+    }
+}
