@@ -10,6 +10,7 @@ mod attributes;
 mod extent;
 pub mod map;
 mod misuse;
+pub mod paging;
 pub mod platform;
 mod sync;
 
