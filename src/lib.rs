@@ -6,6 +6,7 @@
 extern crate std;
 
 mod addr;
+pub mod arena;
 mod attributes;
 mod extent;
 pub mod map;

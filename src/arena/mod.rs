@@ -1,0 +1,65 @@
+//! Heaps on plain ranges of memory: no headers, 8-byte steps, bounded time, bad frees refused.
+//!
+//! | type | for | excludes others by |
+//! |---|---|---|
+//! | [`Heap`] | the global allocator of a board, on one or several banks | `critical-section` |
+//! | [`Arena`] | one range with a single owner | `&mut` |
+//! | `SharedPool` | one range that several processes map | a spin lock inside the range |
+//!
+//! All three keep their control block in the range and place blocks in the same way, on 32 and on
+//! 64 bits. `docs/arena.md` gives the layout, the placement rule and the time bounds.
+//!
+//! ```
+//! use core::alloc::{GlobalAlloc, Layout};
+//! use framewright::arena::{Buffer, Heap};
+//!
+//! static HEAP: Heap = Heap::new(); // Firmware adds `#[global_allocator]`.
+//! static RAM: Buffer<4096> = Buffer::new();
+//!
+//! HEAP.init(&RAM)?;
+//! let block = unsafe { HEAP.alloc(Layout::new::<[u8; 100]>()) };
+//! assert!(!block.is_null());
+//! assert_eq!(HEAP.stats().used.get(), 104);
+//! # Ok::<(), framewright::arena::InitError>(())
+//! ```
+
+// From the bottom up: `edges`, `bins` and `chunks` are the algorithm. `control`, `lists` and
+// `range` apply it to one range linked by offsets, under `owned`, `heap` and `pool`; `span` and
+// `spans` apply it to many ranges linked by pointers, for the kernel heap.
+#[cfg(feature = "allocator-api2-0_2")]
+mod allocator;
+mod bank;
+mod bins;
+mod chunks;
+mod control;
+mod edges;
+mod error;
+mod heap;
+mod inspect;
+mod lists;
+mod owned;
+pub(crate) mod poison;
+#[cfg(target_has_atomic = "32")]
+mod pool;
+mod range;
+#[allow(dead_code)]
+mod span;
+#[allow(dead_code)]
+mod spans;
+mod stats;
+
+pub use bank::{Bank, Buffer};
+pub use error::{Corruption, InitError, OutOfMemory, ResizeError};
+#[cfg(feature = "defmt-1")]
+pub use error::{log_misuse, log_out_of_memory};
+pub use heap::{Demand, Heap};
+pub use owned::Arena;
+#[cfg(target_has_atomic = "32")]
+pub use pool::{Holder, PoolError, PoolGuard, PoolOffset, SharedPool};
+pub use range::usable_size_for;
+pub use stats::{BankStats, Chunk, Stats};
+#[allow(unused_imports)]
+pub(crate) use {
+    span::Span,
+    spans::{Freed, Resized, Spans},
+};

@@ -1,0 +1,241 @@
+//! The arena with a single owner: `&mut` stands in for the lock.
+
+use core::alloc::Layout;
+use core::fmt;
+use core::marker::PhantomData;
+use core::mem::MaybeUninit;
+use core::ptr::NonNull;
+
+use super::control::{GRANULE, Geometry, Range};
+use super::range::Keeper;
+use super::{Chunk, Corruption, InitError, OutOfMemory, ResizeError, Stats};
+use crate::{Bytes, Capabilities, Misuse};
+
+/// A heap on one range, with no lock.
+///
+/// The control block lies in the range, and blocks go exactly where a [`Heap`](super::Heap) with
+/// the same range as its one bank puts them. They stay valid until they are freed, the arena is
+/// reset, or the range's borrow ends.
+///
+/// An interrupt handler may call any method of an arena that it has to itself. "Constant time"
+/// below has three exceptions, which `docs/arena.md` bounds: alignments above 8, a refused free, and
+/// the parked chunks of a range of 2 MiB or more.
+///
+/// ```
+/// use core::{alloc::Layout, mem::MaybeUninit};
+/// use framewright::{MisuseKind, arena::Arena};
+///
+/// let mut memory = [MaybeUninit::uninit(); 1024];
+/// let mut arena = Arena::new(&mut memory)?;
+/// let layout = Layout::new::<[u8; 800]>();
+/// let block = arena.allocate(layout)?.cast();
+/// unsafe {
+///     arena.free(block, layout)?;
+///     assert_eq!(arena.free(block, layout).unwrap_err().kind, MisuseKind::Double);
+/// }
+/// # Ok::<(), Box<dyn core::error::Error>>(())
+/// ```
+pub struct Arena<'a> {
+    range: Range,
+    hook: Option<fn(Misuse)>,
+    memory: PhantomData<&'a mut [MaybeUninit<u8>]>,
+}
+
+// SAFETY: an arena is an exclusive borrow of plain bytes.
+unsafe impl Send for Arena<'_> {}
+// SAFETY: the methods that take `&self` only read.
+unsafe impl Sync for Arena<'_> {}
+
+impl Keeper for Arena<'_> {
+    #[inline(always)]
+    fn exclusive<R>(&self, step: impl FnOnce() -> R) -> R {
+        step()
+    }
+
+    fn report(&self, misuse: Misuse) {
+        if let Some(hook) = self.hook {
+            hook(misuse);
+        }
+    }
+}
+
+impl<'a> Arena<'a> {
+    /// Makes an empty arena of `memory`, which may have any alignment. Clears 1/32 of it.
+    ///
+    /// # Errors
+    ///
+    /// The range is under 128 bytes or over 4 GiB.
+    pub fn new(memory: &'a mut [MaybeUninit<u8>]) -> Result<Self, InitError> {
+        // SAFETY: the borrow gives the arena these bytes for `'a`.
+        unsafe { Self::from_raw(memory.as_mut_ptr().cast(), memory.len()) }
+    }
+
+    /// As [`new`](Self::new), on `size` bytes at `start`.
+    ///
+    /// # Errors
+    ///
+    /// The range is under 128 bytes or over 4 GiB.
+    ///
+    /// # Safety
+    ///
+    /// The bytes may be read and written, and nothing else uses them during `'a`.
+    pub unsafe fn from_raw(start: *mut u8, size: usize) -> Result<Self, InitError> {
+        let geometry = Geometry::plan(start.addr(), size)?;
+        // SAFETY: the caller's promise.
+        Ok(unsafe { Self::over(Range::format(start, geometry, Capabilities::empty(), 0)) })
+    }
+
+    /// # Safety
+    ///
+    /// The arena has exclusive use of `range` for as long as it exists.
+    pub(super) const unsafe fn over(range: Range) -> Self {
+        Self { range, hook: None, memory: PhantomData }
+    }
+
+    /// Returns a block with its usable length, in constant time.
+    ///
+    /// # Errors
+    ///
+    /// No free block was found.
+    #[inline]
+    pub fn allocate(&mut self, layout: Layout) -> Result<NonNull<[u8]>, OutOfMemory> {
+        // SAFETY: `&mut self` is exclusive use.
+        let block = unsafe { self.range.allocate(self, layout) };
+        block.ok_or(OutOfMemory::new(layout, Capabilities::empty()))
+    }
+
+    /// As [`allocate`](Self::allocate), and zeroes the block's whole usable length.
+    ///
+    /// # Errors
+    ///
+    /// No free block was found.
+    pub fn allocate_zeroed(&mut self, layout: Layout) -> Result<NonNull<[u8]>, OutOfMemory> {
+        let block = self.allocate(layout)?;
+        // SAFETY: the block was just allocated.
+        unsafe { block.cast::<u8>().write_bytes(0, block.len()) };
+        Ok(block)
+    }
+
+    /// Frees a block in constant time. The size in `layout` may be anything from the one asked for
+    /// to the usable one.
+    ///
+    /// # Errors
+    ///
+    /// No live block of that size begins at `block`. Nothing is freed.
+    ///
+    /// # Safety
+    ///
+    /// If a live block does begin there, it is the caller's and is not used again.
+    #[inline]
+    pub unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) -> Result<(), Misuse> {
+        // SAFETY: `&mut self` is exclusive use; the rest is the caller's promise.
+        unsafe { self.range.free(self, block.addr().get(), layout.size()) }
+    }
+
+    /// Resizes a block without moving it, in constant time. Shrinking always works.
+    ///
+    /// # Errors
+    ///
+    /// Too little is free right after the block, or [`free`](Self::free) would refuse it.
+    ///
+    /// # Safety
+    ///
+    /// If a live block begins at `block`, it is the caller's, who after a success uses only the
+    /// returned pointer.
+    #[inline]
+    pub unsafe fn resize_in_place(
+        &mut self,
+        block: NonNull<u8>,
+        layout: Layout,
+        new_size: usize,
+    ) -> Result<NonNull<[u8]>, ResizeError> {
+        // SAFETY: `&mut self` is exclusive use; the rest is the caller's promise.
+        unsafe { self.range.resize_in_place(self, block.addr().get(), layout.size(), new_size) }
+    }
+
+    /// Resizes a block in place if it can, and else moves it, keeping its alignment and the
+    /// contents that `layout` covers. Constant time, plus the copy.
+    ///
+    /// # Errors
+    ///
+    /// No free block was found, or [`free`](Self::free) would refuse this one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`resize_in_place`](Self::resize_in_place).
+    pub unsafe fn resize(
+        &mut self,
+        block: NonNull<u8>,
+        layout: Layout,
+        new_size: usize,
+    ) -> Result<NonNull<[u8]>, ResizeError> {
+        // SAFETY: the caller's promise. `NoRoom` proves that the block is live and has to grow.
+        unsafe {
+            match self.resize_in_place(block, layout, new_size) {
+                Err(ResizeError::NoRoom) => {}
+                outcome => return outcome,
+            }
+            let grown = Layout::from_size_align(new_size, layout.align()).ok();
+            let moved = grown.and_then(|it| self.allocate(it).ok()).ok_or(ResizeError::NoRoom)?;
+            block.copy_to_nonoverlapping(moved.cast(), layout.size());
+            self.free(block, layout)?;
+            Ok(moved)
+        }
+    }
+
+    /// The usable length of a live block, in constant time.
+    ///
+    /// # Errors
+    ///
+    /// No live block begins at `block`. This is not counted as a misuse.
+    pub fn usable_size(&self, block: NonNull<u8>) -> Result<usize, Misuse> {
+        // SAFETY: this only reads, and `&self` keeps writers out.
+        unsafe { self.range.usable_size(self, block.addr().get()) }
+    }
+
+    /// Sets a function that hears of each misuse that is counted. With the `poison` feature, it is
+    /// how a write after free is reported. Takes constant time.
+    pub fn on_misuse(&mut self, hook: fn(Misuse)) {
+        self.hook = Some(hook);
+    }
+
+    /// Frees every block and zeroes the figures, in the time that [`new`](Self::new) takes.
+    pub fn reset(&mut self) {
+        // SAFETY: `&mut self` is exclusive use.
+        unsafe { self.range.reset() }
+    }
+
+    /// The figures, in constant time.
+    #[must_use]
+    pub fn stats(&self) -> Stats {
+        // SAFETY: `&self` keeps writers out.
+        unsafe { self.range.stats() }
+    }
+
+    /// Every chunk in address order, each in constant time. What they leave out is overhead.
+    pub fn chunks(&self) -> impl Iterator<Item = Chunk> {
+        // SAFETY: the iterator borrows `self`, which keeps writers out.
+        unsafe { self.range.walk() }.map(|(chunk, free)| Chunk {
+            offset: Bytes::of(self.range.address(chunk.start) - self.range.start()),
+            size: Bytes::of(chunk.len() * GRANULE),
+            used: !free,
+        })
+    }
+
+    /// Checks the bitmap, the lists and the figures against each other, and with the `poison`
+    /// feature all free memory too. Takes time in proportion to the range.
+    ///
+    /// # Errors
+    ///
+    /// The first contradiction found.
+    pub fn validate(&self) -> Result<(), Corruption> {
+        // SAFETY: `&self` keeps writers out.
+        unsafe { self.range.validate() }
+    }
+}
+
+impl fmt::Debug for Arena<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Arena").field(&self.stats()).finish()
+    }
+}

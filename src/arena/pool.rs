@@ -1,0 +1,410 @@
+//! An arena that several processes map, each at its own address.
+//!
+//! ```text
+//! | header: identity, lock, root | an arena, linked by offsets ...
+//! ```
+
+use core::alloc::Layout;
+use core::fmt;
+use core::num::NonZeroU32;
+use core::ops::Deref;
+use core::ptr::NonNull;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::control::{Geometry, Range};
+use super::{Arena, InitError, OutOfMemory, ResizeError, poison};
+use crate::{Bytes, Capabilities, Misuse};
+
+/// Every mapping is aligned to this, so a block aligned to no more is aligned in all of them.
+const ALIGN: usize = 4096;
+const MAGIC: u32 = u32::from_le_bytes(*b"FWpl");
+/// Goes up with any change to the header or to the arena's layout. Poison is such a change.
+const VERSION: u32 = if poison::ENABLED { 0x1_0001 } else { 1 };
+const UNLOCKED: u32 = 0;
+
+/// The first three fields keep their place in every version.
+#[repr(C)]
+struct Header {
+    magic: AtomicU32,
+    version: u32,
+    word_bits: u32,
+    /// The holder's id.
+    lock: AtomicU32,
+    size: u64,
+    /// Used only under the lock.
+    root: AtomicU32,
+    spare: u32,
+}
+
+const HEADER: usize = size_of::<Header>();
+const _: () = assert!(HEADER == 32);
+
+/// Why a range was not made into a pool, or attached as one. It was not written to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum PoolError {
+    /// The range does not start at a multiple of 4,096.
+    Misaligned,
+    /// The range is too small or too large for a pool, or shorter than the pool in it.
+    Size(InitError),
+    /// The range holds no pool, or one that is still being created.
+    NotAPool,
+    /// The pool has another layout: it was made by another release, or differs in `poison`.
+    Version {
+        /// The pool's layout version.
+        found: u32,
+        /// This program's.
+        expected: u32,
+    },
+    /// The pool was made by a program with pointers of another width.
+    WordSize {
+        /// That width.
+        bits: u32,
+    },
+}
+
+impl fmt::Display for PoolError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Misaligned => write!(f, "a pool must start at a multiple of {ALIGN}"),
+            Self::Size(error) => error.fmt(f),
+            Self::NotAPool => f.write_str("the range holds no pool"),
+            Self::Version { found, expected } => {
+                write!(f, "the pool has layout version {found:#x}; this program uses {expected:#x}")
+            }
+            Self::WordSize { bits } => {
+                write!(f, "the pool is for {bits}-bit programs; this one is {}-bit", usize::BITS)
+            }
+        }
+    }
+}
+
+impl core::error::Error for PoolError {}
+
+/// Who holds a pool's lock: a number that no other live user of the pool has, such as a process id.
+pub type Holder = NonZeroU32;
+
+/// A place in a pool, the same in every process. It may be stored in the pool, and an
+/// `Option<PoolOffset>` is four bytes too, with zero for `None`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
+#[repr(transparent)]
+pub struct PoolOffset(NonZeroU32);
+
+impl PoolOffset {
+    /// Wraps a number of bytes from the start of the pool.
+    #[must_use]
+    pub const fn new(bytes: NonZeroU32) -> Self {
+        Self(bytes)
+    }
+
+    /// The plain number.
+    #[must_use]
+    pub const fn get(self) -> NonZeroU32 {
+        self.0
+    }
+}
+
+impl fmt::Display for PoolOffset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}", self.0)
+    }
+}
+
+/// One process's handle on a heap in shared memory. `docs/shared-pool.md` has an example.
+///
+/// The whole state lies in the range, lock included. The lock spins and masks nothing, so a signal
+/// or interrupt handler may use only [`try_lock`](Self::try_lock). If its holder dies it stays
+/// locked, until someone calls [`take_over`](Self::take_over). Methods take constant time unless
+/// they say otherwise.
+#[derive(Debug)]
+pub struct SharedPool {
+    header: NonNull<Header>,
+}
+
+// SAFETY: everything in the pool that changes is atomic or behind its lock.
+unsafe impl Send for SharedPool {}
+// SAFETY: as above.
+unsafe impl Sync for SharedPool {}
+
+impl SharedPool {
+    /// Makes an empty pool of the `size` bytes at `start`. Clears 1/32 of them.
+    ///
+    /// # Errors
+    ///
+    /// The range is misaligned, under 160 bytes or over 4 GiB.
+    ///
+    /// # Safety
+    ///
+    /// The bytes stay mapped for reading and writing while the handle lives. From now on every
+    /// process changes them only through a `SharedPool`, or inside blocks that are its to use. No
+    /// handle on an earlier pool in the range is in use.
+    pub unsafe fn create(start: NonNull<u8>, size: usize) -> Result<Self, PoolError> {
+        let geometry = Self::plan(start, size)?;
+        let header = start.cast::<Header>().as_ptr();
+        // SAFETY: the caller's promise. Others read nothing but `magic` until it is set.
+        unsafe {
+            (*header).magic.store(0, Relaxed);
+            (*header).version = VERSION;
+            (*header).word_bits = usize::BITS;
+            (*header).size = size as u64;
+            (*header).lock = AtomicU32::new(UNLOCKED);
+            (*header).root = AtomicU32::new(0);
+            (*header).spare = 0;
+            Range::format(start.as_ptr().add(HEADER), geometry, Capabilities::empty(), 0);
+            // Pairs with the `Acquire` in `attach`.
+            (*header).magic.store(MAGIC, Release);
+        }
+        Ok(Self { header: start.cast() })
+    }
+
+    /// Joins the pool that begins at `start`, where `size` bytes are mapped.
+    ///
+    /// # Errors
+    ///
+    /// The range is misaligned or shorter than the pool, holds no pool, or holds one of another
+    /// layout version or word size.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are initialised, and stay mapped for reading and writing while the handle lives.
+    /// If they hold a pool, every process keeps the promise of [`create`](Self::create).
+    pub unsafe fn attach(start: NonNull<u8>, size: usize) -> Result<Self, PoolError> {
+        if !start.addr().get().is_multiple_of(ALIGN) {
+            return Err(PoolError::Misaligned);
+        }
+        // SAFETY: the word is mapped and aligned. Pairs with the `Release` in `create`.
+        if size < HEADER || unsafe { start.cast::<AtomicU32>().as_ref() }.load(Acquire) != MAGIC {
+            return Err(PoolError::NotAPool);
+        }
+        let pool = Self { header: start.cast() };
+        let header = pool.header();
+        if header.version != VERSION {
+            return Err(PoolError::Version { found: header.version, expected: VERSION });
+        }
+        if header.word_bits != usize::BITS {
+            return Err(PoolError::WordSize { bits: header.word_bits });
+        }
+        if header.size > size as u64 {
+            let (needed, available) = (Bytes::new(header.size), Bytes::of(size));
+            return Err(PoolError::Size(InitError::TooSmall { needed, available }));
+        }
+        match Self::plan(start, header.size as usize) {
+            Ok(geometry) if geometry == *pool.range().geometry() => Ok(pool),
+            _ => Err(PoolError::NotAPool),
+        }
+    }
+
+    fn plan(start: NonNull<u8>, size: usize) -> Result<Geometry, PoolError> {
+        const LIMIT: Bytes = Bytes::new(1 << 32);
+        if !start.addr().get().is_multiple_of(ALIGN) {
+            return Err(PoolError::Misaligned);
+        }
+        if Bytes::of(size) > LIMIT {
+            return Err(PoolError::Size(InitError::TooLarge { limit: LIMIT }));
+        }
+        Geometry::plan(start.addr().get() + HEADER, size.saturating_sub(HEADER)).map_err(|error| {
+            PoolError::Size(match error {
+                InitError::TooSmall { needed, .. } => InitError::TooSmall {
+                    needed: needed + Bytes::of(HEADER),
+                    available: Bytes::of(size),
+                },
+                other => other,
+            })
+        })
+    }
+
+    fn header(&self) -> &Header {
+        // SAFETY: the header is mapped, and its plain fields no longer change.
+        unsafe { self.header.as_ref() }
+    }
+
+    fn range(&self) -> Range {
+        // SAFETY: the arena follows the header, which keeps it aligned.
+        unsafe { Range::at(self.header.add(1).cast()) }
+    }
+
+    /// Spins until the lock is free, and takes it for `holder`. Never returns if the present holder
+    /// is dead, or is the calling thread.
+    pub fn lock(&self, holder: Holder) -> PoolGuard<'_> {
+        loop {
+            if let Ok(guard) = self.try_lock(holder) {
+                return guard;
+            }
+            while self.header().lock.load(Relaxed) != UNLOCKED {
+                core::hint::spin_loop();
+            }
+        }
+    }
+
+    /// Takes the lock for `holder` if it is free.
+    ///
+    /// # Errors
+    ///
+    /// The present holder.
+    pub fn try_lock(&self, holder: Holder) -> Result<PoolGuard<'_>, Holder> {
+        // Pairs with the `Release` in the guard's `drop`.
+        let before = self.header().lock.compare_exchange(UNLOCKED, holder.get(), Acquire, Relaxed);
+        match before.err().and_then(Holder::new) {
+            Some(other) => Err(other),
+            // SAFETY: the lock was free, and is now ours.
+            None => Ok(unsafe { self.guard() }),
+        }
+    }
+
+    /// Takes the lock from `dead` for `holder`. Returns `None` if `dead` does not hold it, so of
+    /// several survivors only one succeeds.
+    ///
+    /// # Safety
+    ///
+    /// `dead` will never run again. It may have stopped in the middle of a call, so before the guard
+    /// is otherwise used or dropped, [`validate`](Arena::validate) must pass or the pool must be
+    /// [`reset`](PoolGuard::reset).
+    pub unsafe fn take_over(&self, dead: Holder, holder: Holder) -> Option<PoolGuard<'_>> {
+        // There is no `Release` to pair with: whatever showed the death orders the dead one's writes.
+        self.header().lock.compare_exchange(dead.get(), holder.get(), Acquire, Relaxed).ok()?;
+        // SAFETY: the lock is now ours, and its last holder is gone.
+        Some(unsafe { self.guard() })
+    }
+
+    unsafe fn guard(&self) -> PoolGuard<'_> {
+        // SAFETY: the caller holds the lock, until the guard and its arena are dropped.
+        PoolGuard { header: self.header(), arena: unsafe { Arena::over(self.range()) } }
+    }
+
+    /// Where `pointer` lies in the pool, or `None` if it is not among the pool's blocks.
+    #[must_use]
+    pub fn offset_of(&self, pointer: NonNull<u8>) -> Option<PoolOffset> {
+        let (range, address) = (self.range(), pointer.addr().get());
+        let inside = (range.address(1)..range.end()).contains(&address);
+        let offset = inside.then(|| address - self.header.addr().get())?;
+        NonZeroU32::new(offset as u32).map(PoolOffset)
+    }
+
+    /// This process's pointer to `offset`, or `None` if that is not among the pool's blocks.
+    #[must_use]
+    pub fn pointer_to(&self, offset: PoolOffset) -> Option<NonNull<u8>> {
+        let pointer = self.header.as_ptr().cast::<u8>().wrapping_add(offset.0.get() as usize);
+        NonNull::new(pointer).filter(|&pointer| self.offset_of(pointer).is_some())
+    }
+}
+
+/// A pool's lock, held over any number of calls until this is dropped.
+///
+/// The calls have the time bounds of [`Arena`], and the ones that only read come from it.
+#[must_use = "the lock is released at once"]
+pub struct PoolGuard<'a> {
+    header: &'a Header,
+    /// Never lent out mutably: it could be swapped out, and outlive the lock.
+    arena: Arena<'a>,
+}
+
+impl PoolGuard<'_> {
+    /// As [`Arena::allocate`].
+    ///
+    /// # Errors
+    ///
+    /// No free block was found, or the alignment is above 4,096, which other mappings would break.
+    pub fn allocate(&mut self, layout: Layout) -> Result<NonNull<[u8]>, OutOfMemory> {
+        if layout.align() > ALIGN {
+            return Err(OutOfMemory::new(layout, Capabilities::empty()));
+        }
+        self.arena.allocate(layout)
+    }
+
+    /// As [`Arena::free`]. Any process may free a block.
+    ///
+    /// # Errors
+    ///
+    /// No live block of that size begins at `block`. Nothing is freed.
+    ///
+    /// # Safety
+    ///
+    /// If a live block does begin there, no process uses it again.
+    pub unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) -> Result<(), Misuse> {
+        // SAFETY: the caller's promise.
+        unsafe { self.arena.free(block, layout) }
+    }
+
+    /// As [`Arena::resize_in_place`].
+    ///
+    /// # Errors
+    ///
+    /// Too little is free right after the block, or [`free`](Self::free) would refuse it.
+    ///
+    /// # Safety
+    ///
+    /// If a live block begins at `block`, no process uses what a success cuts off.
+    pub unsafe fn resize_in_place(
+        &mut self,
+        block: NonNull<u8>,
+        layout: Layout,
+        new_size: usize,
+    ) -> Result<NonNull<[u8]>, ResizeError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.arena.resize_in_place(block, layout, new_size) }
+    }
+
+    /// As [`Arena::resize`].
+    ///
+    /// # Errors
+    ///
+    /// No free block was found, or [`free`](Self::free) would refuse this one.
+    ///
+    /// # Safety
+    ///
+    /// If a live block begins at `block`, no process uses its old place after a success.
+    pub unsafe fn resize(
+        &mut self,
+        block: NonNull<u8>,
+        layout: Layout,
+        new_size: usize,
+    ) -> Result<NonNull<[u8]>, ResizeError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.arena.resize(block, layout, new_size) }
+    }
+
+    /// The offset that was last given to [`set_root`](Self::set_root), by any process.
+    #[must_use]
+    pub fn root(&self) -> Option<PoolOffset> {
+        NonZeroU32::new(self.header.root.load(Relaxed)).map(PoolOffset)
+    }
+
+    /// Stores one offset in the pool's header, from which others can find the shared data.
+    pub fn set_root(&mut self, root: Option<PoolOffset>) {
+        self.header.root.store(root.map_or(0, |root| root.0.get()), Relaxed);
+    }
+
+    /// Frees every block and clears the root, whatever state the pool is in.
+    ///
+    /// # Safety
+    ///
+    /// No process uses an earlier block again.
+    pub unsafe fn reset(&mut self) {
+        self.set_root(None);
+        self.arena.reset();
+    }
+}
+
+impl<'a> Deref for PoolGuard<'a> {
+    type Target = Arena<'a>;
+
+    fn deref(&self) -> &Arena<'a> {
+        &self.arena
+    }
+}
+
+impl Drop for PoolGuard<'_> {
+    fn drop(&mut self) {
+        // Pairs with the `Acquire` in `try_lock`.
+        self.header.lock.store(UNLOCKED, Release);
+    }
+}
+
+impl fmt::Debug for PoolGuard<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolGuard").field("holder", &self.header.lock).finish_non_exhaustive()
+    }
+}

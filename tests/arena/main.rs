@@ -1,0 +1,14 @@
+//! The arena, the firmware heap and the shared pool, through their public interface.
+
+#[cfg(feature = "allocator-api2-0_2")]
+mod collections;
+mod faults;
+mod firmware;
+mod misuse;
+mod model;
+mod placement;
+#[cfg(feature = "poison")]
+mod poison;
+#[cfg(not(miri))]
+mod pool;
+mod ram;

@@ -1,0 +1,136 @@
+//! Where blocks go, and how much of a range they can have.
+
+use std::ptr::NonNull;
+
+use framewright::arena::{Arena, Heap};
+
+use crate::ram::{Dice, KIB, MIB, Ram, aligned, bytes, give, take};
+
+/// Allocates and frees at random, then frees what is left. Returns each block's address, or 0.
+fn churn(arena: &mut Arena<'_>, limit: usize, steps: usize) -> Vec<usize> {
+    let (mut dice, mut live, mut placed) = (Dice::new(1), Vec::new(), Vec::new());
+    for _ in 0..steps {
+        if live.is_empty() || dice.below(9) < 5 {
+            let layout = aligned(1 + dice.below(limit), 1 << dice.below(6));
+            let block = arena.allocate(layout).ok().map(NonNull::cast::<u8>);
+            placed.push(block.map_or(0, |block| block.addr().get()));
+            live.extend(block.map(|block| (block, layout.size())));
+        } else {
+            let (block, size) = live.swap_remove(dice.below(live.len()));
+            give(arena, block, size);
+        }
+    }
+    live.into_iter().for_each(|(block, size)| give(arena, block, size));
+    placed
+}
+
+#[test]
+fn small_ranges_serve_one_block_of_most_of_their_size_when_new_and_after_churn() {
+    for (size, block) in [(KIB, 800), (2 * KIB, 1650), (16 * KIB, 15_400)] {
+        let mut ram = Ram::new(size);
+        let mut arena = ram.arena();
+        let whole = take(&mut arena, block);
+        give(&mut arena, whole, block);
+        let placed = churn(&mut arena, size / 8, if cfg!(miri) { 300 } else { 5000 });
+        assert!(placed.contains(&0), "the churn fills the range");
+        assert_eq!(take(&mut arena, block), whole);
+    }
+}
+
+/// The digests hold on 32 and on 64 bits. If one changes, so has the layout or the placement, and
+/// the shared pool's version may have to follow.
+#[test]
+#[cfg_attr(miri, ignore = "too many steps")]
+fn placement_is_the_same_on_every_target() {
+    let sizes = [KIB, 16 * KIB, 256 * KIB, 2 * MIB];
+    let digests = sizes.map(|size| {
+        let mut ram = Ram::new(size);
+        let base = ram.start().addr().get();
+        let placed = churn(&mut ram.arena(), (size / 8).min(1000), 5000);
+        let offsets = placed.into_iter().map(|address| address.saturating_sub(base) as u32);
+        offsets.fold(0u32, |digest, offset| digest.wrapping_mul(31).wrapping_add(offset))
+    });
+    // Poison turns parking off, which only the last range has.
+    let compared = if cfg!(feature = "poison") { 3 } else { 4 };
+    assert_eq!(digests[..compared], [1842918624, 1801423248, 1129250264, 1140484632][..compared]);
+}
+
+#[test]
+fn a_heap_of_one_bank_places_blocks_as_an_arena_does() {
+    use std::alloc::GlobalAlloc;
+    let (mut ram, bank) = (Ram::new(4 * KIB), Ram::new(4 * KIB));
+    let shift = bank.start().addr().get().wrapping_sub(ram.start().addr().get());
+    let (mut arena, heap) = (ram.arena(), Heap::new());
+    heap.init(bank.leak()).unwrap();
+    let (mut dice, mut live) = (Dice::new(2), Vec::new());
+    for _ in 0..if cfg!(miri) { 100 } else { 3000 } {
+        let size = 1 + dice.below(400);
+        // SAFETY: each block is live in both heaps, with its layout, and is replaced by the result.
+        let (ours, theirs, layout) = unsafe {
+            if live.len() < 12 {
+                let layout = aligned(size, 1 << dice.below(7));
+                (arena.allocate(layout).ok(), heap.alloc(layout), layout)
+            } else {
+                let (ours, theirs, old) = live.swap_remove(dice.below(12));
+                if size % 2 == 0 {
+                    arena.free(ours, old).unwrap();
+                    heap.dealloc(theirs, old);
+                    continue;
+                }
+                let resized = arena.resize(ours, old, size).ok();
+                live.extend(resized.is_none().then_some((ours, theirs, old)));
+                (resized, heap.realloc(theirs, old, size), aligned(size, old.align()))
+            }
+        };
+        assert_eq!(ours.map_or(0, |ours| ours.addr().get().wrapping_add(shift)), theirs.addr());
+        live.extend(ours.map(|ours| (ours.cast(), theirs, layout)));
+    }
+    assert_eq!(arena.stats(), heap.stats());
+}
+
+#[test]
+fn blocks_have_no_header_and_freed_neighbours_merge_at_once() {
+    let mut ram = Ram::new(4 * KIB);
+    let mut arena = ram.arena();
+    let blocks = [8, 300, 1, 8].map(|size| take(&mut arena, size));
+    let offsets = blocks.map(|block| block.addr().get() - blocks[0].addr().get());
+    assert_eq!(offsets, [0, 8, 312, 320]);
+    for (index, size) in [(0, 8), (2, 1), (1, 300)] {
+        give(&mut arena, blocks[index], size);
+    }
+    let chunks: Vec<_> = arena.chunks().map(|chunk| (chunk.size.get(), chunk.used)).collect();
+    assert_eq!((&chunks[..2], chunks.len()), (&[(320, false), (8, true)][..], 3));
+}
+
+#[test]
+fn a_request_takes_the_smallest_hole_that_fits() {
+    let mut ram = Ram::new(16 * KIB);
+    let mut arena = ram.arena();
+    let holes = [900, 200, 400].map(|size| (take(&mut arena, size), size, take(&mut arena, 8)));
+    holes.iter().for_each(|&(hole, size, _)| give(&mut arena, hole, size));
+    assert_eq!(take(&mut arena, 300), holes[2].0);
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "2 MiB takes too long")]
+fn a_block_grows_in_place_over_parked_neighbours() {
+    let mut ram = Ram::new(2 * MIB);
+    let mut arena = ram.arena();
+    let blocks = [64; 41].map(|size| take(&mut arena, size));
+    blocks[1..40].iter().for_each(|&block| give(&mut arena, block, 64));
+    // SAFETY: the block is live.
+    let grown = unsafe { arena.resize_in_place(blocks[0], bytes(64), 40 * 64) }.unwrap();
+    assert_eq!((grown.cast(), grown.len()), (blocks[0], 40 * 64));
+    arena.validate().unwrap();
+}
+
+#[test]
+fn a_reset_arena_is_as_new() {
+    let mut ram = Ram::new(2 * KIB);
+    let mut arena = ram.arena();
+    let (new, placed) = (arena.stats(), churn(&mut arena, 200, 300));
+    take(&mut arena, 500);
+    arena.reset();
+    assert_eq!(arena.stats(), new);
+    assert_eq!(churn(&mut arena, 200, 300), placed);
+}
