@@ -1,0 +1,132 @@
+//! The `frames` group: 2^20 frames of 4 KiB, from address 0.
+
+mod peers;
+pub(super) mod workloads;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::contest::{Contest, Entrant, Workload};
+use super::report::{Target, Unit};
+use super::timing::{Lane, Outcome, Stop, on_threads};
+use crate::input::trace::{Lifetime, Trace};
+
+pub const FRAMES: u32 = 1 << 20;
+const PAIRS: usize = 1_000_000;
+const HELD: u32 = 500_000;
+
+/// A frame number.
+#[derive(Clone, Copy, Default)]
+pub struct Frame(u32);
+
+/// A request for a run. Both figures are frames.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    frames: u16,
+    align: u16,
+    lifetime: Lifetime,
+}
+
+/// The calls behind which every frame allocator is timed.
+pub trait Frames: Send {
+    fn alloc(&mut self) -> Option<Frame>;
+
+    /// # Safety
+    ///
+    /// `frame` came from `alloc` and is freed once.
+    unsafe fn free(&mut self, frame: Frame);
+
+    fn alloc_run(&mut self, shape: Shape) -> Option<Frame>;
+
+    /// # Safety
+    ///
+    /// `start` came from `alloc_run` with this `shape` and is freed once.
+    unsafe fn free_run(&mut self, start: Frame, shape: Shape);
+
+    /// Looks the allocator over after a run.
+    fn check(&mut self) -> Result<(), Stop> {
+        Ok(())
+    }
+}
+
+/// Starts a fresh allocator, and gives a handle to it for each of so many threads.
+type Start = fn(usize) -> Result<Vec<Box<dyn Frames>>, Stop>;
+
+/// A peer's thread-safe form: the spin lock that its own crate or its users put around it.
+struct Locked<A>(Arc<spin::mutex::SpinMutex<A>>);
+
+impl<A: Frames> Frames for Locked<A> {
+    fn alloc(&mut self) -> Option<Frame> {
+        self.0.lock().alloc()
+    }
+
+    unsafe fn free(&mut self, frame: Frame) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.lock().free(frame) }
+    }
+
+    fn alloc_run(&mut self, shape: Shape) -> Option<Frame> {
+        self.0.lock().alloc_run(shape)
+    }
+
+    unsafe fn free_run(&mut self, start: Frame, shape: Shape) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.lock().free_run(start, shape) }
+    }
+}
+
+fn peer<A: Frames + Default + 'static>(name: &'static str, shared: bool) -> Entrant<Start> {
+    let single: Start = |_| Ok(vec![Box::new(A::default())]);
+    let locked: Start = |threads| {
+        let allocator = Arc::new(A::default().into());
+        Ok((0..threads).map(|_| Box::new(Locked::<A>(Arc::clone(&allocator))) as _).collect())
+    };
+    Entrant { name, start: if shared { locked } else { single } }
+}
+
+/// The allocators of one form. The last is a bare stack, which has no runs.
+fn entrants(shared: bool) -> Vec<Entrant<Start>> {
+    vec![
+        peer::<peers::Buddy>("buddy_system_allocator", shared),
+        peer::<peers::Bitmap>("bitmap-allocator", shared),
+        peer::<peers::FreeList>("free-list", shared),
+        peer::<peers::Stack>("ref:stack", shared),
+    ]
+}
+
+fn enter<Requests: Sync>(
+    contest: &mut Contest<'_>,
+    workload: Workload,
+    (entrants, threads): (&[Entrant<Start>], usize),
+    generate: impl FnOnce() -> Result<Requests>,
+    play: fn(&mut dyn Frames, &Requests, Lane<'_>) -> Outcome,
+) -> Result<()> {
+    contest.run(workload, entrants, generate, |start, requests, deadline| {
+        let mut handles = start(threads)?;
+        let figure = on_threads(&mut handles, deadline, &|a, lane| play(a, requests, lane))?;
+        handles[0].check().map(|()| figure)
+    })
+}
+
+pub fn run(contest: &mut Contest<'_>) -> Result<()> {
+    use workloads::{Batches, Huge, Mixed, Pages, Random, Survival, bulk, pair};
+    let (single, shared) = (entrants(false), entrants(true));
+    let (ones, runs) = ((&single[..], 1), (&single[..single.len() - 1], 1));
+    let (locked, two) = ((&shared[..], 1), (&shared[..], 2));
+    let timed = Workload::timed;
+
+    enter(contest, timed("pair", 2.0), ones, || Ok(PAIRS), pair)?;
+    enter(contest, timed("bulk", 1.5), ones, || Ok(HELD), bulk)?;
+    enter(contest, timed("random", 1.3), ones, || Ok(Random::new(HELD, 1)), Random::play)?;
+    enter(contest, timed("batch", 1.1), ones, || Ok(Batches::new(HELD)), Batches::play)?;
+    enter(contest, timed("mixed", 1.0), runs, || Ok(Mixed::new(FRAMES)), Mixed::play)?;
+    enter(contest, timed("huge", 2.0), runs, || Ok(Huge::new(1024)), Huge::play)?;
+    let linux = || Pages::new(&Trace::bundled("linux-pages")?);
+    enter(contest, timed("linux-pages", 2.0), runs, linux, Pages::play)?;
+    enter(contest, timed("pair-shared", 1.3), locked, || Ok(PAIRS), pair)?;
+    enter(contest, timed("pair-2t", 10.0), two, || Ok(PAIRS / 2), pair)?;
+    enter(contest, timed("random-2t", 5.0), two, || Ok(Random::new(HELD, 2)), Random::play)?;
+    let survival = Workload::new("survival", Unit::Pages, Target::AtLeast(1100.0));
+    enter(contest, survival, runs, || Ok(Survival::new(FRAMES)), Survival::play)
+}

@@ -1,0 +1,87 @@
+//! The `space` group: how much of a range is live bytes when a request first fails.
+//!
+//! Whatever a heap keeps outside the range is taken off the range's end first.
+
+use anyhow::Result;
+use fastrand::Rng;
+use framewright::{Bytes, KIB, MIB};
+
+use super::contest::{Contest, Workload};
+use super::heap::workloads::{Packed, skewed_size};
+use super::heap::{Heap, Start, peers};
+use super::report::{Target, Unit};
+use super::timing::{Deadline, Outcome, Stop};
+use crate::ram::Ram;
+
+#[derive(Clone, Copy)]
+enum Sizes {
+    Small,
+    Mixed,
+}
+
+impl Sizes {
+    fn draw(self, rng: &mut Rng, range: usize) -> u16 {
+        match self {
+            Self::Small => rng.u16(8..=128),
+            Self::Mixed => skewed_size(rng, (range / 16).min(10_000) as u16),
+        }
+    }
+}
+
+/// The live bytes at the first failure. Up to then every heap sees the same requests.
+fn fill(heap: &mut dyn Heap, sizes: Sizes, range: usize, seed: u64, by: Deadline) -> Outcome {
+    let mut rng = Rng::with_seed(seed);
+    let mut live = Vec::new();
+    let stop = by.each(0..usize::MAX, |_| {
+        if live.is_empty() || rng.u8(..10) < 7 {
+            let layout = Packed::words(sizes.draw(&mut rng, range)).layout();
+            live.push((heap.alloc(layout)?, layout));
+        } else {
+            let (block, layout) = live.swap_remove(rng.usize(..live.len()));
+            // SAFETY: it was live, and has just left the list.
+            unsafe { heap.free(block, layout) };
+        }
+        Some(())
+    });
+    if stop == Err(Stop::Late) {
+        return Err(Stop::Late);
+    }
+    heap.check()?;
+    Ok(live.iter().map(|(_, layout)| layout.size() as f64).sum())
+}
+
+/// The mean per cent over several fills, each on a fresh heap.
+fn utilisation(start: Start, ram: &Ram, sizes: Sizes, fills: u32, by: Deadline) -> Outcome {
+    let range = ram.range().len();
+    let mut live = 0.0;
+    for seed in 0..fills {
+        // SAFETY: the last heap on this range is gone, and this one goes before the range does.
+        let mut heap = unsafe { start(ram.range(), 1) }?;
+        live += fill(&mut *heap[0], sizes, range, seed.into(), by)?;
+    }
+    Ok(100.0 * live / f64::from(fills) / range as f64)
+}
+
+pub fn run(contest: &mut Contest<'_>) -> Result<()> {
+    // A small heap's figure varies most from one fill to the next.
+    let ranges: [(&str, Bytes, u32); 4] =
+        [("16K", 16 * KIB, 400), ("64K", 64 * KIB, 100), ("1M", MIB, 10), ("128M", 128 * MIB, 1)];
+    let small = ("small", Sizes::Small, [86.0, 88.0, 88.0, 86.0]);
+    let mixed = ("mixed", Sizes::Mixed, [85.0, 88.0, 92.0, 92.0]);
+    for (name, sizes, targets) in [small, mixed] {
+        for ((label, range, fills), target) in ranges.into_iter().zip(targets) {
+            let mut entrants = vec![];
+            entrants.extend(peers::all(false));
+            if range <= MIB {
+                entrants.extend(peers::compact(range.get()));
+            }
+            contest.run(
+                Workload::new(format!("{name}-{label}"), Unit::PerCent, Target::AtLeast(target)),
+                &entrants,
+                || Ram::touched(range),
+                |&start, ram, deadline| utilisation(start, ram, sizes, fills, deadline),
+            )?;
+        }
+    }
+    Ok(())
+}
