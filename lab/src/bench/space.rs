@@ -6,9 +6,9 @@ use anyhow::Result;
 use fastrand::Rng;
 use framewright::{Bytes, KIB, MIB};
 
-use super::contest::{Contest, Workload};
+use super::contest::{Contest, Entrant, OURS, Workload};
 use super::heap::workloads::{Packed, skewed_size};
-use super::heap::{Heap, Start, peers};
+use super::heap::{Heap, Start, firmware, peers};
 use super::report::{Target, Unit};
 use super::timing::{Deadline, Outcome, Stop};
 use crate::ram::Ram;
@@ -71,6 +71,9 @@ pub fn run(contest: &mut Contest<'_>) -> Result<()> {
     for (name, sizes, targets) in [small, mixed] {
         for ((label, range, fills), target) in ranges.into_iter().zip(targets) {
             let mut entrants = vec![];
+            if range <= MIB {
+                entrants.push(Entrant { name: OURS, start: firmware::start as Start });
+            }
             entrants.extend(peers::all(false));
             if range <= MIB {
                 entrants.extend(peers::compact(range.get()));

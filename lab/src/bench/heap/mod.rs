@@ -1,5 +1,6 @@
 //! The `heap` group: 128 MiB, which the allocators use one after another.
 
+pub(super) mod firmware;
 pub(super) mod peers;
 pub(super) mod workloads;
 
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use framewright::MIB;
 
-use super::contest::{Contest, Entrant, Workload};
+use super::contest::{Contest, Entrant, OURS, Workload};
 use super::timing::{Lane, Outcome, Stop, on_threads};
 use crate::input::trace::Trace;
 use crate::ram::Ram;
@@ -149,7 +150,8 @@ fn enter<Requests: Sync>(
 pub fn run(contest: &mut Contest<'_>) -> Result<()> {
     use workloads::{Churn, Script, pair};
     let (single, shared) = (entrants(false), entrants(true));
-    let firmware = entrants(false);
+    let mut firmware = entrants(false);
+    firmware.insert(0, Entrant { name: OURS, start: firmware::start });
     let (plain, locked, two) = ((&single[..], 1), (&shared[..], 1), (&shared[..], 2));
     let timed = Workload::timed;
     let churn = |threads| move || Ok(Churn::new(10_000, threads));
