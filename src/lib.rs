@@ -11,6 +11,7 @@ mod attributes;
 mod extent;
 pub mod map;
 mod misuse;
+pub mod observe;
 pub mod paging;
 pub mod platform;
 mod sync;
