@@ -9,6 +9,7 @@ mod addr;
 pub mod arena;
 mod attributes;
 mod extent;
+mod frames;
 pub mod map;
 mod misuse;
 pub mod observe;
@@ -18,4 +19,12 @@ mod sync;
 
 pub use addr::{Bytes, FrameCount, GIB, KIB, MIB, PhysAddr, PhysRange, TIB};
 pub use attributes::{Capabilities, CpuId, NodeId};
+#[cfg(feature = "stress")]
+pub use frames::Stress;
+pub use frames::{
+    AllocError, BlockStats, ClaimError, CompactGoal, Compacted, Config, Corruption, Dma,
+    Fragmentation, FrameStats, Frames, HoldError, InitError, Lifetime, Move, Purge, Request, Run,
+    SharedRun, ZoneStats,
+};
+pub use map::Region;
 pub use misuse::{Misuse, MisuseKind};

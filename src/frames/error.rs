@@ -1,0 +1,178 @@
+//! Why a call on the frames failed, with the figures needed to act.
+#![forbid(unsafe_code)]
+
+use core::error::Error;
+use core::fmt;
+
+use crate::{Bytes, FrameCount, Misuse, PhysAddr};
+
+/// Why a request for frames was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum AllocError {
+    /// No range satisfies the request.
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The length of the run that was asked for.
+        asked: FrameCount,
+        /// Free frames in the whole machine, whether or not this request may use them.
+        free: FrameCount,
+        /// The longest free run, at any address and alignment.
+        largest_run: FrameCount,
+    },
+    /// No machine could serve it: the length is zero or beyond the address space, or an alignment,
+    /// page size or boundary is not a power of two up to 2^52, or the run is longer than its boundary.
+    BadRequest,
+    /// The allocator has not been given a memory map yet.
+    NotStarted,
+}
+
+impl fmt::Display for AllocError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::OutOfMemory { asked, free, largest_run } => write!(
+                f,
+                "out of memory: asked for {asked} frames; {free} are free, and the largest run is \
+                 {largest_run}"
+            ),
+            Self::BadRequest => f.write_str(
+                "bad request: the length must be from 1 frame up to its boundary, and alignments, \
+                 page sizes and boundaries must be powers of two up to 2^52",
+            ),
+            Self::NotStarted => f.write_str("the allocator has no memory yet: call `init` first"),
+        }
+    }
+}
+
+/// Why the allocator could not start, or take more memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum InitError {
+    /// It has been started before.
+    AlreadyStarted,
+    /// Memory can only be added after the start.
+    NotStarted,
+    /// The map has no usable whole frame.
+    NoMemory,
+    /// The metadata found no room, or would leave no frame free.
+    #[non_exhaustive]
+    MetadataDoesNotFit {
+        /// Its size in one piece.
+        needed: Bytes,
+        /// The memory that was supplied for it, or else the most that a mapped range can spare.
+        available: Bytes,
+    },
+    /// The direct map does not start at a multiple of the frame size.
+    MisalignedDirectMap,
+    /// There are more than [`Config::MOST_BANDS`](super::Config::MOST_BANDS) band limits.
+    TooManyBands,
+    /// The map has more than 2^40 frames.
+    TooMuchMemory,
+}
+
+impl fmt::Display for InitError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::AlreadyStarted => "the allocator has already been started",
+            Self::NotStarted => "the allocator has no memory yet: call `init` first",
+            Self::NoMemory => "the memory map has no usable whole frame",
+            Self::MetadataDoesNotFit { needed, available } => {
+                return write!(
+                    f,
+                    "the metadata needs {needed}, but only {available} is available for it: map \
+                     or supply more memory"
+                );
+            }
+            Self::MisalignedDirectMap => {
+                "the direct map must start at a multiple of the frame size"
+            }
+            Self::TooManyBands => "there may be at most 8 band limits",
+            Self::TooMuchMemory => "the memory map has more than 2^40 frames",
+        })
+    }
+}
+
+/// Why a fixed range could not be claimed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum ClaimError {
+    /// Part of it is in use.
+    #[non_exhaustive]
+    Busy {
+        /// The first such frame.
+        address: PhysAddr,
+    },
+    /// Part of it is not RAM that this allocator has, or the range is empty.
+    #[non_exhaustive]
+    NotManaged {
+        /// The first such frame.
+        address: PhysAddr,
+    },
+}
+
+impl fmt::Display for ClaimError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Busy { address } => write!(f, "the frame at {address} is in use"),
+            Self::NotManaged { address } => write!(f, "there is no managed frame at {address}"),
+        }
+    }
+}
+
+/// Why a run could not be shared, split or given an owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
+#[non_exhaustive]
+pub enum HoldError {
+    /// No such run is held. This is also counted and passed to the misuse hook.
+    Misuse(Misuse),
+    /// Compaction is moving the frame. Try again when its callback has returned.
+    Moving,
+    /// The run has other holders.
+    Shared,
+    /// The run has 4,194,303 holders, which is the most.
+    TooManyHolders,
+    /// The split would leave one part empty.
+    EmptyPart,
+}
+
+impl fmt::Display for HoldError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Misuse(misuse) => return misuse.fmt(f),
+            Self::Moving => "the frame is being moved: try again",
+            Self::Shared => "the run has other holders",
+            Self::TooManyHolders => "the run has as many holders as can be counted",
+            Self::EmptyPart => "a split must leave a frame on each side",
+        })
+    }
+}
+
+/// A contradiction in an allocator's own records: a stray write, or a misuse that cannot be seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
+pub struct Corruption {
+    what: &'static str,
+    address: u64,
+}
+
+impl Corruption {
+    pub(crate) const fn new(what: &'static str, address: u64) -> Self {
+        Self { what, address }
+    }
+}
+
+impl fmt::Display for Corruption {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "corrupt allocator: {} (near {:#x})", self.what, self.address)
+    }
+}
+
+impl Error for AllocError {}
+impl Error for InitError {}
+impl Error for ClaimError {}
+impl Error for HoldError {}
+impl Error for Corruption {}

@@ -1,0 +1,242 @@
+//! Single frames, through the per-CPU caches: the fast paths, and the batches behind them.
+
+use core::slice;
+
+use super::Frames;
+use super::control::Alerts;
+use super::cpu_cache::{CacheSlot, CpuCache, Entry, Stack};
+use super::descriptor::{Client, Lifetime, State};
+use super::table::{Stretch, Zone};
+use crate::extent::Frame;
+use crate::platform::{Cpus, Platform};
+use crate::sync::Ordering;
+use crate::{CpuId, NodeId, PhysAddr};
+
+impl<P: Platform> Frames<P> {
+    /// How many CPUs have a cache of their own; a power of two.
+    #[inline(always)]
+    pub(crate) fn cpu_slots(&self) -> usize {
+        self.cache_mask.load(Ordering::Relaxed) + 1
+    }
+
+    /// Folds in the higher bytes, where APIC ids and affinity levels tell clusters apart.
+    #[inline(always)]
+    pub(crate) fn cpu_slot(&self, cpu: CpuId) -> usize {
+        let id = cpu.get();
+        (id ^ id >> 8 ^ id >> 16) & self.cache_mask.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn cache_slots(&self) -> &[CacheSlot] {
+        match self.caches.raw() {
+            none if none.is_null() => &[],
+            // SAFETY: there are that many, and the mask was written before the link.
+            first => unsafe { slice::from_raw_parts(first, self.cpu_slots()) },
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn cache_of(&self, cpu: CpuId) -> Option<&CacheSlot> {
+        let first = self.caches.raw();
+        // SAFETY: as in `cache_slots`.
+        (!first.is_null()).then(|| unsafe { &*first.add(self.cpu_slot(cpu)) })
+    }
+
+    /// The whole of the fast path of an allocation.
+    #[inline(always)]
+    pub(super) fn pop(
+        &self,
+        lifetime: Lifetime,
+        state: State,
+        ceiling: Option<PhysAddr>,
+    ) -> Option<Entry> {
+        let node = P::Cpus::node();
+        self.cache_of(P::Cpus::id())?.with_own::<P, _>(
+            #[inline(always)]
+            |cache| {
+                if cache.node == node {
+                    cache.stacks[lifetime as usize].pop(state, ceiling)
+                } else {
+                    None
+                }
+            },
+        )
+    }
+
+    /// Fills the start of `addresses` under one lock, and returns how many it filled.
+    pub(super) fn pop_many(
+        &self,
+        lifetime: Lifetime,
+        state: State,
+        addresses: &mut [PhysAddr],
+    ) -> usize {
+        let (node, Some(slot)) = (P::Cpus::node(), self.cache_of(P::Cpus::id())) else { return 0 };
+        slot.with_own::<P, _>(|cache| {
+            let (is_home, stack) = (cache.node == node, &mut cache.stacks[lifetime as usize]);
+            let fill =
+                |to: &mut PhysAddr| stack.pop(state, None).map(|entry| *to = entry.address());
+            if is_home { addresses.iter_mut().map_while(fill).count() } else { 0 }
+        })
+    }
+
+    /// The whole of the fast path of a free. `false` means that nothing happened.
+    #[inline(always)]
+    pub(super) fn stash(&self, address: PhysAddr, client: Client) -> bool {
+        self.cache_of(P::Cpus::id()).is_some_and(
+            #[inline(always)]
+            |slot| {
+                slot.with_own::<P, _>(
+                    #[inline(always)]
+                    |cache| cache.stash::<P>(Self::GRAIN, address, client),
+                )
+            },
+        )
+    }
+
+    /// As `pop`, after refilling an empty stack from the CPU's own node.
+    #[inline(never)]
+    pub(super) fn refill_and_pop(
+        &self,
+        lifetime: Lifetime,
+        state: State,
+        ceiling: Option<PhysAddr>,
+    ) -> Option<Entry> {
+        let (slot, node) = (self.cache_of(P::Cpus::id())?, P::Cpus::node());
+        let (home, mut taken) = (self.home_of(node)?, 0);
+        let entry = slot.with_own::<P, _>(|cache| {
+            self.settle(cache, node)?;
+            let stack = &mut cache.stacks[lifetime as usize];
+            if stack.entries().is_empty() {
+                let mut zones =
+                    self.zone_list().filter(|it| it.key.node == home && it.spare(false) > 0);
+                taken = zones.find_map(|zone| self.refill(stack, zone, lifetime))?;
+            }
+            stack.pop(state, ceiling)
+        });
+        self.note_taken(taken.into());
+        entry
+    }
+
+    /// Makes a cache fit for a CPU of `node`. `None` while a request is short of memory: it must be
+    /// able to rely on caches that it has drained staying empty (invariant 3).
+    #[inline(always)]
+    fn settle(&self, cache: &mut CpuCache, node: NodeId) -> Option<()> {
+        if cache.node != node {
+            self.empty(cache);
+            cache.node = node;
+        }
+        (!self.alerts().contains(Alerts::STARVING)).then_some(())
+    }
+
+    #[inline(always)]
+    fn refill(&self, stack: &mut Stack, zone: &Zone, lifetime: Lifetime) -> Option<u32> {
+        zone.lock::<P, _>(|pool| {
+            let batch = zone.spare(false).min(stack.depth() as u64 / 2) as u32;
+            let mut source = (lifetime, batch);
+            if batch > 0 && !pool.has_singles(lifetime) && !pool.break_next(lifetime) {
+                // Few, since each may pin a block that could otherwise be emptied.
+                source = (
+                    Lifetime::ALL.into_iter().find(|&it| pool.has_singles(it))?,
+                    batch.div_ceil(4),
+                );
+            }
+            let taken = pool.take_singles(
+                source.0,
+                source.1,
+                #[inline(always)]
+                |stretch, frames, clean| {
+                    stack.fill(Self::GRAIN, stretch, frames, clean);
+                },
+            );
+            (taken > 0).then_some(taken)
+        })
+    }
+
+    /// As `stash`, after moving the window and making room, if the frame belongs in this CPU's cache.
+    #[inline(never)]
+    pub(super) fn flush_and_stash(
+        &self,
+        stretch: &Stretch,
+        address: PhysAddr,
+        client: Client,
+    ) -> Option<()> {
+        let lifetime = stretch.peek(Self::GRAIN.floor(address)).cached_as()?;
+        let (slot, node, zone) = (self.cache_of(P::Cpus::id())?, P::Cpus::node(), stretch.zone());
+        // A cache must not hand out a remote or scarce frame, or keep one from the emergency reserve.
+        let mut better = self.zone_list().take_while(|other| other.key < zone.key);
+        if self.home_of(node)? != zone.key.node
+            || zone.free.get() < zone.floor.get()
+            || better.any(|other| other.key.node == zone.key.node && other.spare(false) > 0)
+        {
+            return None;
+        }
+        slot.with_own::<P, _>(|cache| {
+            self.settle(cache, node)?;
+            cache.open(Self::GRAIN, stretch);
+            let stack = &mut cache.stacks[lifetime as usize];
+            if stack.is_full() {
+                self.flush(stack, stack.depth() / 2);
+            }
+            cache.stash::<P>(Self::GRAIN, address, client).then_some(())
+        })
+    }
+
+    /// Returns the oldest `count` frames of a stack to their pools.
+    #[inline(never)]
+    fn flush(&self, stack: &mut Stack, count: usize) {
+        let frame_of = |entry: &Entry| Self::GRAIN.floor(entry.address());
+        let mut left = &stack.entries()[..count];
+        while let Some(stretch) = left.first().and_then(|entry| self.stretch_at(frame_of(entry))) {
+            stretch.zone().lock::<P, _>(|pool| {
+                let extent = stretch.extent;
+                while let Some(first) = left.first().map(frame_of).filter(|&it| extent.contains(it))
+                {
+                    // Frames that share a word of a free map go back together.
+                    let word = Frame(first.0 & !63);
+                    let (mut bits, mut count) = (1 << (first - word), 1);
+                    let near = crate::extent::Extent::at(word, 64).clip(extent);
+                    while let Some(next) =
+                        left.get(count).map(frame_of).filter(|&it| near.contains(it))
+                    {
+                        (bits, count) = (bits | 1 << (next.0 % 64), count + 1);
+                    }
+                    pool.give_singles(stretch, first, bits, count as u16);
+                    left = &left[count..];
+                }
+            });
+        }
+        stack.discard(count);
+    }
+
+    pub(super) fn empty(&self, cache: &mut CpuCache) {
+        cache.close();
+        for stack in &mut cache.stacks {
+            let count = stack.entries().len();
+            self.flush(stack, count);
+        }
+    }
+
+    pub(super) fn drain_caches(&self) {
+        for slot in self.cache_slots() {
+            slot.with_own::<P, _>(|cache| self.empty(cache));
+        }
+    }
+
+    /// Returns half of the frames that went unused since the last call.
+    pub(super) fn decay_caches(&self) {
+        for slot in self.cache_slots() {
+            slot.with_own::<P, _>(|cache| {
+                for stack in &mut cache.stacks {
+                    let idle = stack.age();
+                    self.flush(stack, idle.div_ceil(2));
+                }
+            });
+        }
+    }
+
+    pub(super) fn cached(&self) -> u64 {
+        let count = |cache: &mut CpuCache| {
+            cache.stacks.iter_mut().map(|it| it.entries().len() as u64).sum()
+        };
+        self.cache_slots().iter().map(|slot| slot.with_own::<P, u64>(count)).sum()
+    }
+}

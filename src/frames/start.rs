@@ -1,0 +1,406 @@
+//! Start-up, and the ways in which memory arrives later.
+
+use core::ops::ControlFlow;
+use core::ptr;
+
+use super::build::{Caches, Census};
+use super::config::{Bands, Config, mappable};
+use super::descriptor::{Holding, Lifetime, State};
+use super::site::SiteSearch;
+use super::survey::Survey;
+use super::table::{Segment, Stretch, ZoneKey};
+use super::{Frames, InitError};
+use crate::extent::{Extent, Frame};
+use crate::map::{self, Awaits, Region, RegionKind, Spans};
+use crate::platform::{Local, Platform};
+use crate::sync::Ordering;
+use crate::{Bytes, FrameCount, PhysAddr, PhysRange};
+
+/// What later additions of memory need. Its lock also keeps them apart.
+#[derive(Clone, Copy)]
+pub(super) struct Growth {
+    bands: Bands,
+    /// The caller's memory for metadata, and how much of it is in use.
+    pub(super) supplied: *mut [u8],
+    used: usize,
+}
+
+// SAFETY: the supplied memory belongs to the allocator, not to a thread.
+unsafe impl Send for Growth {}
+
+impl Growth {
+    pub(super) const fn new() -> Self {
+        Self {
+            bands: Bands::NONE,
+            supplied: ptr::slice_from_raw_parts_mut(ptr::null_mut(), 0),
+            used: 0,
+        }
+    }
+
+    fn take_supplied(&mut self, bytes: u64) -> Option<*mut u8> {
+        let bytes =
+            usize::try_from(bytes).ok().filter(|&it| it <= self.supplied.len() - self.used)?;
+        self.used += bytes;
+        Some(self.supplied.cast::<u8>().wrapping_add(self.used - bytes))
+    }
+}
+
+impl<P: Platform> Frames<P> {
+    /// Starts the allocator on a raw memory map, which it sorts in place and does not keep.
+    ///
+    /// The metadata, a little over 5 bytes a frame, is carved from the mapped RAM where it spoils the
+    /// fewest huge pages; in several pieces if no range is large enough. `regions` may itself lie in
+    /// usable RAM. If a frame has the address of the null pointer, it is never handed out.
+    ///
+    /// Takes O(n log n) for n regions, a pass over them for each zone, and a byte written for each
+    /// 512 frames. Not for an interrupt handler.
+    ///
+    /// # Errors
+    ///
+    /// See [`InitError`]. The allocator is left as it was.
+    ///
+    /// # Safety
+    ///
+    /// - What the map leaves usable is RAM that nothing else uses while this allocator, or anything
+    ///   from it, lives. Exclude the kernel, its stack and its page tables.
+    /// - Below the mapped ceiling, that RAM can be read and written through the direct map.
+    /// - Supplied metadata memory is valid for as long, is not in the usable RAM, and is not used by
+    ///   anything else.
+    pub unsafe fn init(&self, regions: &mut [Region], config: Config) -> Result<(), InitError> {
+        self.growth.with::<P, _>(|growth| {
+            if self.is_started() {
+                return Err(InitError::AlreadyStarted);
+            }
+            // Nobody can see a start that fails half-way.
+            let draft = Frames::<Local<P>>::new();
+            // SAFETY: the caller's promise; the draft's tables pass to `self` alone.
+            unsafe {
+                *growth = draft.start(regions, &config)?;
+                self.control.with::<P, _>(|control| control.distances = config.distances);
+                self.take_tables(&draft);
+            }
+            Ok(())
+        })
+    }
+
+    /// How much memory [`Config::metadata`] must be given for this map, at any alignment.
+    ///
+    /// Sorts `regions`, and passes over them for each zone. It may be called anywhere.
+    #[must_use]
+    pub fn metadata_needed(regions: &mut [Region], config: &Config) -> Bytes {
+        map::sort(regions);
+        let (spans, bands) = (Spans::new(regions, Self::GRAIN), config.to_bands(Self::GRAIN));
+        let bands = &bands.unwrap_or(Bands::NONE);
+        let survey = Survey { spans, window: Extent::ALL, bands, existing: &|_| None };
+        Bytes::new(Census::of(&survey, Self::caches_for(regions, config)).bytes())
+    }
+
+    /// Adds hot-plugged RAM, or RAM that the first map left out. Frames that the allocator already has
+    /// are ignored. Returns how many it gained; if only a part of the map finds room for its
+    /// metadata, that part is added.
+    ///
+    /// The metadata goes to the surplus of the supplied memory, else to the new RAM if that is mapped,
+    /// else to free frames. Takes as long as [`init`](Self::init) on this map, with interrupts
+    /// masked. Not for an interrupt handler.
+    ///
+    /// # Errors
+    ///
+    /// [`InitError::NotStarted`], or those of `init` about metadata. Nothing is added.
+    ///
+    /// # Safety
+    ///
+    /// As for `init`, except that `regions` must not lie in the RAM that is added.
+    pub unsafe fn add(&self, regions: &mut [Region]) -> Result<FrameCount, InitError> {
+        map::sort(regions);
+        self.growth.with::<P, _>(|growth| {
+            if !self.is_started() {
+                return Err(InitError::NotStarted);
+            }
+            let (total, segments) = (self.total(), self.segment_list().count());
+            // SAFETY: the caller's promise.
+            let outcome = unsafe { self.extend(growth, regions, Caches::default()) };
+            match outcome {
+                Err(error) if self.segment_list().count() == segments => Err(error),
+                _ => Ok(FrameCount::new(self.total().saturating_sub(total))),
+            }
+        })
+    }
+
+    /// Makes the memory of one reclaimable kind usable, and returns how many frames that gave. Any
+    /// other kind, or a second call, gives none.
+    ///
+    /// Takes time in the amount reclaimed, with interrupts masked. Not for an interrupt handler.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses that memory any more. A loader's holds the page tables and the stack that it left
+    /// running.
+    pub unsafe fn reclaim(&self, kind: RegionKind) -> FrameCount {
+        let done = Awaits::of(kind).unwrap_or(Awaits::empty()).bits();
+        self.growth.with::<P, _>(|_| {
+            let total = self.total();
+            for dormant in self.segment_list().flat_map(|segment| segment.dormant.iter()) {
+                let awaits = dormant.awaits.load(Ordering::Relaxed);
+                dormant.awaits.store(awaits & !done, Ordering::Relaxed);
+                if awaits != 0 && awaits & !done == 0 {
+                    self.parts(dormant.extent)
+                        .for_each(|(stretch, part)| self.online(stretch, part));
+                }
+            }
+            FrameCount::new(self.total() - total)
+        })
+    }
+
+    /// Says that the direct map now reaches up to `ceiling`. It never lowers it.
+    ///
+    /// Takes constant time. An interrupt handler may call it.
+    ///
+    /// # Safety
+    ///
+    /// All the allocator's RAM below `ceiling` can be read and written through the direct map.
+    pub unsafe fn raise_ceiling(&self, ceiling: impl Into<PhysAddr>) {
+        let ceiling = mappable(Self::GRAIN, ceiling.into());
+        self.growth.with::<P, _>(|_| {
+            // Pairs with the acquire in `ceiling`.
+            self.ceiling.store(ceiling.max(self.ceiling()).0 as usize, Ordering::Release);
+        });
+    }
+
+    fn total(&self) -> u64 {
+        self.zone_list().map(|zone| zone.total.get()).sum()
+    }
+
+    /// Caches hold at most about a thirty-second of memory. A board has none.
+    fn caches_for(sorted: &[Region], config: &Config) -> Caches {
+        let frames: u64 = Spans::new(sorted, Self::GRAIN).map(|span| span.extent.len()).sum();
+        let share = frames / (config.cpus * Lifetime::ALL.len() * 32) as u64;
+        let worthwhile = share >= 16 || P::FRAME_SIZE >= 4096;
+        let depth = 1 << share.clamp(16, 128).ilog2();
+        Caches { count: if worthwhile { config.cpus } else { 0 }, depth }
+    }
+
+    /// # Safety
+    ///
+    /// As for `init`; `self` is new, and has no other user.
+    unsafe fn start(&self, regions: &mut [Region], config: &Config) -> Result<Growth, InitError> {
+        let bands = config.to_bands(Self::GRAIN).ok_or(InitError::TooManyBands)?;
+        if !config.origin.addr().is_multiple_of(P::FRAME_SIZE) {
+            return Err(InitError::MisalignedDirectMap);
+        }
+        let needed = Self::metadata_needed(regions, config);
+        if !Spans::new(regions, Self::GRAIN).any(|span| span.awaits.is_empty()) {
+            return Err(InitError::NoMemory);
+        }
+        let mut growth = Growth { bands, ..Growth::new() };
+        if let Some(supplied) = config.metadata {
+            let available = Bytes::of(supplied.len());
+            if available < needed {
+                return Err(InitError::MetadataDoesNotFit { needed, available });
+            }
+            growth.supplied = supplied;
+        }
+        self.origin.store(config.origin, Ordering::Relaxed);
+        self.ceiling.store(config.ceiling(Self::GRAIN).0 as usize, Ordering::Relaxed);
+        self.cache_mask.store(config.cpus - 1, Ordering::Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { self.extend(&mut growth, regions, Self::caches_for(regions, config)) }?;
+        match (self.total(), config.metadata) {
+            (0, Some(_)) => Err(InitError::NoMemory),
+            (0, None) => {
+                let available = (needed.get() - 1) / Self::GRAIN.bytes() * Bytes::of(P::FRAME_SIZE);
+                Err(InitError::MetadataDoesNotFit { needed, available })
+            }
+            _ => Ok(growth),
+        }
+    }
+
+    /// Describes a sorted map by one segment, or by several if that does not fit anywhere.
+    ///
+    /// # Safety
+    ///
+    /// As for `init`.
+    unsafe fn extend(
+        &self,
+        growth: &mut Growth,
+        sorted: &[Region],
+        mut caches: Caches,
+    ) -> Result<(), InitError> {
+        let existing = |frame| self.stretch_from(frame).map(|stretch| stretch.extent);
+        let (spans, bands) = (Spans::new(sorted, Self::GRAIN), &growth.bands.clone());
+        let mut survey = Survey { spans, window: Extent::ALL, bands, existing: &existing };
+        let (spared, mut refusal) = (self.spared(sorted), None);
+        loop {
+            let census = Census::of(&survey, caches);
+            if !census.is_within_limits() {
+                return Err(InitError::TooMuchMemory);
+            }
+            // SAFETY: the caller's promise.
+            let more = match unsafe { self.add_segment(growth, &survey, &census, spared) } {
+                Ok(()) => {
+                    caches = Caches::default();
+                    survey.advance()
+                }
+                Err(error) => {
+                    // The figures of the first attempt are those of the whole map.
+                    let error = *refusal.get_or_insert(error);
+                    survey.halve().then_some(true).ok_or(error)?
+                }
+            };
+            if !more {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The frames that may hold the map, in the direct map or identity-mapped, and the null pointer's.
+    fn spared(&self, regions: &[Region]) -> [Extent; 3] {
+        let (address, size) = (regions.as_ptr().addr(), Bytes::of(size_of_val(regions)));
+        let at = |start| Self::GRAIN.outward(PhysRange::at(start, size));
+        [at(self.to_physical(address)), at(PhysAddr::new(address as u64)), self.null_frame()]
+    }
+
+    fn null_frame(&self) -> Extent {
+        Extent::at(Self::GRAIN.floor(self.to_physical(0)), 1)
+    }
+
+    /// # Safety
+    ///
+    /// As for `init`; `census` is that of `survey`.
+    unsafe fn add_segment(
+        &self,
+        growth: &mut Growth,
+        survey: &Survey<'_>,
+        census: &Census,
+        spared: [Extent; 3],
+    ) -> Result<(), InitError> {
+        if !census.is_empty() {
+            let (memory, site) = match growth.take_supplied(census.bytes()) {
+                Some(memory) => (memory, Extent::default()),
+                None => self.carve(survey, census.bytes(), spared)?,
+            };
+            // SAFETY: the memory is large enough, and is set aside for good: a site in the new RAM is
+            // withheld below, before anything can be allocated from there.
+            let (segment, caches) = unsafe { census.build(survey, memory) };
+            self.fill(segment, survey, site);
+            // SAFETY: both are fully written, and last as long as the allocator.
+            unsafe {
+                self.publish(segment);
+                if !caches.is_null() {
+                    self.caches.set(caches);
+                }
+            }
+        }
+        // What is still absent lies in the small holes of older stretches.
+        for span in survey.spans().filter(|span| span.awaits.is_empty()) {
+            let key = ZoneKey::new(span.node, span.capabilities, 0);
+            let newest = self.segments.get().filter(|_| !census.is_empty());
+            for (stretch, part) in self.parts(span.extent) {
+                let is_new = newest.is_some_and(|it| {
+                    it.stretches.as_ptr_range().contains(&ptr::from_ref(stretch))
+                });
+                if !is_new && stretch.zone().key.is_kin(key) {
+                    self.online(stretch, part);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds memory for metadata in the surveyed RAM, and returns it with its frames. Failing that it
+    /// withholds free frames, and returns them with an empty extent.
+    fn carve(
+        &self,
+        survey: &Survey<'_>,
+        bytes: u64,
+        spared: [Extent; 3],
+    ) -> Result<(*mut u8, Extent), InitError> {
+        let mut search = SiteSearch::new(Self::GRAIN, bytes.div_ceil(Self::GRAIN.bytes()), spared);
+        let memory = |site: Extent| self.to_virtual(Self::GRAIN.address(site.start));
+        for span in survey.new_spans().filter(|span| span.awaits.is_empty()) {
+            search.offer(
+                span.extent,
+                ZoneKey::new(span.node, span.capabilities, 0),
+                self.ceiling(),
+            );
+        }
+        if let Some(site) = search.best() {
+            return Ok((memory(site), site));
+        }
+        self.drain_caches();
+        let _ = self.walk_free(Extent::ALL, &|_| true, &mut |zone, free| {
+            search.offer(free, zone.key, self.ceiling());
+            ControlFlow::<()>::Continue(())
+        });
+        let taken = |&site: &Extent| self.take_exact(site, Lifetime::Unmovable, false).is_ok();
+        let Some(site) = search.best().filter(taken) else {
+            let available = search.longest * Bytes::of(P::FRAME_SIZE);
+            return Err(InitError::MetadataDoesNotFit { needed: Bytes::new(bytes), available });
+        };
+        for (stretch, part) in self.parts(site) {
+            stretch.zone().lock::<P, _>(|pool| pool.withhold(stretch, part));
+        }
+        Ok((memory(site), Extent::default()))
+    }
+
+    /// Puts the usable frames of a new segment into its pools, all but its own site.
+    fn fill(&self, segment: &Segment, survey: &Survey<'_>, site: Extent) {
+        for span in survey.new_spans().filter(|span| span.awaits.is_empty()) {
+            for stretch in segment.stretches_from(span.extent.start) {
+                match span.extent.clip(stretch.extent) {
+                    part if part.is_empty() => break,
+                    part => self.online(stretch, part),
+                }
+            }
+        }
+        for stretch in segment.stretches.iter() {
+            let part = site.clip(stretch.extent);
+            if !part.is_empty() {
+                stretch.zone().lock::<P, _>(|pool| {
+                    pool.take_extent(stretch, part, Lifetime::Unmovable);
+                    pool.withhold(stretch, part);
+                });
+            }
+        }
+    }
+
+    fn online(&self, stretch: &Stretch, part: Extent) {
+        let null = self.null_frame().clip(part);
+        stretch.zone().lock::<P, _>(|pool| {
+            pool.bring_online(stretch, part);
+            if !null.is_empty() && pool.first_taken(stretch, null).is_none() {
+                pool.take_extent(stretch, null, Lifetime::Unmovable);
+                pool.withhold(stretch, null);
+            }
+        });
+    }
+
+    /// # Safety
+    ///
+    /// The segment lasts as long as the allocator, and the growth lock is held or not needed.
+    unsafe fn publish(&self, segment: &Segment) {
+        // SAFETY: the caller's promise. Each link of the new part is set before it can be reached.
+        unsafe {
+            segment.next.set(self.segments.raw());
+            self.segments.set(segment);
+            for zone in segment.zones.iter() {
+                let earlier = self.zone_list().take_while(|other| other.key <= zone.key).last();
+                let link = earlier.map_or(&self.zones, |earlier| &earlier.next);
+                zone.next.set(link.raw());
+                link.set(zone);
+            }
+            let stretches = segment.stretches.iter().chain(self.likely.get());
+            let mapped = Extent::new(Frame(0), self.ceiling());
+            if let Some(longest) = stretches.max_by_key(|it| it.extent.clip(mapped).len()) {
+                self.likely.set(longest);
+            }
+        }
+    }
+}
+
+impl super::pool::Pool<'_, '_> {
+    /// Keeps taken frames for good, and stops counting them.
+    fn withhold(&mut self, stretch: &Stretch, extent: Extent) {
+        self.record(stretch, extent.start, Holding::sole(State::WITHHELD, extent.len()));
+        self.zone.total.sub(extent.len());
+    }
+}
