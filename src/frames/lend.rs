@@ -111,7 +111,7 @@ impl<P: Platform> Frames<P> {
                 unsafe { self.likely.set(stretch) };
             }
         }
-        NonNull::new(self.to_virtual(Self::GRAIN.address(start)))
+        NonNull::new(self.in_direct_map(Self::GRAIN.address(start)))
     }
 
     /// # Safety
@@ -153,7 +153,7 @@ impl<P: Platform> Frames<P> {
             // SAFETY: the run is mapped, and has not been handed out yet.
             unsafe { self.zero(Extent::at(found.start, frames as u64)) };
         }
-        NonNull::new(self.to_virtual(Self::GRAIN.address(found.start)))
+        NonNull::new(self.in_direct_map(Self::GRAIN.address(found.start)))
     }
 
     /// The frames of the plain run at `address`, or what a free of that address would be.

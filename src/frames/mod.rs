@@ -155,6 +155,15 @@ impl<P: Platform> Frames<P> {
         }
     }
 
+    /// Where `address` is in the direct map; `None` above the mapped ceiling, or before the start.
+    ///
+    /// Takes constant time. An interrupt handler may call it.
+    #[must_use]
+    pub fn to_virt(&self, address: PhysAddr) -> Option<ptr::NonNull<u8>> {
+        let mapped = self.is_started() && Self::GRAIN.floor(address) < self.ceiling();
+        ptr::NonNull::new(self.in_direct_map(address)).filter(|_| mapped)
+    }
+
     pub(crate) fn is_started(&self) -> bool {
         self.zones.get().is_some()
     }
@@ -173,7 +182,7 @@ impl<P: Platform> Frames<P> {
 
     /// Meaningful below the ceiling.
     #[inline(always)]
-    fn to_virtual(&self, address: PhysAddr) -> *mut u8 {
+    fn in_direct_map(&self, address: PhysAddr) -> *mut u8 {
         self.origin().wrapping_add(address.get() as usize)
     }
 

@@ -294,34 +294,11 @@ impl<'a, P: Platform> Request<'a, '_, P> {
         self.serve_uncached(state)
     }
 
-    /// Inlined, so that the checks of a constant request cost nothing.
-    #[inline(always)]
+    #[inline]
     fn serve_uncached(&self, state: State) -> Result<PhysAddr, AllocError> {
-        let (frames, grain) = (self.frames, Frames::<P>::GRAIN);
         let want = self.want(state).ok_or(AllocError::BadRequest)?;
-        #[cfg(feature = "stress")]
-        if frames.stress_refuses_if(!self.flags.contains(Flags::NO_WAIT)) {
-            return Err(frames.shortage(want.shape.frames));
-        }
-        let cacheable =
-            self.is_any_single() && self.node.is_none_or(|node| node == P::Cpus::node());
-        let found = if cacheable { frames.take_single(&want) } else { frames.search(&want) };
-        let found = match found {
-            Some(found) => found,
-            None => {
-                let (wait, critical) =
-                    (!self.flags.contains(Flags::NO_WAIT), self.flags.contains(Flags::CRITICAL));
-                frames.struggle(
-                    &want,
-                    Means { wait, critical, huge_reserve: true, mover: self.mover },
-                )?
-            }
-        };
-        if self.flags.contains(Flags::ZEROED) && !found.clean {
-            // SAFETY: the run is below the mapped ceiling, and has not been handed out yet.
-            unsafe { frames.zero(Extent::at(found.start, want.shape.frames)) };
-        }
-        Ok(grain.address(found.start))
+        let cacheable = self.is_any_single() && want.node == P::Cpus::node();
+        self.frames.serve(&want, cacheable, self.flags, self.mover)
     }
 
     #[inline(always)]
@@ -355,6 +332,30 @@ impl<'a, P: Platform> Request<'a, '_, P> {
 }
 
 impl<P: Platform> Frames<P> {
+    #[inline(never)]
+    fn serve(
+        &self,
+        want: &Want,
+        cacheable: bool,
+        flags: Flags,
+        mover: Option<&dyn Fn(PhysAddr, PhysAddr) -> Move>,
+    ) -> Result<PhysAddr, AllocError> {
+        let (wait, critical) = (!flags.contains(Flags::NO_WAIT), flags.contains(Flags::CRITICAL));
+        #[cfg(feature = "stress")]
+        if self.stress_refuses_if(wait) {
+            return Err(self.shortage(want.shape.frames));
+        }
+        let found = match if cacheable { self.take_single(want) } else { self.search(want) } {
+            Some(found) => found,
+            None => self.struggle(want, Means { wait, critical, huge_reserve: true, mover })?,
+        };
+        if flags.contains(Flags::ZEROED) && !found.clean {
+            // SAFETY: the run is below the mapped ceiling, and has not been handed out yet.
+            unsafe { self.zero(Extent::at(found.start, want.shape.frames)) };
+        }
+        Ok(Self::GRAIN.address(found.start))
+    }
+
     /// One frame for this CPU, with no constraint but a ceiling: from its cache if that suits.
     #[inline(never)]
     pub(super) fn take_single(&self, want: &Want) -> Option<Found> {
@@ -373,7 +374,7 @@ impl<P: Platform> Frames<P> {
     ///
     /// The frames are mapped, and the caller's alone.
     pub(super) unsafe fn zero(&self, frames: Extent) {
-        let start = self.to_virtual(Self::GRAIN.address(frames.start));
+        let start = self.in_direct_map(Self::GRAIN.address(frames.start));
         // SAFETY: the caller's promise.
         unsafe { start.write_bytes(0, frames.len() as usize * P::FRAME_SIZE) };
     }

@@ -65,7 +65,7 @@ impl<'a, P: Platform> Run<'a, P> {
     pub fn as_ptr(&self) -> Option<NonNull<[u8]>> {
         let range = self.range();
         let mapped = Frames::<P>::GRAIN.floor(range.end()) <= self.allocator.ceiling();
-        let start = NonNull::new(self.allocator.to_virtual(self.start)).filter(|_| mapped)?;
+        let start = NonNull::new(self.allocator.in_direct_map(self.start)).filter(|_| mapped)?;
         Some(NonNull::slice_from_raw_parts(start, range.size().get() as usize))
     }
 

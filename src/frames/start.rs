@@ -315,7 +315,7 @@ impl<P: Platform> Frames<P> {
         spared: [Extent; 3],
     ) -> Result<(*mut u8, Extent), InitError> {
         let mut search = SiteSearch::new(Self::GRAIN, bytes.div_ceil(Self::GRAIN.bytes()), spared);
-        let memory = |site: Extent| self.to_virtual(Self::GRAIN.address(site.start));
+        let memory = |site: Extent| self.in_direct_map(Self::GRAIN.address(site.start));
         for span in survey.new_spans().filter(|span| span.awaits.is_empty()) {
             search.offer(
                 span.extent,

@@ -1,0 +1,195 @@
+//! The boot heap: `linked_list_allocator` on a buffer inside `Memory`, for the time before `init`.
+//!
+//! That allocator trusts its caller, so a mark for each granule screens every free first.
+//!
+//! ```text
+//! | one mark a granule | granules of 16 bytes ...
+//! ```
+
+use core::alloc::Layout;
+use core::cell::UnsafeCell;
+use core::marker::PhantomData;
+use core::mem::MaybeUninit;
+use core::ptr::NonNull;
+use core::slice;
+
+use linked_list_allocator::Heap as List;
+
+use super::{Resized, TierStats, usable_size_for};
+use crate::platform::Platform;
+use crate::sync::Lock;
+use crate::{Bytes, MisuseKind};
+
+/// Room for one of the list's nodes, so that it never rounds a block or leaves a sliver.
+const GRANULE: usize = 16;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+enum Mark {
+    Free = 0,
+    First,
+    Later,
+}
+
+#[repr(C, align(16))]
+struct Buffer<const SIZE: usize>(UnsafeCell<MaybeUninit<[u8; SIZE]>>);
+
+// SAFETY: the marks and the free granules are reached only under the lock of the `BootHeap`, and a
+// block only by the one it was handed to.
+unsafe impl<const SIZE: usize> Sync for Buffer<SIZE> {}
+
+struct State {
+    list: List,
+    /// The buffer's address when the list was made; 0 before.
+    made_at: usize,
+}
+
+pub(crate) struct BootHeap<P, const SIZE: usize> {
+    state: Lock<State>,
+    buffer: Buffer<SIZE>,
+    platform: PhantomData<P>,
+}
+
+impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
+    const GRANULES: usize = SIZE / GRANULE * GRANULE / (GRANULE + 1);
+    const FIRST: usize = Self::GRANULES.next_multiple_of(GRANULE);
+
+    pub(crate) const fn new() -> Self {
+        Self {
+            state: Lock::new(State { list: List::empty(), made_at: 0 }),
+            buffer: Buffer(UnsafeCell::new(MaybeUninit::uninit())),
+            platform: PhantomData,
+        }
+    }
+
+    fn base(&self) -> NonNull<u8> {
+        NonNull::from(&self.buffer.0).cast()
+    }
+
+    #[inline]
+    pub(crate) fn holds(&self, address: usize) -> bool {
+        address.wrapping_sub(self.base().addr().get()) < SIZE
+    }
+
+    /// `address` with the buffer's provenance.
+    pub(crate) fn pointer(&self, address: usize) -> *mut u8 {
+        self.base().as_ptr().with_addr(address)
+    }
+
+    fn with<R>(&self, work: impl FnOnce(&mut List, &mut [Mark]) -> R) -> R {
+        let base = self.base();
+        self.state.with::<P, R>(|State { list, made_at }| {
+            // After a move the list's pointers dangle. So do all blocks, whose owners borrowed the
+            // allocator and are therefore gone, and the list can start afresh.
+            if *made_at != base.addr().get() && Self::GRANULES != 0 {
+                *made_at = base.addr().get();
+                // SAFETY: the marks and the granules fit in the buffer, and no block is live.
+                unsafe {
+                    base.write_bytes(Mark::Free as u8, Self::GRANULES);
+                    *list = List::new(base.add(Self::FIRST).as_ptr(), Self::GRANULES * GRANULE);
+                }
+            }
+            // SAFETY: the marks are initialised, and the lock is held.
+            work(list, unsafe { slice::from_raw_parts_mut(base.cast().as_ptr(), Self::GRANULES) })
+        })
+    }
+
+    /// A boot block is as large as the heap's would be, so that `usable_size_for` always holds.
+    fn granules(layout: Layout) -> usize {
+        usable_size_for::<P>(layout).div_ceil(GRANULE).max(1)
+    }
+
+    fn granule_at(&self, address: usize) -> Option<usize> {
+        Some((address - self.base().addr().get()).checked_sub(Self::FIRST)? / GRANULE)
+    }
+
+    #[cold]
+    pub(crate) fn alloc(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
+        let count = Self::granules(layout);
+        // The list's own arithmetic is not made for absurd figures.
+        if count > Self::GRANULES || layout.align() > SIZE {
+            return None;
+        }
+        let padded = Layout::from_size_align(count * GRANULE, layout.align().max(GRANULE)).ok()?;
+        let block = self.with(|list, marks| {
+            let block = list.allocate_first_fit(padded).ok()?;
+            let marks = &mut marks[self.granule_at(block.addr().get())?..][..count];
+            marks.fill(Mark::Later);
+            marks[0] = Mark::First;
+            Some(block)
+        })?;
+        if zeroed {
+            // SAFETY: the block is fresh, and that long.
+            unsafe { block.write_bytes(0, padded.size()) };
+        }
+        Some(NonNull::slice_from_raw_parts(block, padded.size()))
+    }
+
+    /// The marks of the live block at `address`, which this heap [holds](Self::holds).
+    fn find<'a>(
+        &self,
+        marks: &'a mut [Mark],
+        address: usize,
+        layout: Option<Layout>,
+    ) -> Result<&'a mut [Mark], MisuseKind> {
+        let marks = self.granule_at(address).and_then(|first| marks.get_mut(first..));
+        let marks = marks.filter(|marks| !marks.is_empty()).ok_or(MisuseKind::Foreign)?;
+        match marks[0] {
+            Mark::Free => return Err(MisuseKind::Double),
+            Mark::First if address % GRANULE == 0 => {}
+            _ => return Err(MisuseKind::Interior),
+        }
+        let count = 1 + marks[1..].iter().take_while(|&&mark| mark == Mark::Later).count();
+        if layout.is_some_and(|layout| Self::granules(layout) != count) {
+            return Err(MisuseKind::WrongSize);
+        }
+        Ok(&mut marks[..count])
+    }
+
+    #[cold]
+    pub(crate) fn usable_size(
+        &self,
+        address: usize,
+        layout: Option<Layout>,
+    ) -> Result<usize, MisuseKind> {
+        self.with(|_, marks| Ok(self.find(marks, address, layout)?.len() * GRANULE))
+    }
+
+    /// A boot block stays in place only while its length does not change.
+    #[cold]
+    pub(crate) fn resize(
+        &self,
+        address: usize,
+        old: Option<Layout>,
+        new: Layout,
+    ) -> Result<Resized, MisuseKind> {
+        let old = self.usable_size(address, old)?;
+        Ok(Resized { old, new: (Self::granules(new) == old / GRANULE).then_some(old) })
+    }
+
+    /// # Safety
+    /// The user has finished with the block.
+    #[cold]
+    pub(crate) unsafe fn free(
+        &self,
+        address: usize,
+        layout: Option<Layout>,
+    ) -> Result<(), MisuseKind> {
+        self.with(|list, marks| {
+            let marks = self.find(marks, address, layout)?;
+            marks.fill(Mark::Free);
+            // SAFETY: the marks show a live block of this size, inside the buffer.
+            unsafe {
+                let padded = Layout::from_size_align_unchecked(marks.len() * GRANULE, GRANULE);
+                list.deallocate(NonNull::new_unchecked(self.pointer(address)), padded);
+            }
+            Ok(())
+        })
+    }
+
+    pub(crate) fn stats(&self) -> TierStats {
+        let (used, size) = (self.with(|list, _| list.used()), Self::GRANULES * GRANULE);
+        let overhead = Bytes::of(SIZE - size);
+        TierStats { used: Bytes::of(used), free: Bytes::of(size - used), overhead }
+    }
+}

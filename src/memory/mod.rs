@@ -1,0 +1,210 @@
+//! [`Memory`]: the frames and the heap as one value, and the interfaces that programs call it by.
+//!
+//! `blocks` chooses between the boot heap and the heap, and reports misuse. `GlobalAlloc`,
+//! `allocator-api2` and the calls for C are thin layers over it.
+
+#[cfg(feature = "allocator-api2-0_2")]
+mod allocator;
+mod blocks;
+mod c_calls;
+mod global_alloc;
+mod report;
+
+use core::{fmt, ptr};
+
+pub use report::Report;
+
+use crate::Bytes;
+use crate::frames::{Config, Corruption, Frames, InitError};
+use crate::heap::{BootHeap, Heap, HeapStats, Site};
+use crate::map::Region;
+use crate::platform::{Local, Platform};
+use crate::slab::SlabStats;
+use crate::sync::{AtomicPtr, Ordering};
+
+/// A kernel's whole memory manager: the [`Frames`], and a heap that grows from them and gives them
+/// back.
+///
+/// ```
+/// use core::alloc::{GlobalAlloc, Layout};
+/// use framewright::platform::Hosted;
+/// use framewright::{Config, MIB, Memory, PhysRange, Region};
+///
+/// static MEMORY: Memory<Hosted> = Memory::new(); // A kernel adds `#[global_allocator]`.
+///
+/// # let ram = unsafe { std::alloc::alloc(Layout::from_size_align(8 << 20, 4096)?) };
+/// // SAFETY: `ram` is 8 MiB that nothing else uses.
+/// unsafe { MEMORY.init(&mut [Region::usable(PhysRange::at(0, 8 * MIB))], Config::new(ram)) }?;
+///
+/// let frame = MEMORY.frames().alloc()?;
+/// let block = unsafe { MEMORY.alloc(Layout::new::<[u8; 100]>()) };
+/// assert!(!block.is_null());
+/// assert_eq!(MEMORY.stats().used().get(), 104);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// Until [`init`](Self::init), requests are served from a *boot heap* of `BOOT` bytes inside this
+/// value. Those blocks stay valid afterwards, and can be freed or grown.
+///
+/// # Time and context
+///
+/// An interrupt handler may allocate, resize and free. Blocks up to 1 KiB, and other blocks below 32
+/// frames, take bounded time whatever the heap's size, plus a frame request when the heap has to
+/// grow. Larger blocks are a frame request. A call on the boot heap walks its list.
+///
+/// # Misuse
+///
+/// A double, foreign, interior or wrong-size free or resize is refused, changes nothing, and is
+/// counted and passed to the hook of [`Frames::on_misuse`]. Nothing here panics.
+///
+/// # One owner
+///
+/// `Memory<Local<P>>` takes no lock, and cannot be shared:
+///
+/// ```compile_fail,E0277
+/// # use framewright::{Memory, platform::{Hosted, Local}};
+/// static MEMORY: Memory<Local<Hosted>> = Memory::new();
+/// ```
+///
+/// A `Memory` may be moved, which leaves the blocks of its boot heap behind. All others stay valid.
+#[repr(C)]
+pub struct Memory<P: Platform, const BOOT: usize = 32768> {
+    /// Null until the heap is built.
+    heap: AtomicPtr<Heap<P>>,
+    frames: Frames<P>,
+    boot: BootHeap<P, BOOT>,
+}
+
+impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
+    /// A memory manager that has only its boot heap. As a `static` it takes no room in the image.
+    #[must_use]
+    pub const fn new() -> Self {
+        Self { heap: AtomicPtr::new(ptr::null_mut()), frames: Frames::new(), boot: BootHeap::new() }
+    }
+
+    /// Starts the frames on a firmware map, and the heap on the frames.
+    ///
+    /// Takes the time of [`Frames::init`], plus a little for each CPU and node. Not for an interrupt
+    /// handler.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Frames::init`]. Also [`InitError::MetadataDoesNotFit`] if the frames started but have
+    /// no mapped run for the heap's tables, about 12 KiB at the least. Then the frames stay usable,
+    /// and the boot heap goes on serving requests.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Frames::init`].
+    pub unsafe fn init(&self, regions: &mut [Region], config: Config) -> Result<(), InitError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.frames.init(regions, config) }?;
+        let site = Site::take::<P, P>(&self.frames).map_err(|needed| {
+            let largest = self.frames.fragmentation().largest_run;
+            InitError::MetadataDoesNotFit {
+                needed,
+                available: largest.get() * Bytes::of(P::FRAME_SIZE),
+            }
+        })?;
+        // SAFETY: just taken from these frames.
+        unsafe { self.start_heap(site) };
+        Ok(())
+    }
+
+    /// Takes over single-owner frames, as [`Frames::adopt`] does, and starts the heap on them.
+    ///
+    /// Time and context are as for [`Memory::init`].
+    ///
+    /// # Errors
+    ///
+    /// Gives the frames back if they have not been started, if they have no mapped run for the heap's
+    /// tables, or if this `Memory` has been started already.
+    #[allow(clippy::result_large_err)] // Before start-up there is no heap to box them in.
+    pub fn adopt(&self, frames: Frames<Local<P>>) -> Result<(), Frames<Local<P>>> {
+        let Ok(site) = Site::take::<P, _>(&frames) else { return Err(frames) };
+        // SAFETY: the site goes back to the frames it came from, or to those that adopted them.
+        unsafe {
+            match self.frames.adopt(frames) {
+                Ok(()) => self.start_heap(site),
+                Err(frames) => {
+                    site.give_back(&frames);
+                    return Err(frames);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `site` is from this `Memory`'s frames, which the caller has just started.
+    unsafe fn start_heap(&self, site: Site) {
+        // SAFETY: the caller's promise; `self` only ever passes the heap its own frames.
+        let heap = unsafe { Heap::build(site, &self.frames) };
+        // Pairs with the load in `heap`.
+        self.heap.store(heap.as_ptr(), Ordering::Release);
+    }
+
+    #[inline(always)]
+    fn heap(&self) -> Option<&Heap<P>> {
+        // SAFETY: a heap is published only when built, and lasts as long as its frames. The load
+        // pairs with the store in `start_heap`.
+        unsafe { self.heap.load(Ordering::Acquire).as_ref() }
+    }
+
+    /// The frames under the heap: for pages, for typed caches, and for the hooks, draining and decay
+    /// that all layers share. Start them through [`Memory::init`], or there will be no heap.
+    #[must_use]
+    pub const fn frames(&self) -> &Frames<P> {
+        &self.frames
+    }
+
+    /// The heap's figures. They are exact while no other CPU is using it.
+    ///
+    /// Takes time in the number of CPUs and nodes, and allocates nothing. An interrupt handler may
+    /// call it.
+    #[must_use]
+    pub fn stats(&self) -> HeapStats {
+        HeapStats { boot: self.boot.stats(), ..self.heap().map(Heap::stats).unwrap_or_default() }
+    }
+
+    /// The figures of each size class, the smallest first; none before start-up.
+    ///
+    /// Time and context are as for [`Memory::stats`].
+    pub fn classes(&self) -> impl Iterator<Item = SlabStats> {
+        self.heap().into_iter().flat_map(Heap::classes)
+    }
+
+    /// Tables of the zones, the heap's tiers, the size classes and the typed caches, for printing.
+    ///
+    /// The figures are read as it is printed, with no lock held while the output is written. Time and
+    /// context are as for [`Memory::stats`].
+    pub fn report(&self) -> Report<'_, P, BOOT> {
+        Report::new(self)
+    }
+
+    /// Checks the records of the frames, the heap and the typed caches against each other.
+    ///
+    /// Takes time in the size of memory, with interrupts masked for long stretches: it is for tests
+    /// and for hunting a stray write, not for an interrupt handler.
+    ///
+    /// # Errors
+    ///
+    /// The first contradiction found.
+    pub fn validate(&self) -> Result<(), Corruption> {
+        self.frames.validate()?;
+        self.frames.validate_caches()?;
+        self.heap().map_or(Ok(()), |heap| heap.validate(&self.frames))
+    }
+}
+
+impl<P: Platform, const BOOT: usize> Default for Memory<P, BOOT> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<P: Platform, const BOOT: usize> fmt::Debug for Memory<P, BOOT> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Memory").field("frames", &self.frames).field("heap", &self.stats()).finish()
+    }
+}

@@ -1,0 +1,200 @@
+//! Several CPUs, and interrupts.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::sync::mpsc;
+use std::thread;
+
+use fastrand::Rng;
+use framewright::platform::Platform;
+use framewright::{Cache, CpuId, Memory, Object};
+
+use crate::machine::*;
+
+fn churn<P: Platform>(memory: &Memory<P>, live: &mut Vec<Block>, rng: &mut Rng, most: usize) {
+    if live.len() == most {
+        live.swap_remove(rng.usize(..most)).free(memory);
+    }
+    live.extend(Block::try_new(memory, mixed_size(rng), 8));
+}
+
+#[test]
+fn after_churn_on_two_cpus_in_8_mib_one_block_of_7_mib_is_served() {
+    let memory = smp(8 * MIB);
+    thread::scope(|scope| {
+        for cpu in 0..2 {
+            scope.spawn(move || {
+                run_on(cpu, 0);
+                let (mut rng, mut live) = (Rng::with_seed(cpu as u64), Vec::new());
+                (0..rounds(10_000)).for_each(|_| churn(memory, &mut live, &mut rng, 1000));
+                free_all(memory, live);
+            });
+        }
+    });
+    Block::new(memory, 7 * MIB).free(memory);
+    assert_all_returned(memory);
+}
+
+#[test]
+fn four_cpus_pass_blocks_and_objects_round_while_a_fifth_drains() {
+    let memory = smp(32 * MIB);
+    let objects = cache::<[usize; 9], _>(memory.frames());
+    let (mut senders, receivers): (Vec<_>, Vec<_>) = (0..4).map(|_| mpsc::channel()).unzip();
+    senders.rotate_left(1);
+    thread::scope(|scope| {
+        let ends = senders.into_iter().zip(receivers).enumerate();
+        let workers: Vec<_> = ends
+            .map(|(cpu, (next, previous))| {
+                scope.spawn(move || {
+                    run_on(cpu * 1000 + cpu, 0);
+                    let mut rng = Rng::with_seed(cpu as u64);
+                    for _ in 0..rounds(60) {
+                        let mut parcel = || {
+                            let block = Block::new(memory, mixed_size(&mut rng));
+                            (objects.alloc([block.address(); 9]).unwrap(), block)
+                        };
+                        next.send((0..150).map(|_| parcel()).collect::<Vec<_>>()).unwrap();
+                        for (object, mut block) in previous.recv().unwrap() {
+                            assert_eq!(*object, [block.address(); 9]);
+                            assert!(block.resize(memory, mixed_size(&mut rng)));
+                            block.free(memory);
+                        }
+                    }
+                })
+            })
+            .collect();
+        while !workers.iter().all(|worker| worker.is_finished()) {
+            memory.frames().tick();
+            memory.validate().unwrap();
+            assert!(memory.stats().held().get() < 32 * MIB as u64);
+            memory.frames().drain();
+            thread::sleep(std::time::Duration::from_millis(1));
+        }
+    });
+    assert_eq!((memory.frames().stats().misuses, objects.stats().used), (0, 0));
+    assert_all_returned(memory);
+}
+
+#[test]
+fn a_cpu_that_goes_offline_gives_up_its_cache_and_the_others_keep_theirs() {
+    let memory = smp(16 * MIB);
+    let cached = |size| memory.classes().find(|class| class.size.get() == size).unwrap().cached;
+    for (cpu, size) in [(1, 64), (2, 128)] {
+        run_on(cpu, 0);
+        Block::new(memory, size).free(memory);
+    }
+    assert!(cached(64) > 0);
+    memory.frames().drain_cpu(CpuId::new(1));
+    assert!(cached(64) == 0 && cached(128) > 0);
+    assert_all_returned(memory);
+}
+
+#[test]
+fn cpus_that_allocate_in_turn_get_no_frame_in_common() {
+    let memory = smp(16 * MIB);
+    let objects = cache::<[u8; 24], _>(memory.frames());
+    let mut frames = [BTreeSet::new(), BTreeSet::new()];
+    for turn in 0..rounds(4000) {
+        run_on(turn % 2, 0);
+        let object = Object::into_raw(objects.alloc([0; 24]).unwrap()).addr().get();
+        frames[turn % 2].extend([Block::new(memory, 24).address() / 4096, object / 4096]);
+    }
+    assert!(frames[0].is_disjoint(&frames[1]));
+}
+
+thread_local! {
+    static SHARED_LOCKS: Cell<usize> = const { Cell::new(0) };
+    static MASKED: Cell<bool> = const { Cell::new(false) };
+    /// Taken out while it runs, as a handler does not interrupt itself.
+    static HANDLER: RefCell<Option<Box<dyn FnMut()>>> = const { RefCell::new(None) };
+}
+
+/// One thread, on which a pending interrupt is taken whenever the allocator unmasks them.
+struct Interrupted;
+
+// SAFETY: `SMP` is set, so the spin locks exclude other threads.
+unsafe impl Platform for Interrupted {
+    type Cpus = TestCpus;
+
+    fn masked<R>(work: impl FnOnce() -> R) -> R {
+        let was_masked = MASKED.replace(true);
+        let result = work();
+        MASKED.set(was_masked);
+        if !was_masked && let Some(mut handler) = HANDLER.take() {
+            handler();
+            HANDLER.set(Some(handler));
+        }
+        result
+    }
+
+    fn note_shared_lock() {
+        SHARED_LOCKS.set(SHARED_LOCKS.get() + 1);
+    }
+}
+
+#[test]
+fn a_handler_may_allocate_free_and_drain_between_any_two_locked_steps() {
+    let memory = started::<Interrupted>(2 * MIB);
+    let objects: &Cache<[u64; 40], _> = cache(memory.frames());
+    let theirs = std::rc::Rc::new(RefCell::new((Vec::new(), Vec::new(), 0)));
+    let (state, mut rng) = (theirs.clone(), Rng::with_seed(1));
+    HANDLER.set(Some(Box::new(move || {
+        let (blocks, held, calls) = &mut *state.borrow_mut();
+        *calls += 1;
+        match rng.u8(..100) {
+            0 => memory.frames().drain(),
+            1..20 => churn(memory, blocks, &mut rng, 200),
+            20..30 => held.extend(objects.alloc([0; 40])),
+            30..33 => held.truncate(held.len() / 2),
+            _ => {}
+        }
+    })));
+    let (mut rng, mut live) = (Rng::with_seed(2), Vec::new());
+    for step in 0..rounds(20_000) as u64 {
+        let object = objects.alloc([step; 40]);
+        churn(memory, &mut live, &mut rng, 400);
+        assert!(object.is_err() || *object.unwrap() == [step; 40]);
+    }
+    HANDLER.take();
+    let (blocks, held, calls) = theirs.take();
+    assert!(calls > 4 * rounds(20_000));
+    drop(held);
+    free_all(memory, live.into_iter().chain(blocks));
+    assert_all_returned(memory);
+}
+
+#[test]
+fn the_misuse_hook_runs_with_no_lock_held() {
+    let memory = started::<Interrupted>(2 * MIB);
+    memory.frames().on_misuse(|misuse| {
+        assert!(!MASKED.get());
+        record(misuse);
+    });
+    for size in TIERS {
+        let block = Block::new(memory, size);
+        // SAFETY: the heap documents that it refuses this.
+        unsafe { memory.c_free(block.pointer().add(8).cast()) };
+        assert_eq!(reports().len(), 1);
+    }
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "needs a long run")]
+fn small_blocks_seldom_take_a_shared_lock() {
+    const STEPS: usize = 50_000;
+    let memory = started::<Interrupted>(64 * MIB);
+    let mut rng = Rng::with_seed(3);
+    let mut live: Vec<_> = (0..5000).map(|_| Block::new(memory, rng.usize(8..=512))).collect();
+    let mut per_thousand = |freeing_cpu| {
+        SHARED_LOCKS.set(0);
+        for _ in 0..STEPS {
+            run_on(freeing_cpu, 0);
+            live.swap_remove(rng.usize(..live.len())).free(memory);
+            run_on(0, 0);
+            live.push(Block::new(memory, rng.usize(8..=512)));
+        }
+        SHARED_LOCKS.get() * 1000 / (2 * STEPS)
+    };
+    assert!(per_thousand(0) < 10);
+    assert!(per_thousand(1) < 50);
+}

@@ -1,0 +1,18 @@
+//! The kernel heap and the typed caches, on host memory that stands in for RAM.
+
+mod boot;
+mod c_calls;
+mod caches;
+#[cfg(feature = "allocator-api2-0_2")]
+mod collections;
+mod cpus;
+mod limits;
+mod machine;
+mod misuse;
+mod model;
+mod nodes;
+#[cfg(feature = "poison")]
+mod poison;
+mod pressure;
+mod sizes;
+mod statistics;

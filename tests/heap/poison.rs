@@ -1,0 +1,68 @@
+//! The `poison` feature.
+
+use framewright::MisuseKind::WriteAfterFree;
+use framewright::Object;
+
+use crate::machine::*;
+
+/// Checks that the freed byte was filled, writes to it, and gives the report that is due.
+fn scribble(pointer: *mut u8) -> [(framewright::MisuseKind, usize); 1] {
+    // SAFETY: the byte is in the test's own RAM.
+    assert_eq!(unsafe { pointer.replace(0) }, 0xdf);
+    [(WriteAfterFree, pointer.addr())]
+}
+
+#[test]
+fn a_write_to_a_freed_slot_or_chunk_is_reported_when_it_is_next_handed_out() {
+    for size in [100, 3000] {
+        let memory = smp(4 * MIB);
+        let [before, block, after] = [size; 3].map(|size| Block::new(memory, size));
+        let pointer = block.pointer();
+        block.free(memory);
+        let expected = scribble(pointer.wrapping_add(size - 1));
+        let again = Block::new(memory, size);
+        assert_eq!((again.pointer(), reports()), (pointer, expected.to_vec()));
+        free_all(memory, [before, again, after]);
+        assert_all_returned(memory);
+    }
+}
+
+#[test]
+fn a_write_to_a_freed_slot_or_run_is_reported_when_its_frames_go_back() {
+    for size in [100, 4096, 200_000] {
+        let memory = smp(4 * MIB);
+        let block = Block::new(memory, size);
+        let pointer = block.pointer();
+        block.free(memory);
+        let expected = scribble(pointer.wrapping_add(size / 2));
+        memory.frames().drain();
+        assert_eq!(reports(), expected);
+        assert_all_returned(memory);
+    }
+}
+
+#[test]
+fn a_write_past_a_shrunk_chunk_is_reported_when_it_grows_back() {
+    let memory = smp(4 * MIB);
+    let mut block = Block::new(memory, 9000);
+    assert!(block.resize_in_place(memory, 2000));
+    let expected = scribble(block.pointer().wrapping_add(5000));
+    assert!(block.resize_in_place(memory, 9000));
+    assert_eq!(reports(), expected);
+    block.free(memory);
+}
+
+#[test]
+fn a_write_to_a_freed_object_is_reported_when_its_cache_reuses_it() {
+    fn check<const SIZE: usize>() {
+        let objects = cache::<[u8; SIZE], _>(smp(MIB).frames());
+        let pointer = Object::into_raw(objects.alloc([0; SIZE]).unwrap());
+        // SAFETY: from `into_raw`.
+        drop(unsafe { objects.object_from_raw(pointer) });
+        let expected = scribble(pointer.as_ptr().cast::<u8>().wrapping_add(SIZE - 1));
+        drop(objects.alloc([0; SIZE]));
+        assert_eq!(reports(), expected);
+    }
+    check::<100>();
+    check::<8192>();
+}
