@@ -10,11 +10,15 @@ pub mod arena;
 mod attributes;
 mod extent;
 mod frames;
+mod heap;
 pub mod map;
+mod memory;
 mod misuse;
 pub mod observe;
 pub mod paging;
 pub mod platform;
+mod slab;
+pub mod sweep;
 mod sync;
 
 pub use addr::{Bytes, FrameCount, GIB, KIB, MIB, PhysAddr, PhysRange, TIB};
@@ -26,5 +30,8 @@ pub use frames::{
     Fragmentation, FrameStats, Frames, HoldError, InitError, Lifetime, Move, Purge, Request, Run,
     SharedRun, ZoneStats,
 };
+pub use heap::{HeapStats, TierStats};
 pub use map::Region;
+pub use memory::{Memory, Report};
 pub use misuse::{Misuse, MisuseKind};
+pub use slab::{Cache, Object, Refused, SlabStats, Vacant};

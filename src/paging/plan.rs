@@ -87,6 +87,18 @@ impl Plan {
         Ok(Self { virt, phys, sizes: sizes.up_to(Bytes::new(largest)) })
     }
 
+    /// Where the range appears.
+    #[must_use]
+    pub const fn virt(&self) -> VirtAddr {
+        self.virt
+    }
+
+    /// The memory that it maps.
+    #[must_use]
+    pub const fn phys(&self) -> PhysRange {
+        self.phys
+    }
+
     /// The pages in address order, each in constant time.
     pub fn pages(&self) -> impl Iterator<Item = Page> + Clone + use<> {
         let Self { virt, phys, sizes } = *self;

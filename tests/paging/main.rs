@@ -1,6 +1,11 @@
 //! Mapping plans, deferred frees, shootdowns and x86-64 regions, on the host.
 
+mod batch;
 mod plans;
+mod ram;
+mod shootdown;
+#[cfg(all(feature = "x86_64-0_15", target_pointer_width = "64"))]
+mod x86;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -1,0 +1,72 @@
+//! The `x86_64` crate's allocator traits.
+
+use x86_64::structures::paging::{FrameAllocator, FrameDeallocator, PageSize, PhysFrame, Size4KiB};
+
+use crate::frames::Frames;
+use crate::paging::{Batch, Flush, Scope};
+use crate::platform::Platform;
+use crate::{Bytes, FrameCount, PhysAddr};
+
+/// Page-table entries hold 52 bits of address.
+const ADDRESS_LIMIT: u64 = 1 << 52;
+
+/// The frames in a page of `size` bytes.
+pub(super) const fn frames_in<P: Platform>(size: u64) -> FrameCount {
+    const { assert!(P::FRAME_SIZE == 4096, "x86-64 page tables need a platform with 4 KiB frames") };
+    FrameCount::new(size / 4096)
+}
+
+/// Turns a run into a frame of the `x86_64` crate, or frees it if no entry could name it.
+///
+/// # Safety
+///
+/// The caller owns a naturally aligned run of `S::SIZE` bytes at `start`, and gives it up.
+pub(super) unsafe fn into_frame<P: Platform, S: PageSize>(
+    frames: &Frames<P>,
+    start: PhysAddr,
+) -> Option<PhysFrame<S>> {
+    if start.get() >= ADDRESS_LIMIT {
+        // SAFETY: the caller gave the run up, and nothing else has seen it.
+        let _ = unsafe { frames.free(start, frames_in::<P>(S::SIZE)) };
+        return None;
+    }
+    Some(PhysFrame::containing_address(x86_64::PhysAddr::new_truncate(start.get())))
+}
+
+/// Gives unmovable frames with whatever they last held. A 4 KiB frame lies below the mapped
+/// ceiling, since it may become a page table. Time and contexts are those of any request.
+// SAFETY: each frame is a run that the allocator has just handed out and still counts as held.
+unsafe impl<P: Platform, S: PageSize> FrameAllocator<S> for &Frames<P> {
+    #[inline]
+    fn allocate_frame(&mut self) -> Option<PhysFrame<S>> {
+        let request = if S::SIZE == Size4KiB::SIZE {
+            self.request(frames_in::<P>(S::SIZE)).mapped()
+        } else {
+            self.request_page(Bytes::new(S::SIZE))
+        };
+        let start = request.alloc_raw().ok()?;
+        // SAFETY: the run is new, and has the size and alignment of the page.
+        unsafe { into_frame(self, start) }
+    }
+}
+
+/// Frees at once, so the TLBs must have been flushed already. A bad free changes nothing, and goes
+/// to the misuse hook. Time and contexts are those of [`Frames::free`].
+impl<P: Platform, S: PageSize> FrameDeallocator<S> for &Frames<P> {
+    #[inline]
+    unsafe fn deallocate_frame(&mut self, frame: PhysFrame<S>) {
+        let start = PhysAddr::new(frame.start_address().as_u64());
+        // SAFETY: the caller says that the frame is unused.
+        let _ = unsafe { self.free(start, frames_in::<P>(S::SIZE)) };
+    }
+}
+
+/// Takes the page tables that `CleanUp` unlinks, as [`Batch::free_table`] does. Pages go through
+/// [`Batch::free`], which knows whether they were global.
+impl<P: Platform, F: Flush> FrameDeallocator<Size4KiB> for Batch<'_, P, F> {
+    unsafe fn deallocate_frame(&mut self, frame: PhysFrame) {
+        let start = PhysAddr::new(frame.start_address().as_u64());
+        // SAFETY: the caller says that the table is unused. Cached table entries are never global.
+        unsafe { self.free_table(Scope::AddressSpace, start, frames_in::<P>(Size4KiB::SIZE)) };
+    }
+}
