@@ -25,8 +25,16 @@ pub(super) struct Node {
 
 impl Node {
     fn checksum(&self) -> usize {
-        self.next.addr() ^ self.previous.addr() ^ self.span.addr() ^ !self.len
+        weigh(offset_of!(Self, next), self.next.addr())
+            ^ weigh(offset_of!(Self, previous), self.previous.addr())
+            ^ weigh(offset_of!(Self, span), self.span.addr())
+            ^ weigh(offset_of!(Self, len), !self.len)
     }
+}
+
+/// A field's share of the checksum. It differs by place, so that two equal words do not cancel.
+const fn weigh(field: usize, value: usize) -> usize {
+    value.wrapping_mul(0x9e37_79b9_usize.wrapping_mul(2 * field + 1))
 }
 
 impl Spans {
@@ -98,7 +106,7 @@ unsafe fn relink(node: *mut Node, field: usize, fallback: &Cell<*mut Node>, new:
     // so that earlier damage still shows.
     unsafe {
         if poison::ENABLED && !node.is_null() {
-            (*node).seal ^= (*link).addr() ^ new.addr();
+            (*node).seal ^= weigh(field, (*link).addr()) ^ weigh(field, new.addr());
         }
         *link = new;
     }
