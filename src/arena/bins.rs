@@ -6,10 +6,43 @@
 use core::ptr::NonNull;
 
 /// The bin of a chunk of `len` granules. Never smaller for a longer chunk.
-#[inline]
-pub(super) const fn bin_of(len: usize, precision: u32) -> usize {
-    let coarseness = 31 - (len as u32 | 1 << precision).leading_zeros() - precision;
-    ((coarseness as usize) << precision) + (len >> coarseness)
+#[cfg_attr(target_pointer_width = "64", inline(always))]
+#[cfg_attr(not(target_pointer_width = "64"), inline(never))]
+pub(super) const fn bin_of(len: usize, precision: usize) -> usize {
+    let coarseness = highest_bit(len as u32 | 1 << precision) - precision;
+    (coarseness << precision) + (len >> coarseness)
+}
+
+/// The cores without compare-and-swap cannot count zeros either, and the compiler's stand-ins for
+/// that take a lot of flash.
+const COUNTS_ZEROS: bool = !cfg!(all(target_pointer_width = "32", not(target_has_atomic = "8")));
+
+/// The place of the highest set bit. Means nothing for 0.
+#[inline(always)]
+pub(super) const fn highest_bit(word: u32) -> usize {
+    if COUNTS_ZEROS { (word.leading_zeros() ^ 31) as usize } else { search_highest_bit(word) }
+}
+
+/// The place of the lowest set bit. Means nothing for 0.
+#[inline(always)]
+pub(super) const fn lowest_bit(word: u32) -> usize {
+    if COUNTS_ZEROS { word.trailing_zeros() as usize } else { highest_bit(word & word.wrapping_neg()) }
+}
+
+#[inline(never)]
+const fn search_highest_bit(mut word: u32) -> usize {
+    let mut place = 0;
+    if word >> 16 != 0 {
+        (word, place) = (word >> 16, 16);
+    }
+    if word >> 8 != 0 {
+        (word, place) = (word >> 8, place + 8);
+    }
+    if word >> 4 != 0 {
+        (word, place) = (word >> 4, place + 4);
+    }
+    // The answers for 0 to 15, in two bits each.
+    place + (0xffff_aa50_u32 >> (word * 2) & 3) as usize
 }
 
 /// A view of a two-level bitmap of the bins that are not empty: a summary word, then one word for
@@ -68,10 +101,10 @@ impl Occupancy {
                 if later == 0 {
                     return None;
                 }
-                index = later.trailing_zeros() as usize;
+                index = lowest_bit(later);
                 word = *self.word(index);
             }
-            Some(index * 32 + word.trailing_zeros() as usize)
+            Some(index * 32 + lowest_bit(word))
         }
     }
 
@@ -98,5 +131,15 @@ impl Occupancy {
         }
         // SAFETY: the type's contract.
         unsafe { self.0.read() == summary }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_search_for_the_highest_bit_agrees_with_the_instruction() {
+        for word in (0..32).flat_map(|shift| (1..64u32).map(move |top| top << shift | 1)) {
+            assert_eq!(super::search_highest_bit(word), word.ilog2() as usize);
+        }
     }
 }

@@ -1,85 +1,95 @@
-//! Splitting and merging, for any way of linking free chunks.
+//! Splitting and merging, for any way of marking chunks and of linking the free ones.
 //!
-//! Keeps two invariants: the lists hold exactly the chunks that the bitmap calls free, and no two
-//! listed chunks touch. Each operation takes constant time.
+//! Keeps one invariant: no two listed chunks touch. Each operation takes constant time.
 
-use super::edges::{Edges, Extent};
+/// Granules from `start` up to, and not including, `end`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Extent {
+    pub(super) start: usize,
+    pub(super) end: usize,
+}
 
-/// The bitmap of one range, and the lists that its free chunks are on.
+impl Extent {
+    #[inline(always)]
+    pub(super) const fn new(start: usize, end: usize) -> Self {
+        Self { start, end }
+    }
+
+    #[inline(always)]
+    pub(super) const fn len(self) -> usize {
+        self.end - self.start
+    }
+}
+
+/// The chunks of one range, and the lists that the free ones are on.
 ///
-/// Every method needs exclusive use of both, and an extent that is what the parameter's name says.
-/// That is the whole safety contract of the `unsafe fn`s here.
+/// Every method needs exclusive use of both, and arguments that are what their names say. That is
+/// the whole safety contract of the `unsafe fn`s here.
 pub(super) trait Chunks: Copy {
-    fn edges(self) -> Edges;
+    /// Marks `chunk` as one chunk. No edge may lie inside it.
+    unsafe fn define(self, chunk: Extent, free: bool);
+
+    /// Removes the edge at `start`. The joined chunk must then be defined.
+    unsafe fn join(self, start: usize);
+
+    /// The listed chunk that begins at `edge`, if any.
+    unsafe fn listed_after(self, edge: usize) -> Option<Extent>;
+
+    /// The listed chunk that ends at `edge`, if any.
+    unsafe fn listed_before(self, edge: usize) -> Option<Extent>;
 
     unsafe fn link(self, free: Extent);
 
     unsafe fn unlink(self, listed: Extent);
 
-    /// Whether the free chunk at `start` is kept off the lists, and so must not be merged.
-    #[inline(always)]
-    unsafe fn is_parked(self, _start: usize) -> bool {
-        false
-    }
-
     /// With the `poison` feature, repairs the lists if the links of `listed` were written to. It
-    /// works from the bitmap, so it is called before an operation changes anything.
+    /// works from the marks, so it is called before an operation changes anything.
     unsafe fn vet(self, listed: Extent);
 
-    #[inline(always)]
-    unsafe fn is_listed(self, start: usize) -> bool {
-        // SAFETY: the trait's contract.
-        unsafe { self.edges().is_free(start) && !self.is_parked(start) }
-    }
-
-    /// Makes a free chunk of granules that touch no listed chunk.
-    #[inline]
+    /// Makes a free chunk, unless it is empty, of granules that touch no listed chunk.
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     unsafe fn file(self, spare: Extent) {
-        // SAFETY: the trait's contract.
-        unsafe {
-            self.edges().define(spare, true);
-            self.link(spare);
+        if spare.start < spare.end {
+            // SAFETY: the trait's contract.
+            unsafe {
+                self.define(spare, true);
+                self.link(spare);
+            }
         }
     }
 
     /// Makes a used chunk of `part`, and leaves the rest of the vetted chunk `listed` free.
-    #[inline]
+    #[inline(always)]
     unsafe fn carve(self, listed: Extent, part: Extent) {
         // SAFETY: the trait's contract; the three pieces tile `listed`.
         unsafe {
             self.unlink(listed);
-            self.edges().define(part, false);
-            if listed.start < part.start {
-                self.file(Extent::new(listed.start, part.start));
-            }
-            if part.end < listed.end {
-                self.file(Extent::new(part.end, listed.end));
-            }
+            self.define(part, false);
+            self.file(Extent::new(listed.start, part.start));
+            self.file(Extent::new(part.end, listed.end));
         }
     }
 
     /// Frees a chunk that is on no list, and returns the free chunk that it became part of.
-    #[inline]
+    #[inline(always)]
     unsafe fn release(self, unlisted: Extent) -> Extent {
-        let edges = self.edges();
         let mut merged = unlisted;
-        // SAFETY: the trait's contract. The guards look used, so no merge leaves the range.
+        // SAFETY: the trait's contract.
         unsafe {
-            let before = edges.chunk_before(unlisted.start);
-            let joins_before = self.is_listed(before.start);
-            if joins_before {
+            let before = self.listed_before(unlisted.start);
+            if let Some(before) = before {
                 self.vet(before);
             }
-            if self.is_listed(unlisted.end) {
-                let after = edges.chunk_at(unlisted.end);
+            if let Some(after) = self.listed_after(unlisted.end) {
                 self.vet(after);
                 self.unlink(after);
-                edges.join(after.start);
+                self.join(after.start);
                 merged.end = after.end;
             }
-            if joins_before {
+            if let Some(before) = before {
                 self.unlink(before);
-                edges.join(unlisted.start);
+                self.join(unlisted.start);
                 merged.start = before.start;
             }
             self.file(merged);
@@ -87,34 +97,26 @@ pub(super) trait Chunks: Copy {
         merged
     }
 
-    /// Moves the end of `used` to `end`, which is after its start. Changes nothing and fails if it
-    /// would pass the listed chunk that follows.
-    #[inline]
-    unsafe fn move_end(self, used: Extent, end: usize) -> bool {
-        let edges = self.edges();
-        let resized = Extent::new(used.start, end);
+    /// Moves the end of `used` to `end`, which is after its start. If that is past the listed chunk
+    /// that follows, nothing changes, and the error is the edge that is in the way.
+    #[inline(always)]
+    unsafe fn move_end(self, used: Extent, end: usize) -> Result<(), usize> {
         // SAFETY: the trait's contract; `end` is used only once it is known to be in the range.
         unsafe {
-            if end < used.end {
-                let tail = Extent::new(end, used.end);
-                edges.define(resized, false);
-                edges.define(tail, false);
-                self.release(tail);
-            } else if end > used.end {
-                if !self.is_listed(used.end) {
-                    return false;
-                }
-                let after = edges.chunk_at(used.end);
-                if end > after.end {
-                    return false;
-                }
-                self.vet(after);
-                self.carve(after, Extent::new(used.end, end));
-                edges.join(used.end);
-                edges.define(resized, false);
+            let after = self.listed_after(used.end);
+            let limit = after.map_or(used.end, |after| after.end);
+            if end > limit {
+                return Err(limit);
             }
+            if let Some(after) = after {
+                self.vet(after);
+                self.unlink(after);
+                self.join(after.start);
+            }
+            self.define(Extent::new(used.start, end), false);
+            self.file(Extent::new(end, limit));
         }
-        true
+        Ok(())
     }
 }
 

@@ -9,13 +9,14 @@
 //! and 64 bits, and wherever the range is mapped.
 
 use core::cell::Cell;
-use core::ptr::{self, NonNull};
+use core::mem::offset_of;
+use core::ptr::NonNull;
 use core::sync::atomic::AtomicPtr;
 
 use super::bins::{Occupancy, bin_of};
-use super::chunks::Chunks;
-use super::edges::{Edges, Extent};
-use super::{InitError, poison};
+use super::chunks::{Chunks, Extent};
+use super::edges::Edges;
+use super::{InitError, poison, words};
 use crate::{Bytes, Capabilities};
 
 pub(super) const GRANULE: usize = 8;
@@ -58,6 +59,7 @@ pub(super) struct Geometry {
 
 impl Geometry {
     /// Lays out `size` bytes at `address`.
+    #[inline(always)]
     pub(super) fn plan(address: usize, size: usize) -> Result<Self, InitError> {
         // The last byte of the address space is left out, so that every block has an end.
         let reach = size.min(!address);
@@ -110,17 +112,17 @@ pub(super) struct NextBank(pub(super) AtomicPtr<Control>);
 #[repr(C)]
 pub(super) struct Control {
     pub(super) geometry: Geometry,
-    /// In granules.
-    pub(super) used: Cell<u32>,
-    pub(super) peak: Cell<u32>,
-    pub(super) failures: Cell<u32>,
-    pub(super) misuses: Cell<u32>,
     /// The offset of links that were found overwritten and are not yet reported, or 0.
     pub(super) damage: Cell<u32>,
     /// These three are the range's place in a `Heap`.
     pub(super) capabilities: Capabilities,
     pub(super) rank: u8,
     pub(super) next: NextBank,
+    /// In granules. A reset zeroes everything from here to the first granule.
+    pub(super) used: Cell<u32>,
+    pub(super) peak: Cell<u32>,
+    pub(super) failures: Cell<u32>,
+    pub(super) misuses: Cell<u32>,
 }
 
 const _: () = assert!(size_of::<Control>() == 56 && align_of::<Control>() == GRANULE);
@@ -137,28 +139,24 @@ impl Range {
     /// # Safety
     ///
     /// `geometry` was planned for this range, which is the caller's to use from now on.
+    #[inline(always)]
     pub(super) unsafe fn format(
         start: *mut u8,
         geometry: Geometry,
         capabilities: Capabilities,
         rank: u8,
     ) -> Self {
-        let control = Control {
-            geometry,
-            used: Cell::new(0),
-            peak: Cell::new(0),
-            failures: Cell::new(0),
-            misuses: Cell::new(0),
-            damage: Cell::new(0),
-            capabilities,
-            rank,
-            next: NextBank(AtomicPtr::new(ptr::null_mut())),
-        };
         // SAFETY: the caller's promise; the plan aligned the control block and left room for it.
+        // The figures are written by the reset, before anything refers to the block as a whole.
         unsafe {
-            let range = Self(NonNull::new_unchecked(start.add(geometry.lead.into()).cast()));
-            range.0.write(control);
-            range.clear();
+            let control = start.add(geometry.lead.into()).cast::<Control>();
+            (&raw mut (*control).geometry).write(geometry);
+            (&raw mut (*control).damage).write(Cell::new(0));
+            (&raw mut (*control).capabilities).write(capabilities);
+            (&raw mut (*control).rank).write(rank);
+            (&raw mut (*control).next).write(NextBank(AtomicPtr::default()));
+            let range = Self(NonNull::new_unchecked(control));
+            range.reset();
             range
         }
     }
@@ -176,24 +174,26 @@ impl Range {
     /// # Safety
     ///
     /// The caller has exclusive use of the range.
+    #[inline]
     pub(super) unsafe fn reset(self) {
-        let Control { used, peak, failures, misuses, damage, .. } = self.control();
-        for figure in [used, peak, failures, misuses, damage] {
-            figure.set(0);
+        const FIGURES: usize = offset_of!(Control, used);
+        // SAFETY: the caller's promise; afterwards the whole range is one chunk.
+        unsafe {
+            words::zero(self.part(FIGURES), self.offset(1) - FIGURES);
+            self.edges().set_guards(self.granules());
+            if poison::ENABLED {
+                self.control().damage.set(0);
+                self.clear_lists();
+                poison::fill(self.pointer(1), self.granules() * GRANULE);
+            }
+            self.file(Extent::new(1, self.granules() + 1));
         }
-        // SAFETY: the caller's promise.
-        unsafe { self.clear() }
     }
 
-    unsafe fn clear(self) {
-        let all = Extent::new(1, self.granules() + 1);
-        // SAFETY: the caller has exclusive use, and the whole range is one chunk.
-        unsafe {
-            self.edges().reset(self.granules());
-            self.clear_lists();
-            poison::fill(self.pointer(1), all.len() * GRANULE);
-            self.file(all);
-        }
+    #[inline(always)]
+    pub(super) fn edges(self) -> Edges {
+        // SAFETY: the bitmap follows the control block.
+        unsafe { Edges::at(self.part(size_of::<Control>())) }
     }
 
     #[inline(always)]
@@ -209,7 +209,8 @@ impl Range {
 
     #[inline(always)]
     pub(super) fn geometry(&self) -> &Geometry {
-        &self.control().geometry
+        // SAFETY: the range is alive, and its geometry was written first and never changes.
+        unsafe { &(*self.0.as_ptr()).geometry }
     }
 
     #[inline(always)]

@@ -18,28 +18,11 @@
 use core::hint::select_unpredictable;
 use core::ptr::NonNull;
 
+use super::bins::{highest_bit, lowest_bit};
+use super::chunks::Extent;
 use crate::MisuseKind;
 
 const BITS: usize = 32;
-
-/// Granules from `start` up to, and not including, `end`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Extent {
-    pub(super) start: usize,
-    pub(super) end: usize,
-}
-
-impl Extent {
-    #[inline(always)]
-    pub(super) const fn new(start: usize, end: usize) -> Self {
-        Self { start, end }
-    }
-
-    #[inline(always)]
-    pub(super) const fn len(self) -> usize {
-        self.end - self.start
-    }
-}
 
 /// The state of 32 granules.
 #[derive(Clone, Copy)]
@@ -78,11 +61,11 @@ impl Edges {
         unsafe { self.0.as_ptr().add(granule / BITS) }
     }
 
-    /// Forgets every chunk and sets the guards. The caller then files `1..=granules` as one chunk.
-    pub(super) unsafe fn reset(self, granules: usize) {
-        // SAFETY: exactly the bitmap is cleared, and the guards lie in it.
+    /// Sets the guards in a zeroed bitmap. The caller then files `1..=granules` as one chunk.
+    #[inline(always)]
+    pub(super) unsafe fn set_guards(self, granules: usize) {
+        // SAFETY: the guards lie in the bitmap.
         unsafe {
-            self.0.sub(1).cast::<u8>().write_bytes(0, Self::size_for(granules));
             (*self.word(0)).starts = 1;
             (*self.word(granules + 1)).starts |= bit(granules + 1);
         }
@@ -111,17 +94,18 @@ impl Edges {
 
     /// Makes `chunk` a chunk of its own. No start may lie inside it, and the chunks on both sides
     /// must be defined too before the bitmap is read again.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) unsafe fn define(self, chunk: Extent, free: bool) {
-        // SAFETY: the type's contract. The length goes to words that lie wholly inside the chunk,
-        // or else to the margin, whose flags are never used.
+        // SAFETY: the type's contract. The length goes to words that lie wholly inside the chunk.
         unsafe {
             (*self.word(chunk.start)).starts |= bit(chunk.start);
             self.set_free(chunk.start, free);
             let (first, last) = (self.word(chunk.start).add(1), self.word(chunk.end).sub(1));
-            let (long, margin) = (first <= last, self.0.as_ptr().sub(1));
-            (*select_unpredictable(long, first, margin)).flags = chunk.len() as u32;
-            (*select_unpredictable(long, last, margin)).flags = chunk.len() as u32;
+            if first <= last {
+                (*first).flags = chunk.len() as u32;
+                (*last).flags = chunk.len() as u32;
+            }
         }
     }
 
@@ -133,57 +117,47 @@ impl Edges {
     }
 
     /// The chunk that begins at `start`, which is not the last guard.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn chunk_at(self, start: usize) -> Extent {
+        // SAFETY: the type's contract.
+        Extent::new(start, unsafe { self.end_of(start) })
+    }
+
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
+    unsafe fn end_of(self, start: usize) -> usize {
         // SAFETY: the type's contract; the margin covers the next word.
-        let (here, next) = unsafe { (*self.word(start), *self.word(start).add(1)) };
-        let later = pair(next.starts, here.starts & (!1 << (start % BITS)));
-        let near = start / BITS * BITS + later.trailing_zeros() as usize;
+        let (here, next) = unsafe { (&*self.word(start), &*self.word(start).add(1)) };
+        let later = here.starts & (!1 << (start % BITS));
+        let starts = select_unpredictable(later != 0, later, next.starts);
+        let first = start / BITS * BITS + select_unpredictable(later != 0, 0, BITS);
         let far = start.wrapping_add(next.flags as usize);
-        Extent::new(start, select_unpredictable(later != 0, near, far))
+        select_unpredictable(starts != 0, first.wrapping_add(lowest_bit(starts)), far)
     }
 
     /// The chunk that ends at `end`, which is not the first guard.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn chunk_before(self, end: usize) -> Extent {
         // SAFETY: the type's contract; the margin covers the previous word.
-        let (here, previous) = unsafe { (*self.word(end), *self.word(end).sub(1)) };
-        let earlier = pair(here.starts & (bit(end) - 1), previous.starts);
-        let near = (end | (BITS - 1)).wrapping_sub((earlier | 1).leading_zeros() as usize);
+        let (here, previous) = unsafe { (&*self.word(end), &*self.word(end).sub(1)) };
+        let earlier = here.starts & (bit(end) - 1);
+        let starts = select_unpredictable(earlier != 0, earlier, previous.starts);
+        let first = end / BITS * BITS - select_unpredictable(earlier != 0, 0, BITS);
         let far = end.wrapping_sub(previous.flags as usize);
-        Extent::new(select_unpredictable(earlier != 0, near, far), end)
+        Extent::new(select_unpredictable(starts != 0, first + highest_bit(starts | 1), far), end)
     }
 
-    /// The used chunk that begins `offset` bytes after granule 0, if it is `len` granules long.
-    /// Any offset is allowed.
+    /// Whether a used chunk begins at `granule`.
     #[inline(always)]
-    pub(super) unsafe fn used_chunk<const GRANULE: usize>(
-        self,
-        granules: usize,
-        offset: usize,
-        len: Option<usize>,
-    ) -> Result<Extent, MisuseKind> {
-        // Rotating turns a misaligned offset into a huge one, so one comparison rejects both.
-        let start = offset.rotate_right(GRANULE.ilog2());
-        // SAFETY: the bitmap is read only for granules that were found to be in range.
-        unsafe {
-            if start.wrapping_sub(1) >= granules || !self.is_start(start) || self.is_free(start) {
-                return Err(self.diagnose(granules, offset / GRANULE));
-            }
-            let chunk = self.chunk_at(start);
-            match len {
-                Some(len) if len != chunk.len() => Err(MisuseKind::WrongSize),
-                _ => Ok(chunk),
-            }
-        }
+    pub(super) unsafe fn is_used(self, granule: usize) -> bool {
+        // SAFETY: the type's contract.
+        let word = unsafe { &*self.word(granule) };
+        word.starts & !word.flags & bit(granule) != 0
     }
 
     /// Why an address in `granule` cannot be freed. Scans back to the start of its chunk.
     #[cold]
-    unsafe fn diagnose(self, granules: usize, granule: usize) -> MisuseKind {
-        if granule.wrapping_sub(1) >= granules {
-            return MisuseKind::Foreign;
-        }
+    pub(super) unsafe fn diagnose(self, granule: usize) -> MisuseKind {
         // SAFETY: the granule is in range, and the first guard ends the scan.
         unsafe {
             let mut word = self.word(granule);
@@ -207,8 +181,7 @@ impl Edges {
     ) -> Result<(), usize> {
         // SAFETY: the last guard is checked first, and ends every scan.
         unsafe {
-            let is_guard = |granule| self.is_start(granule) && !self.is_free(granule);
-            if !is_guard(0) || !is_guard(granules + 1) || !self.is_start(1) {
+            if !self.is_used(0) || !self.is_used(granules + 1) || !self.is_start(1) {
                 return Err(1);
             }
             let mut start = 1;
@@ -233,9 +206,4 @@ impl Edges {
 #[inline(always)]
 const fn bit(granule: usize) -> u32 {
     1 << (granule % BITS)
-}
-
-#[inline(always)]
-const fn pair(high: u32, low: u32) -> u64 {
-    (high as u64) << BITS | low as u64
 }

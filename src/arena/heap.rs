@@ -14,7 +14,7 @@ use critical_section::Mutex;
 
 use super::control::{Control, GRANULE, Geometry, Range};
 use super::range::{Keeper, count};
-use super::{Bank, BankStats, Corruption, InitError, OutOfMemory, ResizeError, Stats};
+use super::{Bank, BankStats, Corruption, InitError, OutOfMemory, ResizeError, Stats, words};
 use crate::{Bytes, Capabilities, Misuse, MisuseKind};
 
 /// The global allocator of a board, locked by `critical-section`.
@@ -368,7 +368,7 @@ impl Demand<'_> {
                 _ => {}
             }
             let moved = self.take(new)?;
-            block.copy_to_nonoverlapping(moved.as_ptr().cast(), size.min(new.size()));
+            words::copy(block, moved.as_ptr().cast(), size.min(new.size()));
             self.heap.free(block.addr(), size);
             Some(moved)
         }
@@ -385,6 +385,14 @@ unsafe impl GlobalAlloc for Demand<'_> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         or_null(self.take(layout))
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the block was just allocated, and is made of granules.
+        or_null(
+            self.take(layout).inspect(|block| unsafe { words::zero(block.cast(), block.len()) }),
+        )
     }
 
     #[inline]
@@ -406,6 +414,12 @@ unsafe impl GlobalAlloc for Heap {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         or_null(self.demanding(Capabilities::empty()).take(layout))
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the trait's contract.
+        unsafe { self.demanding(Capabilities::empty()).alloc_zeroed(layout) }
     }
 
     #[inline]

@@ -4,9 +4,8 @@
 
 use core::iter;
 
-use super::chunks::Chunks;
+use super::chunks::Extent;
 use super::control::{GRANULE, Range, SHELF_DEPTH};
-use super::edges::Extent;
 use super::lists::BACK;
 use super::{Corruption, Stats, poison};
 use crate::Bytes;
@@ -137,7 +136,7 @@ impl Range {
                 unsafe {
                     let start = self.granule(chunk);
                     if !self.is_free_chunk(chunk)
-                        || !self.is_parked(start)
+                        || self.is_listed(start)
                         || self.edges().chunk_at(start).len() != len
                     {
                         return Err(self.corrupt(link));

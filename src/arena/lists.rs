@@ -14,9 +14,8 @@
 use core::hint::select_unpredictable;
 
 use super::bins::{Occupancy, bin_of};
-use super::chunks::{Chunks, fit};
+use super::chunks::{Chunks, Extent, fit};
 use super::control::{Control, GRANULE, Range, SHELF_DEPTH, Shelf};
-use super::edges::{Edges, Extent};
 use super::poison;
 
 /// Where `back` lies in a chunk.
@@ -74,22 +73,20 @@ impl Range {
             .then(|| unsafe { self.part::<Shelf>(geometry.origin as usize).sub(len - 1).as_ref() })
     }
 
-    /// Empties every list and shelf.
+    /// Empties every list. With poison, zeroing the heads does not.
     pub(super) unsafe fn clear_lists(self) {
         let geometry = self.geometry();
-        let tables = geometry.occupancy as usize;
-        // SAFETY: the tables reach from the occupancy words to granule 1.
+        let words = (geometry.heads - geometry.occupancy) as usize;
+        // SAFETY: the occupancy words reach to the heads, of which there is one for each bin.
         unsafe {
-            self.part::<u8>(tables).write_bytes(0, self.offset(1) - tables);
-            if poison::ENABLED {
-                (0..geometry.bins.into()).for_each(|bin| self.store(self.head(bin), 0));
-            }
+            self.part::<u8>(geometry.occupancy as usize).write_bytes(0, words);
+            (0..geometry.bins.into()).for_each(|bin| self.store(self.head(bin), 0));
         }
     }
 
     /// Takes `len` granules from the first chunk of the lowest bin whose first chunk has room.
     /// Without extra alignment that is one of the first two bins that it looks at.
-    #[inline(never)]
+    #[cfg_attr(target_pointer_width = "64", inline(never))]
     pub(super) unsafe fn take_listed(self, len: usize, align: usize) -> Option<usize> {
         if len > self.granules() {
             return None;
@@ -181,6 +178,17 @@ impl Range {
         }
     }
 
+    /// Whether the chunk at `start` is free and not parked.
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
+    pub(super) unsafe fn is_listed(self, start: usize) -> bool {
+        // SAFETY: a free chunk holds two links. The guards look used.
+        unsafe {
+            self.edges().is_free(start)
+                && (poison::ENABLED || self.load(self.offset(start) as u32 + BACK) != PARKED)
+        }
+    }
+
     /// Whether any `offset` is where a free chunk begins.
     pub(super) unsafe fn is_free_chunk(self, offset: u32) -> bool {
         let (edges, start) = (self.edges(), self.granule(offset));
@@ -221,12 +229,30 @@ impl Range {
 
 impl Chunks for Range {
     #[inline(always)]
-    fn edges(self) -> Edges {
-        // SAFETY: the bitmap follows the control block.
-        unsafe { Edges::at(self.part(size_of::<Control>())) }
+    unsafe fn define(self, chunk: Extent, free: bool) {
+        // SAFETY: the trait's contract.
+        unsafe { self.edges().define(chunk, free) }
     }
 
-    #[inline]
+    #[inline(always)]
+    unsafe fn join(self, start: usize) {
+        // SAFETY: the trait's contract.
+        unsafe { self.edges().join(start) }
+    }
+
+    #[inline(always)]
+    unsafe fn listed_after(self, edge: usize) -> Option<Extent> {
+        // SAFETY: the trait's contract; the last guard is not listed.
+        unsafe { self.is_listed(edge).then(|| self.edges().chunk_at(edge)) }
+    }
+
+    #[inline(always)]
+    unsafe fn listed_before(self, edge: usize) -> Option<Extent> {
+        // SAFETY: the trait's contract; the first guard is not listed.
+        unsafe { Some(self.edges().chunk_before(edge)).filter(|it| self.is_listed(it.start)) }
+    }
+
+    #[inline(always)]
     unsafe fn link(self, free: Extent) {
         let bin = self.bin(free.len());
         let (head, chunk) = (self.head(bin), self.offset(free.start) as u32);
@@ -241,7 +267,8 @@ impl Chunks for Range {
         }
     }
 
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     unsafe fn unlink(self, listed: Extent) {
         let (bin, chunk) = (self.bin(listed.len()), self.offset(listed.start) as u32);
         // SAFETY: the links of a listed chunk lead to a head and to other listed chunks.
@@ -252,12 +279,6 @@ impl Chunks for Range {
             self.occupancy().remove_if(bin, self.load(self.head(bin)) == 0);
             poison::fill(self.pointer(listed.start), GRANULE);
         }
-    }
-
-    #[inline(always)]
-    unsafe fn is_parked(self, start: usize) -> bool {
-        // SAFETY: a free chunk holds two links.
-        !poison::ENABLED && unsafe { self.load(self.offset(start) as u32 + BACK) == PARKED }
     }
 
     #[inline(always)]

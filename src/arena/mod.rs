@@ -23,9 +23,10 @@
 //! # Ok::<(), framewright::arena::InitError>(())
 //! ```
 
-// From the bottom up: `edges`, `bins` and `chunks` are the algorithm. `control`, `lists` and
-// `range` apply it to one range linked by offsets, under `owned`, `heap` and `pool`; `span` and
-// `spans` apply it to many ranges linked by pointers, for the kernel heap.
+// From the bottom up: `chunks` and `bins` are the algorithm. `edges`, `control`, `lists` and `range`
+// apply it to one range, under `owned`, `heap` and `pool`; `spans` applies it to many, for the
+// kernel heap. The attributes that inline on 64 bits and forbid it on 32 choose speed for kernels
+// and hosts, and flash for boards.
 #[cfg(feature = "allocator-api2-0_2")]
 mod allocator;
 mod bank;
@@ -43,10 +44,9 @@ pub(crate) mod poison;
 mod pool;
 mod range;
 #[allow(dead_code)]
-mod span;
-#[allow(dead_code)]
 mod spans;
 mod stats;
+mod words;
 
 pub use bank::{Bank, Buffer};
 pub use error::{Corruption, InitError, OutOfMemory, ResizeError};
@@ -57,9 +57,6 @@ pub use owned::Arena;
 #[cfg(target_has_atomic = "32")]
 pub use pool::{Holder, PoolError, PoolGuard, PoolOffset, SharedPool};
 pub use range::usable_size_for;
-pub use stats::{BankStats, Chunk, Stats};
 #[allow(unused_imports)]
-pub(crate) use {
-    span::Span,
-    spans::{Freed, Resized, Spans},
-};
+pub(crate) use spans::{Freed, Resized, Span, Spans};
+pub use stats::{BankStats, Chunk, Stats};

@@ -11,9 +11,8 @@ use core::cell::Cell;
 use core::ops::ControlFlow::{self, Break, Continue};
 use core::ptr::NonNull;
 
-use super::chunks::{Chunks, granules_for};
+use super::chunks::{Chunks, Extent, granules_for};
 use super::control::{GRANULE, Range};
-use super::edges::Extent;
 use super::{ResizeError, poison};
 use crate::{Misuse, MisuseKind};
 
@@ -145,17 +144,13 @@ impl Range {
         used: Extent,
         len: usize,
     ) -> ControlFlow<Option<Extent>> {
-        // SAFETY: called inside a step. A listed chunk is never followed by another, so a free one
-        // after it is parked.
+        // SAFETY: called inside a step. A listed chunk is never in the way, so a free one that is
+        // must be parked.
         unsafe {
-            if self.move_end(used, used.start + len) {
+            let Err(obstacle) = self.move_end(used, used.start + len) else {
                 self.account(keeper, used.len(), len);
                 return Break(Some(used));
-            }
-            let mut obstacle = used.end;
-            if self.is_listed(obstacle) {
-                obstacle = self.edges().chunk_at(obstacle).end;
-            }
+            };
             if !self.edges().is_free(obstacle) {
                 return Break(None);
             }
@@ -176,12 +171,26 @@ impl Range {
     }
 
     /// The live block at any `address`, if it has the granules that `size` takes.
-    #[inline]
+    #[inline(always)]
     unsafe fn find(self, address: usize, size: Option<usize>) -> Result<Extent, MisuseKind> {
         let offset = address.wrapping_sub(self.address(0));
-        let len = size.map(granules_for::<GRANULE>);
-        // SAFETY: called inside a step.
-        unsafe { self.edges().used_chunk::<GRANULE>(self.granules(), offset, len) }
+        let (edges, start) = (self.edges(), offset / GRANULE);
+        if start.wrapping_sub(1) >= self.granules() {
+            return Err(MisuseKind::Foreign);
+        }
+        // SAFETY: called inside a step, and the granule is in range.
+        unsafe {
+            if !offset.is_multiple_of(GRANULE) || !edges.is_used(start) {
+                return Err(edges.diagnose(start));
+            }
+            let used = edges.chunk_at(start);
+            match size {
+                Some(size) if granules_for::<GRANULE>(size) != used.len() => {
+                    Err(MisuseKind::WrongSize)
+                }
+                _ => Ok(used),
+            }
+        }
     }
 
     #[inline(always)]

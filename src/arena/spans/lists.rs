@@ -3,13 +3,12 @@
 use core::cell::Cell;
 use core::hint::select_unpredictable;
 use core::mem::offset_of;
-use core::ptr::{self, NonNull};
+use core::ptr;
 
-use super::{PRECISION, Spans};
-use crate::arena::bins::{Occupancy, bin_of};
-use crate::arena::chunks::Chunks;
-use crate::arena::edges::{Edges, Extent};
-use crate::arena::{Span, poison};
+use super::{PRECISION, Span, Spans};
+use crate::arena::bins::bin_of;
+use crate::arena::chunks::{Chunks, Extent};
+use crate::arena::poison;
 
 /// The start of a free chunk.
 #[repr(C)]
@@ -18,17 +17,23 @@ pub(super) struct Node {
     /// Null in the first chunk of a list.
     pub(super) previous: *mut Node,
     pub(super) span: *mut u8,
-    pub(super) len: usize,
+    len: u16,
+    pub(super) bin: u16,
     /// With poison, the checksum of the other fields.
     seal: usize,
 }
 
 impl Node {
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        self.len.into()
+    }
+
     fn checksum(&self) -> usize {
         weigh(offset_of!(Self, next), self.next.addr())
             ^ weigh(offset_of!(Self, previous), self.previous.addr())
             ^ weigh(offset_of!(Self, span), self.span.addr())
-            ^ weigh(offset_of!(Self, len), !self.len)
+            ^ weigh(offset_of!(Self, len), !(self.len() << 16 | usize::from(self.bin)))
     }
 }
 
@@ -38,11 +43,6 @@ const fn weigh(field: usize, value: usize) -> usize {
 }
 
 impl Spans {
-    #[inline(always)]
-    pub(super) fn occupancy(&self) -> Occupancy {
-        Occupancy::at(NonNull::from(&self.occupancy).cast())
-    }
-
     /// # Safety
     ///
     /// `bin` is that of a chunk that fits in a span.
@@ -57,10 +57,10 @@ impl Spans {
         Within { spans: self, span }
     }
 
-    /// With poison, rebuilds the lists from the bitmaps if the free chunk `node` was written to.
+    /// With poison, rebuilds the lists from the tags if the free chunk `node` was written to.
     #[inline(always)]
     pub(super) unsafe fn vet(&self, node: *mut Node) {
-        // SAFETY: the node is that of a free chunk, and the bitmaps are whole.
+        // SAFETY: the node is that of a free chunk, and the tags are whole.
         unsafe {
             if !poison::ENABLED || (*node).seal == (*node).checksum() {
                 return;
@@ -69,13 +69,8 @@ impl Spans {
             self.occupancy.take();
             self.heads.iter().for_each(|head| head.set(ptr::null_mut()));
             for span in self.all() {
-                let mut start = span.body().start;
-                while start < span.body().end {
-                    let chunk = span.edges().chunk_at(start);
-                    if span.edges().is_free(start) {
-                        self.within(span).link(chunk);
-                    }
-                    start = chunk.end;
+                for (chunk, _) in span.walk().filter(|&(_, free)| free) {
+                    self.within(span).link(chunk);
                 }
             }
         }
@@ -114,8 +109,29 @@ unsafe fn relink(node: *mut Node, field: usize, fallback: &Cell<*mut Node>, new:
 
 impl Chunks for Within<'_> {
     #[inline(always)]
-    fn edges(self) -> Edges {
-        self.span.edges()
+    unsafe fn define(self, chunk: Extent, free: bool) {
+        // SAFETY: the trait's contract.
+        unsafe { self.span.define(chunk, free) }
+    }
+
+    #[inline(always)]
+    unsafe fn join(self, start: usize) {
+        // SAFETY: the trait's contract.
+        unsafe { *self.span.tag(start) = 0 }
+    }
+
+    #[inline(always)]
+    unsafe fn listed_after(self, edge: usize) -> Option<Extent> {
+        // SAFETY: the trait's contract; the last guard has a tag.
+        let len = unsafe { *self.span.tag(edge) };
+        (len > 0).then(|| Extent::new(edge, edge + len as usize))
+    }
+
+    #[inline(always)]
+    unsafe fn listed_before(self, edge: usize) -> Option<Extent> {
+        // SAFETY: the trait's contract; the overhead's last granule is the first guard.
+        let len = unsafe { *self.span.tag(edge - 1) };
+        (len > 0).then(|| Extent::new(edge - len as usize, edge))
     }
 
     #[inline(always)]
@@ -128,25 +144,26 @@ impl Chunks for Within<'_> {
             (*node).next = next;
             (*node).previous = ptr::null_mut();
             (*node).span = self.span.start().as_ptr();
-            (*node).len = free.len();
+            (*node).len = free.len() as u16;
+            (*node).bin = bin as u16;
             if poison::ENABLED {
                 (*node).seal = (*node).checksum();
             }
             relink(next, offset_of!(Node, previous), &self.spans.sink, node);
-            self.spans.occupancy().insert(bin);
+            self.spans.occupancy.set(self.spans.occupancy.get() | 1 << bin);
         }
     }
 
     #[inline(always)]
     unsafe fn unlink(self, listed: Extent) {
-        let bin = bin_of(listed.len(), PRECISION);
         // SAFETY: the links of a listed chunk are null or lead to other listed chunks.
         unsafe {
             let node = self.node(listed);
-            let (next, previous) = ((*node).next, (*node).previous);
+            let (next, previous, bin) = ((*node).next, (*node).previous, (*node).bin.into());
             relink(previous, offset_of!(Node, next), self.spans.head(bin), next);
             relink(next, offset_of!(Node, previous), &self.spans.sink, previous);
-            self.spans.occupancy().remove_if(bin, next.addr() | previous.addr() == 0);
+            let emptied = u64::from(next.addr() | previous.addr() == 0);
+            self.spans.occupancy.set(self.spans.occupancy.get() ^ emptied << bin);
             poison::fill(self.span.pointer(listed.start), size_of::<Node>());
         }
     }

@@ -7,6 +7,7 @@
 
 mod audit;
 mod lists;
+mod span;
 #[cfg(test)]
 mod tests;
 
@@ -15,15 +16,17 @@ use core::cell::Cell;
 use core::ptr::{self, NonNull};
 
 use self::lists::Node;
-use super::bins::{Occupancy, bin_of};
-use super::chunks::{Chunks, fit, granules_for};
-use super::edges::Extent;
+pub(crate) use self::span::Span;
+use self::span::{GRANULE, MAX_SIZE, SpanList};
+use super::bins::bin_of;
+use super::chunks::{Chunks, Extent, fit, granules_for};
 use super::poison;
-use super::span::{GRANULE, MAX_SIZE, Span, SpanList};
 use crate::MisuseKind;
 
-const PRECISION: u32 = 3;
+/// Four bins to a doubling are few enough for one word to say which are occupied.
+const PRECISION: usize = 2;
 const BINS: usize = bin_of(MAX_SIZE / GRANULE, PRECISION);
+const _: () = assert!(BINS < 64);
 
 /// What a free gave back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +47,7 @@ pub(crate) struct Resized {
 
 /// Free lists over spans. A method that takes a span needs one that was added and not removed.
 pub(crate) struct Spans {
-    occupancy: Cell<[u32; Occupancy::words_for(BINS)]>,
+    occupancy: Cell<u64>,
     heads: [Cell<*mut Node>; BINS],
     /// Takes the write to a neighbour that does not exist, which is cheaper than a branch.
     sink: Cell<*mut Node>,
@@ -69,7 +72,7 @@ impl Spans {
 
     pub(crate) const fn new() -> Self {
         Self {
-            occupancy: Cell::new([0; Occupancy::words_for(BINS)]),
+            occupancy: Cell::new(0),
             heads: [const { Cell::new(ptr::null_mut()) }; BINS],
             sink: Cell::new(ptr::null_mut()),
             damage: Cell::new(None),
@@ -106,10 +109,10 @@ impl Spans {
     ///
     /// The span is one of these.
     pub(crate) unsafe fn remove(&mut self, span: Span) -> bool {
-        let (edges, body) = (span.edges(), span.body());
+        let body = span.body();
         // SAFETY: the caller's promise; a chunk always begins where the body does.
         unsafe {
-            if !edges.is_free(body.start) || edges.chunk_at(body.start) != body {
+            if self.within(span).listed_after(body.start) != Some(body) {
                 return false;
             }
             self.within(span).vet(body);
@@ -135,16 +138,16 @@ impl Spans {
         if len >= MAX_SIZE / GRANULE {
             return None;
         }
-        let mut bin = bin_of(len, PRECISION);
+        let mut candidates = self.occupancy.get() & !0 << bin_of(len, PRECISION);
         // SAFETY: the bins cover `len`, and an occupied one begins with a free chunk of a span.
         unsafe {
-            loop {
-                bin = self.occupancy().first_from(bin)?;
+            while candidates != 0 {
+                let bin = candidates.trailing_zeros() as usize;
                 self.vet(self.head(bin).get());
                 let node = self.head(bin).get();
                 let span = Span::at(NonNull::new_unchecked((*node).span));
                 let start = (node.addr() - span.start().addr().get()) / GRANULE;
-                let free = Extent::new(start, start + (*node).len);
+                let free = Extent::new(start, start + (*node).len());
                 if let Some(part) = fit::<GRANULE>(free, node.addr(), len, layout.align()) {
                     if free.len() == span.body().len() {
                         self.empty.remove(span);
@@ -156,9 +159,10 @@ impl Spans {
                     let block = span.pointer(part.start);
                     return Some(NonNull::slice_from_raw_parts(block, len * GRANULE));
                 }
-                bin += 1;
+                candidates &= candidates - 1;
             }
         }
+        None
     }
 
     /// Frees the block at `address`. A `size`, if given, must round to the block's.
@@ -174,7 +178,7 @@ impl Spans {
         size: Option<usize>,
     ) -> Result<Freed, MisuseKind> {
         // SAFETY: the caller's promise.
-        let used = unsafe { self.find(span, address, size) }?;
+        let used = unsafe { span.find(address, size) }?;
         // SAFETY: the chunk was just found to be live.
         let emptied = unsafe { self.within(span).release(used) }.len() == span.body().len();
         if emptied {
@@ -200,10 +204,10 @@ impl Spans {
         new_size: usize,
     ) -> Result<Resized, MisuseKind> {
         // SAFETY: the caller's promise.
-        let used = unsafe { self.find(span, address, size) }?;
+        let used = unsafe { span.find(address, size) }?;
         let (old, len) = (used.len() * GRANULE, granules_for::<GRANULE>(new_size));
         // SAFETY: the chunk was just found to be live.
-        if !unsafe { self.within(span).move_end(used, used.start + len) } {
+        if unsafe { self.within(span).move_end(used, used.start + len) }.is_err() {
             return Ok(Resized { old, new: None });
         }
         self.used = self.used - old + len * GRANULE;
@@ -223,23 +227,7 @@ impl Spans {
         size: Option<usize>,
     ) -> Result<usize, MisuseKind> {
         // SAFETY: the caller's promise.
-        unsafe { self.find(span, address, size) }.map(|used| used.len() * GRANULE)
-    }
-
-    #[inline(always)]
-    unsafe fn find(
-        &self,
-        span: Span,
-        address: usize,
-        size: Option<usize>,
-    ) -> Result<Extent, MisuseKind> {
-        let (body, offset) = (span.body(), address.wrapping_sub(span.start().addr().get()));
-        if offset < body.start * GRANULE {
-            return Err(MisuseKind::Foreign);
-        }
-        let len = size.map(granules_for::<GRANULE>);
-        // SAFETY: the span is ours, and its bitmap was reset for this many granules.
-        unsafe { span.edges().used_chunk::<GRANULE>(body.end - 1, offset, len) }
+        unsafe { span.find(address, size) }.map(|used| used.len() * GRANULE)
     }
 
     /// The usable bytes of all live blocks.

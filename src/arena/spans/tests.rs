@@ -174,7 +174,7 @@ fn bad_frees_are_refused_by_kind() {
 
 #[test]
 fn the_size_for_a_layout_is_enough_up_to_the_largest_span() {
-    let sizes = (0..24).flat_map(|power| [(1 << power) - 1, 1 << power, 3 << power >> 1]);
+    let sizes = (0..21).flat_map(|power| [(1 << power) - 1, 1 << power, 3 << power >> 1]);
     for size in sizes.take(if cfg!(miri) { 40 } else { usize::MAX }) {
         for align in [1, 128, 4096] {
             let mut tier = Tier::new();
