@@ -1,10 +1,20 @@
 //! `cargo lab`: runs the real library on the host, over anonymous memory that stands in for RAM.
+#![cfg_attr(not(feature = "tools"), allow(dead_code))]
 
 mod bench;
 mod cpu;
+mod direct_map;
+#[cfg(feature = "tools")]
+mod fit;
 mod input;
+#[cfg(feature = "tools")]
+mod map;
 mod output;
+#[cfg(feature = "tools")]
+mod picture;
 mod ram;
+#[cfg(feature = "tools")]
+mod replay;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -19,12 +29,27 @@ static HOST_HEAP: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(bin_name = "cargo lab")]
 enum Command {
+    /// Start the frame allocator on a memory map, and report what it costs
+    #[cfg(feature = "tools")]
+    Map(map::Args),
+    /// Play a trace or a capture, and report or draw the result
+    #[cfg(feature = "tools")]
+    Replay(replay::Args),
+    /// Find the smallest firmware heap that serves a trace or a capture
+    #[cfg(feature = "tools")]
+    Fit(fit::Args),
     /// Measure framewright beside other allocators
     Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
+        #[cfg(feature = "tools")]
+        Command::Map(args) => map::run(&args),
+        #[cfg(feature = "tools")]
+        Command::Replay(args) => replay::run(&args),
+        #[cfg(feature = "tools")]
+        Command::Fit(args) => fit::run(&args),
         Command::Bench(args) => bench::run(&args),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::Value;
 
 /// Prints rows under a header, the first column to the left and the figures to the right.
 pub fn print_table(header: &[&str], rows: Vec<Vec<String>>) -> io::Result<()> {
@@ -16,6 +17,26 @@ pub fn print_table(header: &[&str], rows: Vec<Vec<String>>) -> io::Result<()> {
     }
     table.column_iter_mut().skip(1).for_each(|c| c.set_cell_alignment(CellAlignment::Right));
     writeln!(io::stdout(), "{}", table.trim_fmt())
+}
+
+/// Prints named figures as a JSON object, or as a table without those that are null.
+pub fn print_fields(fields: &[(&str, Value)], json: bool) -> io::Result<()> {
+    if json {
+        let object = fields.iter().map(|(name, value)| (name.to_string(), value.clone()));
+        return writeln!(io::stdout(), "{:#}", Value::Object(object.collect()));
+    }
+    let row = |(name, value): &(&str, Value)| {
+        let size = value.as_u64().filter(|&bytes| name.ends_with("bytes") && bytes >= 1024);
+        vec![name.replace('_', " "), value.to_string(), size.map(rounded).unwrap_or_default()]
+    };
+    print_table(&[], fields.iter().filter(|(_, value)| !value.is_null()).map(row).collect())
+}
+
+/// A size for reading, such as `16 KiB` or `21.7 MiB`.
+pub fn rounded(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10).min(4);
+    let tenths = (bytes as f64 / (1_u64 << (10 * power)) as f64 * 10.0).round();
+    format!("{} {}", tenths / 10.0, ["B", "KiB", "MiB", "GiB", "TiB"][power as usize])
 }
 
 /// Progress on standard error: a bar on a terminal, and in a log a line every few seconds.
@@ -42,7 +63,7 @@ impl Progress {
     }
 
     pub fn show(&mut self, done: u64) {
-        if Instant::now() < self.due {
+        if done >= self.total || Instant::now() < self.due {
             return;
         }
         if io::stderr().is_terminal() {

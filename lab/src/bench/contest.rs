@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
@@ -11,6 +12,11 @@ use super::timing::{Deadline, Outcome, Stop};
 use crate::output::Progress;
 
 pub const OURS: &str = "framewright";
+
+const LEAST_ROUNDS: u32 = 7;
+/// A virtual machine can be slow for a second on end, which would cover all rounds of a short run.
+const LEAST_TIME: Duration = Duration::from_millis(1500);
+const MOST_ROUNDS: u32 = 200;
 
 /// An allocator with one choice of settings. Entrants of one name share a result: their best.
 #[derive(Clone, Copy)]
@@ -76,12 +82,19 @@ impl<'a> Contest<'a> {
         entrants: &[&'static str],
         play: &dyn Fn(usize, Deadline) -> Outcome,
     ) -> Result<()> {
-        let rounds = if unit.is_time() { self.args.rounds } else { 1 };
+        let (rounds, least_time) = match self.args.rounds {
+            _ if !unit.is_time() => (1, Duration::ZERO),
+            Some(rounds) => (rounds, Duration::ZERO),
+            None => (LEAST_ROUNDS, LEAST_TIME),
+        };
+        let start = Instant::now();
+        let all_rounds = (0..MOST_ROUNDS.max(rounds))
+            .take_while(|&done| done < rounds || start.elapsed() < least_time);
         let mut row = Row::new(name, unit, target, entrants);
         let mut progress = Progress::new(&row.workload, u64::from(rounds) * entrants.len() as u64);
         let mut retired = vec![false; entrants.len()];
         let mut finished = vec![false; entrants.len()];
-        for (step, i) in (0..).zip((0..rounds).flat_map(|_| 0..entrants.len())) {
+        for (step, i) in (0..).zip(all_rounds.flat_map(|_| 0..entrants.len())) {
             progress.show(step);
             if retired[i] {
                 continue;

@@ -34,9 +34,9 @@ pub struct Args {
     /// Run only the allocators whose names contain one of these
     #[arg(short, long, value_name = "NAME,...", value_delimiter = ',')]
     allocator: Vec<String>,
-    /// Timed runs of each allocator, of which the best counts
-    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: u32,
+    /// Timed runs of each allocator, of which the best counts [default: 7, or as many as fit in 1.5 s]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
 }
 
 pub fn run(args: &Args) -> Result<()> {

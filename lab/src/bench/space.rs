@@ -8,7 +8,7 @@ use framewright::{Bytes, KIB, MIB};
 
 use super::contest::{Contest, Entrant, OURS, Workload};
 use super::heap::workloads::{Packed, skewed_size};
-use super::heap::{Heap, Start, firmware, peers};
+use super::heap::{Heap, Start, firmware, kernel, peers};
 use super::report::{Target, Unit};
 use super::timing::{Deadline, Outcome, Stop};
 use crate::ram::Ram;
@@ -70,10 +70,8 @@ pub fn run(contest: &mut Contest<'_>) -> Result<()> {
     let mixed = ("mixed", Sizes::Mixed, [85.0, 88.0, 92.0, 92.0]);
     for (name, sizes, targets) in [small, mixed] {
         for ((label, range, fills), target) in ranges.into_iter().zip(targets) {
-            let mut entrants = vec![];
-            if range <= MIB {
-                entrants.push(Entrant { name: OURS, start: firmware::start as Start });
-            }
+            let ours: Start = if range <= MIB { firmware::start } else { kernel::single };
+            let mut entrants = vec![Entrant { name: OURS, start: ours }];
             entrants.extend(peers::all(false));
             if range <= MIB {
                 entrants.extend(peers::compact(range.get()));

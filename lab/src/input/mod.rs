@@ -1,5 +1,8 @@
 //! Readers for what users hand to the lab.
 #![forbid(unsafe_code)]
 
+mod capture;
+pub mod map;
+pub mod size;
 pub mod text;
 pub mod trace;

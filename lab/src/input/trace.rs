@@ -7,21 +7,15 @@ use std::collections::hash_map::Entry;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use framewright::{Bytes, GIB};
+use framewright::{Bytes, GIB, Lifetime};
 use rustc_hash::FxHashMap;
 
+use super::capture;
 use super::text::{self, number, quoted};
 use crate::output::Progress;
 
 pub const MAX_TEXT: Bytes = GIB;
 pub const MAX_EVENTS: usize = 30_000_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lifetime {
-    Unmovable,
-    Reclaimable,
-    Movable,
-}
 
 /// Where a replay keeps one live allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +48,8 @@ pub struct Trace {
     pub events: Vec<Event>,
     /// One more than the highest slot.
     pub slots: usize,
+    /// Calls of a capture that are left out, since the program got nothing from them.
+    pub failed_when_recorded: u64,
 }
 
 impl Trace {
@@ -67,7 +63,33 @@ impl Trace {
         Self::read(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("traces/{name}.trace.xz")))
     }
 
+    /// Tells the user, on standard error, of requests that may not be what was meant.
+    pub fn warn(&self) {
+        if self.failed_when_recorded > 0 {
+            eprintln!(
+                "warning: {} requests failed while recording and are left out; \
+                 record with a larger heap to include them",
+                self.failed_when_recorded
+            );
+        }
+        let senseless = |event: &&Event| match event.action {
+            Action::Frames { frames, align_frames, .. } => {
+                frames == 0 || !align_frames.is_power_of_two()
+            }
+            Action::Object { align, .. } => !align.is_power_of_two(),
+            _ => false,
+        };
+        if let Some(Event { line, .. }) = self.events.iter().find(senseless) {
+            eprintln!(
+                "warning: line {line}: no frames, or an alignment that is no power of two, is always refused"
+            );
+        }
+    }
+
     pub fn parse(text: &str) -> Result<Self> {
+        if capture::is_capture(text) {
+            return capture::parse(text);
+        }
         let mut builder = Builder::default();
         let mut progress = Progress::new("reading", text::lines(text).count() as u64);
         for (line, raw) in text::lines(text) {

@@ -1,16 +1,18 @@
 //! The `frames` group: 2^20 frames of 4 KiB, from address 0.
 
+pub(super) mod ours;
 mod peers;
 pub(super) mod workloads;
 
 use std::sync::Arc;
 
 use anyhow::Result;
+use framewright::Lifetime;
 
-use super::contest::{Contest, Entrant, Workload};
+use super::contest::{Contest, Entrant, OURS, Workload};
 use super::report::{Target, Unit};
 use super::timing::{Lane, Outcome, Stop, on_threads};
-use crate::input::trace::{Lifetime, Trace};
+use crate::input::trace::Trace;
 
 pub const FRAMES: u32 = 1 << 20;
 const PAIRS: usize = 1_000_000;
@@ -88,6 +90,7 @@ fn peer<A: Frames + Default + 'static>(name: &'static str, shared: bool) -> Entr
 /// The allocators of one form. The last is a bare stack, which has no runs.
 fn entrants(shared: bool) -> Vec<Entrant<Start>> {
     vec![
+        Entrant { name: OURS, start: if shared { ours::shared } else { ours::single } },
         peer::<peers::Buddy>("buddy_system_allocator", shared),
         peer::<peers::Bitmap>("bitmap-allocator", shared),
         peer::<peers::FreeList>("free-list", shared),

@@ -1,6 +1,7 @@
 //! The `heap` group: 128 MiB, which the allocators use one after another.
 
 pub(super) mod firmware;
+pub(super) mod kernel;
 pub(super) mod peers;
 pub(super) mod workloads;
 
@@ -125,7 +126,8 @@ pub fn peer<A: Peer>(name: &'static str, shared: bool) -> Entrant<Start> {
 fn entrants(shared: bool) -> Vec<Entrant<Start>> {
     let mimalloc: Start =
         |_, threads| Ok((0..threads).map(|_| Box::new(peers::Mimalloc) as _).collect());
-    let mut entrants = vec![];
+    let ours: Start = if shared { kernel::shared } else { kernel::single };
+    let mut entrants = vec![Entrant { name: OURS, start: ours }];
     entrants.extend(peers::all(shared));
     entrants.push(Entrant { name: "ref:mimalloc", start: mimalloc });
     entrants
@@ -151,7 +153,7 @@ pub fn run(contest: &mut Contest<'_>) -> Result<()> {
     use workloads::{Churn, Script, pair};
     let (single, shared) = (entrants(false), entrants(true));
     let mut firmware = entrants(false);
-    firmware.insert(0, Entrant { name: OURS, start: firmware::start });
+    firmware[0].start = firmware::start;
     let (plain, locked, two) = ((&single[..], 1), (&shared[..], 1), (&shared[..], 2));
     let timed = Workload::timed;
     let churn = |threads| move || Ok(Churn::new(10_000, threads));

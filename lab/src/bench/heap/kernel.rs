@@ -1,0 +1,81 @@
+//! Framewright's kernel heap, with default settings and through `GlobalAlloc`. Its frame
+//! descriptors come out of the range.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use framewright::platform::Platform;
+use framewright::{Config, Memory, PhysRange, Region};
+
+use super::{Heap, less};
+use crate::bench::timing::Stop;
+use crate::cpu::{Shared, Single};
+
+macro_rules! forms {
+    ($($form:ty),*) => {$(
+        impl Heap for $form {
+            fn alloc(&mut self, layout: Layout) -> Option<NonNull<u8>> {
+                // SAFETY: no workload asks for zero bytes.
+                NonNull::new(unsafe { <Memory<_> as GlobalAlloc>::alloc(self, layout) })
+            }
+
+            unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
+                // SAFETY: the caller's promise.
+                unsafe { self.dealloc(block.as_ptr(), layout) }
+            }
+
+            unsafe fn resize(
+                &mut self,
+                block: NonNull<u8>,
+                old: Layout,
+                new: Layout,
+            ) -> Option<NonNull<u8>> {
+                // SAFETY: the caller's promise.
+                NonNull::new(unsafe { self.realloc(block.as_ptr(), old, new.size()) })
+            }
+
+            fn check(&mut self) -> Result<(), Stop> {
+                self.validate().map_err(Stop::broken)?;
+                let refused = self.frames().stats().misuses > 0;
+                if refused { Err(Stop::broken("a free was refused")) } else { Ok(()) }
+            }
+        }
+    )*};
+}
+forms!(Memory<Single>, Arc<Memory<Shared>>);
+
+/// # Safety
+///
+/// As for any [`Start`](super::Start).
+pub unsafe fn init<P: Platform>(
+    memory: &Memory<P>,
+    range: NonNull<[u8]>,
+    cpus: usize,
+) -> Result<(), Stop> {
+    let range = less::<Memory<P>>(range);
+    let regions = &mut [Region::usable(PhysRange::at(0, range.len() as u64))];
+    let config = Config::new(range.as_ptr().cast()).cpus(cpus);
+    // SAFETY: the caller's promise.
+    unsafe { memory.init(regions, config) }.map_err(Stop::broken)
+}
+
+/// # Safety
+///
+/// As for any [`Start`](super::Start).
+pub unsafe fn single(range: NonNull<[u8]>, _: usize) -> Result<Vec<Box<dyn Heap>>, Stop> {
+    let memory = Box::new(Memory::<Single>::new());
+    // SAFETY: the caller's promise.
+    unsafe { init(&memory, range, 1) }?;
+    Ok(vec![memory])
+}
+
+/// # Safety
+///
+/// As for any [`Start`](super::Start).
+pub unsafe fn shared(range: NonNull<[u8]>, threads: usize) -> Result<Vec<Box<dyn Heap>>, Stop> {
+    let memory = Arc::new(Memory::<Shared>::new());
+    // SAFETY: the caller's promise.
+    unsafe { init(&memory, range, threads) }?;
+    Ok((0..threads).map(|_| Box::new(Arc::clone(&memory)) as _).collect())
+}

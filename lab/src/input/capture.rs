@@ -1,0 +1,177 @@
+//! Captures: a log with a `Recorder`'s lines in it, turned into a trace.
+//!
+//! Other lines are skipped. A record that is damaged, repeated or missing is an error, because a
+//! replay without it would size the heap for another program.
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustc_hash::FxHashMap;
+
+use super::text::{self, quoted};
+use super::trace::{Action, Builder, Event, Kind, MAX_EVENTS, Trace};
+
+#[derive(Clone, Copy)]
+enum Call {
+    Alloc { address: u64, bytes: u64, align: u64 },
+    Free { address: u64 },
+    Resize { old: u64, new: u64, bytes: u64, began: u64 },
+}
+
+struct Record {
+    sequence: u64,
+    cpu: u32,
+    line: u32,
+    call: Call,
+}
+
+/// What follows each `@fw` and version number on a line. There are two if a line end was lost.
+fn marked(line: &str) -> impl Iterator<Item = &str> {
+    line.split("@fw").skip(1).filter(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+}
+
+/// Whether `text` has a record outside a `#` comment line.
+pub fn is_capture(text: &str) -> bool {
+    text.contains("@fw") && text::lines(text).any(|(_, line)| records_on(line).next().is_some())
+}
+
+fn records_on(line: &str) -> impl Iterator<Item = &str> {
+    marked(if line.trim_start().starts_with('#') { "" } else { line })
+}
+
+/// 32-bit FNV-1a over the values, each as eight little-endian bytes.
+fn checksum(values: impl Iterator<Item = u64>) -> u32 {
+    let bytes = values.flat_map(u64::to_le_bytes);
+    bytes.fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+}
+
+/// `None` if the record is damaged. What follows the checksum, such as a colour code, is ignored.
+fn parse_record(text: &str, line: u32) -> Option<Record> {
+    let (fields, check) = text.split_once('*')?;
+    let decimal = |word: &str| word.parse::<u64>().ok();
+    let hex = |word: &str| u64::from_str_radix(word, 16).ok();
+    let words: Vec<_> = fields.split_whitespace().take(9).collect();
+    let [sequence, cpu, letter, rest @ ..] = &words[..] else { return None };
+    let (letter, call, values): (u8, _, &[u64]) = match (*letter, rest) {
+        ("a" | "A", [address, bytes, align]) => {
+            let (address, bytes, align) = (hex(address)?, decimal(bytes)?, decimal(align)?);
+            (b'a', Call::Alloc { address, bytes, align }, &[address, bytes, align])
+        }
+        ("f" | "F", [address]) => (b'f', Call::Free { address: hex(address)? }, &[hex(address)?]),
+        ("r" | "R", [old, new, bytes, began]) => {
+            let (old, new, bytes, began) = (hex(old)?, hex(new)?, decimal(bytes)?, decimal(began)?);
+            (b'r', Call::Resize { old, new, bytes, began }, &[old, new, bytes, began])
+        }
+        _ => return None,
+    };
+    let (sequence, cpu) = (decimal(sequence)?, decimal(cpu)?);
+    let sum = checksum([sequence, cpu, letter.into()].into_iter().chain(values.iter().copied()));
+    let intact = hex(check.get(..8)?)? == u64::from(sum);
+    intact.then_some(Record { sequence, cpu: cpu.try_into().ok()?, line, call })
+}
+
+/// All records, numbered from 0 without a gap. A handler may have printed its own out of turn.
+fn records_in_order(text: &str) -> Result<Vec<Record>> {
+    let mut records = Vec::new();
+    for (line, raw) in text::lines(text) {
+        for rest in records_on(raw) {
+            let (version, fields) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
+            ensure!(
+                version == "1" || version.parse::<u8>().is_err(),
+                "line {line}: the record has version {version}, and this lab reads version 1"
+            );
+            let record = parse_record(fields, line).filter(|_| version == "1");
+            records.push(record.with_context(|| {
+                format!(
+                    "line {line}: damaged record {}",
+                    quoted(&format!("@fw{}", rest.trim_end()))
+                )
+            })?);
+            ensure!(records.len() <= MAX_EVENTS, "more than the limit of {MAX_EVENTS} events");
+        }
+    }
+    records.sort_by_key(|record| record.sequence);
+    for (expected, &Record { sequence, line, .. }) in (0..).zip(&records) {
+        ensure!(
+            sequence >= expected,
+            "line {line}: record {sequence} comes twice; keep only one run of the program"
+        );
+        ensure!(
+            sequence == expected,
+            match (expected, sequence - 1) {
+                (0, _) =>
+                    format!("line {line}: a gap: the capture starts at record {sequence}, not 0"),
+                (first, last) if first == last =>
+                    format!("line {line}: a gap: record {first} is missing"),
+                (first, last) =>
+                    format!("line {line}: a gap: records {first} to {last} are missing"),
+            }
+        );
+    }
+    Ok(records)
+}
+
+#[derive(Clone, Copy)]
+struct Block {
+    id: u64,
+    /// The record that put it at its address.
+    placed: u64,
+    line: u32,
+}
+
+/// The live blocks by address, oldest first. An address has two only while a resize that has left
+/// it is still to be recorded.
+#[derive(Default)]
+struct Live(FxHashMap<u64, Vec<Block>>);
+
+impl Live {
+    fn put(&mut self, address: u64, block: Block) {
+        self.0.entry(address).or_default().push(block);
+    }
+
+    /// Takes the block that was at `address` just before record `when`.
+    fn take(&mut self, address: u64, when: u64) -> Result<Block> {
+        let unknown = || anyhow!("{address:#x} was never allocated, or is already freed");
+        let blocks = self.0.get_mut(&address).ok_or_else(unknown)?;
+        let block =
+            blocks.remove(blocks.iter().rposition(|b| b.placed < when).ok_or_else(unknown)?);
+        if blocks.is_empty() {
+            self.0.remove(&address);
+        }
+        Ok(block)
+    }
+}
+
+/// What the record did to the heap; nothing if the call failed.
+fn translate(record: &Record, live: &mut Live, builder: &mut Builder) -> Result<Option<Action>> {
+    let &Record { sequence, line, .. } = record;
+    Ok(Some(match record.call {
+        Call::Alloc { address: 0, .. } | Call::Resize { new: 0, .. } => return Ok(None),
+        Call::Alloc { address, bytes, align } => {
+            live.put(address, Block { id: sequence, placed: sequence, line });
+            Action::Object { slot: builder.open(sequence, Kind::Object)?, bytes, align }
+        }
+        Call::Free { address } => {
+            Action::Free { slot: builder.close(live.take(address, sequence)?.id)? }
+        }
+        Call::Resize { old, new, bytes, began } => {
+            let id = live.take(old, began)?.id;
+            live.put(new, Block { id, placed: sequence, line });
+            Action::Resize { slot: builder.object(id)?, bytes }
+        }
+    }))
+}
+
+pub fn parse(text: &str) -> Result<Trace> {
+    let (mut builder, mut live) = (Builder::default(), Live::default());
+    for record in records_in_order(text)? {
+        let Record { cpu, line, .. } = record;
+        match translate(&record, &mut live, &mut builder).with_context(|| format!("line {line}"))? {
+            Some(action) => builder.push(Event { action, cpu, line })?,
+            None => builder.trace.failed_when_recorded += 1,
+        }
+    }
+    let twice = live.0.iter().filter_map(|(address, blocks)| Some((blocks.get(1)?.line, address)));
+    if let Some((line, address)) = twice.min() {
+        bail!("line {line}: {address:#x} is allocated again, and its free was not recorded");
+    }
+    Ok(builder.trace)
+}
