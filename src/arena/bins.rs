@@ -26,7 +26,11 @@ pub(super) const fn highest_bit(word: u32) -> usize {
 /// The place of the lowest set bit. Means nothing for 0.
 #[inline(always)]
 pub(super) const fn lowest_bit(word: u32) -> usize {
-    if COUNTS_ZEROS { word.trailing_zeros() as usize } else { highest_bit(word & word.wrapping_neg()) }
+    if COUNTS_ZEROS {
+        word.trailing_zeros() as usize
+    } else {
+        highest_bit(word & word.wrapping_neg())
+    }
 }
 
 #[inline(never)]

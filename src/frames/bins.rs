@@ -3,13 +3,15 @@
 
 use super::descriptor::{Block, BlockIndex};
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Bins {
     heads: [BlockIndex; 32],
     occupied: u32,
 }
 
 impl Bins {
+    pub(super) const EMPTY: Self = Self { heads: [BlockIndex::NONE; 32], occupied: 0 };
+
     #[inline(always)]
     pub(super) fn head(&self, bin: u8) -> BlockIndex {
         self.heads[usize::from(bin % 32)]

@@ -207,7 +207,8 @@ impl Arrays {
                 floor: Count::zero(),
                 purged: Count::zero(),
                 free: Count::zero(),
-                lists: Padded(Lock::new(Lists::default())),
+                // A constant, or a debug build has five copies of it on the boot stack.
+                lists: const { Padded(Lock::new(Lists::EMPTY)) },
             });
             self.kinds = self.kinds.add(blocks);
             self.blocks = self.blocks.add(blocks);

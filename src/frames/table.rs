@@ -140,7 +140,7 @@ impl ZoneKey {
 }
 
 /// What a zone's lock guards, beside its blocks and free maps.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Lists {
     /// Runs of wholly free blocks.
     pub(super) whole: Bins,
@@ -149,6 +149,15 @@ pub(super) struct Lists {
     pub(super) broken: [Bins; 3],
     /// The pages of each huge-page reserve, linked through `Block::next`.
     pub(super) reserves: [BlockIndex; PAGE_SIZES],
+}
+
+impl Lists {
+    pub(super) const EMPTY: Self = Self {
+        whole: Bins::EMPTY,
+        whole_blocks: 0,
+        broken: [Bins::EMPTY; 3],
+        reserves: [BlockIndex::NONE; PAGE_SIZES],
+    };
 }
 
 /// Frame counts that change under the zone's lock, and may be read without it.

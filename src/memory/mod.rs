@@ -122,17 +122,29 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     #[allow(clippy::result_large_err)] // Before start-up there is no heap to box them in.
     pub fn adopt(&self, frames: Frames<Local<P>>) -> Result<(), Frames<Local<P>>> {
         let Ok(site) = Site::take::<P, _>(&frames) else { return Err(frames) };
+        // SAFETY: just taken from those frames.
+        unsafe { self.adopt_with(frames, site) }
+    }
+
+    /// Apart, so that a debug build's copies of `frames` are not on the stack during `Site::take`.
+    ///
+    /// # Safety
+    /// `site` is from `frames`.
+    #[allow(clippy::result_large_err)]
+    unsafe fn adopt_with(
+        &self,
+        frames: Frames<Local<P>>,
+        site: Site,
+    ) -> Result<(), Frames<Local<P>>> {
+        let outcome = self.frames.adopt(frames);
         // SAFETY: the site goes back to the frames it came from, or to those that adopted them.
         unsafe {
-            match self.frames.adopt(frames) {
+            match &outcome {
                 Ok(()) => self.start_heap(site),
-                Err(frames) => {
-                    site.give_back(&frames);
-                    return Err(frames);
-                }
+                Err(frames) => site.give_back(frames),
             }
         }
-        Ok(())
+        outcome
     }
 
     /// # Safety

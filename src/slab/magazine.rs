@@ -23,6 +23,10 @@ pub(super) struct Magazine {
 unsafe impl Send for Magazine {}
 
 impl Magazine {
+    /// Has no room, and only holds the place of one from [`Magazine::new`].
+    pub(super) const NONE: Self =
+        Self { slots: NonNull::dangling(), len: 0, capacity: 0, requests: 0, claim: None };
+
     /// # Safety
     /// `slots` has room for `capacity` entries, at least two, and is the magazine's own.
     pub(super) unsafe fn new(slots: NonNull<Slot>, capacity: usize) -> Self {

@@ -6,7 +6,7 @@
 use core::alloc::Layout;
 use core::marker::PhantomData;
 use core::ptr::NonNull;
-use core::{array, iter};
+use core::{iter, slice};
 
 use super::depot::{Depot, Surplus};
 use super::header::{Recipe, Slab, Want};
@@ -74,17 +74,7 @@ pub(crate) struct Small<P> {
 
 impl<P: Platform> Small<P> {
     pub(crate) fn new(sizing: Sizing, nodes: Nodes, carver: &mut Carver) -> Self {
-        let Sizing { cpus, capacity, .. } = sizing;
-        let cpus = carver.table(cpus, |carver| {
-            let slots = carver.uninit::<Slot>(capacity * Class::COUNT);
-            // SAFETY: each magazine gets its own part of that table.
-            let magazine = |class| unsafe { Magazine::new(slots.add(class * capacity), capacity) };
-            Padded(Lock::new(CpuCache {
-                home: if nodes.count() == 1 { 0 } else { Label::SHELVES },
-                magazines: array::from_fn(magazine),
-                seen: [0; Class::COUNT],
-            }))
-        });
+        let (cpus, capacity) = (CpuCache::table(sizing, nodes, carver), sizing.capacity);
         let shelves = carver.table(nodes.count() * Class::COUNT, |_| {
             let depot = Depot::new(capacity.div_ceil(16) as u8);
             Padded(Lock::new(Shelf { depot, requests: 0, failures: 0 }))
@@ -378,6 +368,34 @@ impl<P: Platform> Small<P> {
 }
 
 impl CpuCache {
+    /// Builds each cache where it stays. A debug build copies a value at every level that it passes
+    /// through, which for one this large would take most of a 16 KiB boot stack.
+    fn table(sizing: Sizing, nodes: Nodes, carver: &mut Carver) -> &'static [Padded<Lock<Self>>] {
+        const BLANK: CpuCache = CpuCache {
+            home: 0,
+            magazines: [Magazine::NONE; Class::COUNT],
+            seen: [0; Class::COUNT],
+        };
+
+        let Sizing { cpus, capacity, .. } = sizing;
+        let table = carver.uninit::<Padded<Lock<Self>>>(cpus);
+        for index in 0..cpus {
+            // SAFETY: the table has room for `cpus` entries, and nothing else refers to it yet.
+            let cpu = unsafe {
+                table.add(index).write(const { Padded(Lock::new(BLANK)) });
+                table.add(index).as_mut().0.get_mut()
+            };
+            cpu.home = if nodes.count() == 1 { 0 } else { Label::SHELVES };
+            let slots = carver.uninit::<Slot>(capacity * Class::COUNT);
+            for (class, magazine) in cpu.magazines.iter_mut().enumerate() {
+                // SAFETY: each magazine gets its own part of that table.
+                *magazine = unsafe { Magazine::new(slots.add(class * capacity), capacity) };
+            }
+        }
+        // SAFETY: every entry is written, and the carver never hands the range out again.
+        unsafe { slice::from_raw_parts(table.as_ptr(), cpus) }
+    }
+
     #[inline(always)]
     fn magazine(&mut self, class: Class) -> &mut Magazine {
         // SAFETY: a class's index is below the count.
