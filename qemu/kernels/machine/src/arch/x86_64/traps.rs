@@ -1,0 +1,134 @@
+//! The descriptor tables, and what happens on an interrupt or an exception.
+
+use core::arch::naked_asm;
+
+use framewright::platform::Platform;
+use spin::Once;
+use spin::mutex::SpinMutex;
+use x86_64::instructions::segmentation::{CS, DS, ES, SS, Segment};
+use x86_64::registers::control::Cr2;
+use x86_64::registers::segmentation::SegmentSelector;
+use x86_64::structures::gdt::{Descriptor, GlobalDescriptorTable};
+use x86_64::structures::idt::{InterruptDescriptorTable, PageFaultErrorCode};
+use x86_64::{PrivilegeLevel, VirtAddr};
+
+use super::apic;
+use crate::{Machine, cpu, fault, timer};
+
+const PAGE_FAULT: u8 = 14;
+pub(super) const TIMER: u8 = 32;
+pub(super) const IPI: u8 = 33;
+pub(super) const SPURIOUS: u8 = 255;
+
+#[derive(Clone, Copy, Debug)]
+pub struct PageFault {
+    pub address: VirtAddr,
+    pub cause: PageFaultErrorCode,
+}
+
+static GDT: GlobalDescriptorTable = {
+    let mut table = GlobalDescriptorTable::new();
+    table.append(Descriptor::kernel_code_segment());
+    table
+};
+static IDT: Once<InterruptDescriptorTable> = Once::new();
+static ON_PAGE_FAULT: SpinMutex<fn(PageFault) -> bool> = SpinMutex::new(|_| false);
+static ON_IPI: SpinMutex<fn()> = SpinMutex::new(|| {});
+
+/// Sets the page-fault handler, which returns whether it mended the mapping. If not, `try_read` and
+/// `try_write` fail, and any other access panics.
+pub fn on_page_fault(handler: fn(PageFault) -> bool) {
+    Machine::masked(|| *ON_PAGE_FAULT.lock() = handler);
+}
+
+/// Sets what a CPU does on [`send_ipi`](super::send_ipi).
+pub fn on_ipi(handler: fn()) {
+    Machine::masked(|| *ON_IPI.lock() = handler);
+}
+
+/// What the entry code leaves on the stack.
+#[repr(C)]
+struct Trap {
+    _scratch_registers: [u64; 9],
+    vector: u64,
+    error_code: u64,
+    pc: usize,
+}
+
+extern "sysv64" fn dispatch(trap: &mut Trap) {
+    match trap.vector as u8 {
+        PAGE_FAULT => {
+            let address = VirtAddr::new_truncate(Cr2::read_raw());
+            let cause = PageFaultErrorCode::from_bits_retain(trap.error_code);
+            let handler = *ON_PAGE_FAULT.lock();
+            if !cpu::as_handler(|| handler(PageFault { address, cause })) {
+                trap.pc = fault::resume_after(trap.pc, address.as_u64());
+            }
+        }
+        TIMER => {
+            timer::interrupt();
+            apic::end_of_interrupt();
+        }
+        IPI => {
+            let handler = *ON_IPI.lock();
+            cpu::as_handler(handler);
+            apic::end_of_interrupt();
+        }
+        SPURIOUS => {}
+        vector => panic!("exception {vector}, code {:#x}, at {:#x}", trap.error_code, trap.pc),
+    }
+}
+
+/// The CPU aligns the stack to 16 bytes, and 16 words are pushed from there to the call.
+#[unsafe(naked)]
+unsafe extern "sysv64" fn entry<const VECTOR: u8, const HAS_ERROR_CODE: u8>() {
+    naked_asm!(
+        ".if {has_error_code} == 0",
+        "push 0",
+        ".endif",
+        "push {vector}",
+        ".irp register, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11",
+        "push \\register",
+        ".endr",
+        "cld",
+        "mov rdi, rsp",
+        "call {dispatch}",
+        ".irp register, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rax",
+        "pop \\register",
+        ".endr",
+        "add rsp, 16",
+        "iretq",
+        has_error_code = const HAS_ERROR_CODE,
+        vector = const VECTOR,
+        dispatch = sym dispatch,
+    )
+}
+
+fn interrupt_table() -> InterruptDescriptorTable {
+    let at = |entry: unsafe extern "sysv64" fn()| VirtAddr::from_ptr(entry as *const ());
+    let mut table = InterruptDescriptorTable::new();
+    // SAFETY: each entry knows whether its vector pushes an error code.
+    unsafe {
+        table.invalid_opcode.set_handler_addr(at(entry::<6, 0>));
+        table.double_fault.set_handler_addr(at(entry::<8, 1>));
+        table.general_protection_fault.set_handler_addr(at(entry::<13, 1>));
+        table.page_fault.set_handler_addr(at(entry::<PAGE_FAULT, 1>));
+        table[TIMER].set_handler_addr(at(entry::<TIMER, 0>));
+        table[IPI].set_handler_addr(at(entry::<IPI, 0>));
+        table[SPURIOUS].set_handler_addr(at(entry::<SPURIOUS, 0>));
+    }
+    table
+}
+
+/// Loads both tables on this CPU.
+pub(super) fn init() {
+    GDT.load();
+    // SAFETY: entry 1 is the code segment, and 64-bit mode needs no data segments.
+    unsafe {
+        CS::set_reg(SegmentSelector::new(1, PrivilegeLevel::Ring0));
+        SS::set_reg(SegmentSelector::NULL);
+        DS::set_reg(SegmentSelector::NULL);
+        ES::set_reg(SegmentSelector::NULL);
+    }
+    IDT.call_once(interrupt_table).load();
+}

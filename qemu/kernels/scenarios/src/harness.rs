@@ -1,0 +1,57 @@
+//! The usual start of the allocator, and the checks that follow a scenario.
+
+use framewright::map::Region;
+use framewright::{Config, FrameCount};
+use machine::{Boot, arch, cpu, paging};
+
+use crate::{FRAMES, MEMORY};
+
+/// The RAM that the runner gave this machine, in bytes.
+pub fn installed_ram(boot: &Boot) -> u64 {
+    let ram = boot.command_line.rsplit(' ').next().and_then(|ram| ram.parse().ok());
+    ram.expect("the command line ends with the size of RAM")
+}
+
+/// This machine's settings, with the direct map at `offset`.
+pub fn config(offset: u64) -> Config {
+    let config = Config::at_offset(offset as usize).cpus(cpu::count());
+    #[cfg(not(target_arch = "x86_64"))]
+    let config = config.distances(machine::device_tree::distance);
+    config
+}
+
+/// Turns paging on, with all RAM in the direct map, and starts [`MEMORY`].
+pub fn start(regions: &mut [Region]) {
+    // SAFETY: nothing outside the image is in use yet.
+    unsafe { paging::enable() };
+    paging::map_all_ram(regions);
+    // SAFETY: the map is the machine's own, and the direct map covers it.
+    unsafe { MEMORY.init(regions, config(paging::DIRECT_MAP)) }.unwrap();
+    finish_start();
+}
+
+/// What follows any start of [`MEMORY`]: a bad free becomes a failure, and interrupts are unmasked.
+pub fn finish_start() {
+    FRAMES.on_misuse(|misuse| panic!("{misuse}"));
+    #[cfg(target_arch = "x86_64")]
+    {
+        let page = framewright::PhysRange::at(arch::START_PAGE, 4096);
+        let _ = FRAMES.claim(page).expect("the other CPUs' start page is free").into_raw();
+    }
+    arch::unmask_interrupts();
+}
+
+/// The free frames, once no cache holds any memory.
+pub fn free_frames() -> FrameCount {
+    FRAMES.drain();
+    FRAMES.stats().free
+}
+
+/// Runs `work`, which must give back every frame and keep every invariant.
+pub fn leaves_no_trace(work: impl FnOnce()) {
+    let before = free_frames();
+    work();
+    MEMORY.validate().unwrap();
+    assert_eq!(free_frames(), before, "frames leaked:\n{}", MEMORY.report());
+    MEMORY.validate().unwrap();
+}

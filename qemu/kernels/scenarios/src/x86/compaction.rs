@@ -1,0 +1,73 @@
+//! Compaction of pages that are mapped and in use.
+
+use framewright::paging::x86_64_0_15::{Backing, page_sizes};
+use framewright::{Bytes, CompactGoal, KIB, Lifetime, MIB, Move, PhysAddr};
+use machine::paging::{SCRATCH, to_virt};
+use machine::println;
+use x86_64::VirtAddr;
+use x86_64::instructions::tlb;
+
+use super::{DATA, assert_no_tables, map, map_with, page_at, read, unmap, walk, write};
+use crate::FRAMES;
+use crate::harness::free_frames;
+use crate::pattern::FRAME;
+use crate::scenario::{Scenario, scenarios};
+
+pub const SCENARIOS: &[Scenario] = scenarios![huge_page_is_won_back_by_compacting_live_pages];
+
+/// Copies, remaps and flushes. A page's first word is its virtual address: the reverse map.
+fn move_page(from: PhysAddr, to: PhysAddr) -> Move {
+    let [source, destination] = [from, to].map(to_virt::<[u64; 512]>);
+    // SAFETY: both frames are the callback's, and are in the direct map.
+    let virt = unsafe {
+        destination.copy_from_nonoverlapping(source, 1);
+        // Whatever still reaches the old frame must not find the right contents there.
+        source.write_bytes(0xdd, 1);
+        (*destination)[0]
+    };
+    walk(virt, |entry, page| {
+        assert_eq!(page.start(), from, "a frame that is not a mapped page was offered");
+        entry.set_addr(x86_64::PhysAddr::new(to.get()), entry.flags());
+    })
+    .expect("the page is mapped");
+    tlb::flush(VirtAddr::new(virt));
+    Move::Moved
+}
+
+fn huge_page_is_won_back_by_compacting_live_pages() {
+    let movable = Backing::new(DATA, page_sizes().up_to(4 * KIB)).lifetime(Lifetime::Movable);
+    let mut end = SCRATCH;
+    while map_with(end, 16 * KIB, movable).is_ok() {
+        end += 4 * FRAME;
+    }
+    // One page of every four stays.
+    let live = (SCRATCH..end).step_by(4 * FRAME as usize);
+    let words = live.clone().flat_map(|page| [page, page + FRAME / 2, page + FRAME - 8]);
+    assert!(words.clone().all(|word| write(word, word)));
+    live.clone().for_each(|page| _ = unmap(page + FRAME, 12 * KIB));
+
+    let (free, before) = (free_frames(), FRAMES.fragmentation());
+    println!("{before}");
+    assert!(free.get() * FRAME > (32 * MIB).get() && before.huge_free == 0);
+    assert!(FRAMES.request_page(2 * MIB).alloc().is_err());
+
+    let declined = FRAMES.compact(CompactGoal::all(), |_, _| Move::Declined);
+    assert!(declined.declined.get() > 0 && declined.moved.get() == 0 && declined.huge_free == 0);
+    let one = FRAMES.compact(CompactGoal::huge_pages(1), move_page);
+    assert!(one.huge_free == 1 && one.moved.get() <= 128, "{one:?}");
+    let budgeted = FRAMES.compact(CompactGoal::all().budget(300), move_page);
+    assert!(budgeted.huge_free >= 3 && budgeted.moved.get() <= 300, "{budgeted:?}");
+    let all = FRAMES.compact(CompactGoal::all(), move_page);
+    println!("{all:?}");
+    assert!(all.huge_free >= 18 && all.huge_free.abs_diff(before.huge_after_compaction) <= 1);
+    assert_eq!(free_frames(), free);
+
+    // Zeroing the pages that were won would wipe any live page that was left in them.
+    let (huge, size) = (end.next_multiple_of((2 * MIB).get()), 16 * (2 * MIB));
+    map_with(huge, size, Backing::new(DATA, page_sizes()).zeroed()).unwrap();
+    assert_eq!(map(huge + size.get(), 2 * MIB).unwrap().pages_2m, 1);
+    assert_eq!(page_at(huge).unwrap().size(), 2 * MIB);
+    assert!(words.clone().all(|word| read(word) == Some(word)), "a page lost its contents");
+    unmap(SCRATCH, Bytes::new(huge - SCRATCH) + size + 2 * MIB);
+    assert_no_tables();
+}

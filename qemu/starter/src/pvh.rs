@@ -1,0 +1,65 @@
+//! PVH, as with QEMU's `-kernel`. The map is an E820 table.
+
+use core::{ptr, slice};
+
+use framewright::PhysRange;
+use framewright::map::{Region, RegionKind};
+
+/// What `ebx` points to at the entry point.
+#[repr(C)]
+pub struct StartInfo {
+    magic: u32,
+    version: u32,
+    _flags: u32,
+    module_count: u32,
+    modules: u64,
+    pub command_line: u64,
+    _rsdp: u64,
+    map: u64,
+    map_entries: u32,
+}
+
+#[repr(C)]
+struct Entry {
+    start: u64,
+    size: u64,
+    kind: u32,
+    _reserved: u32,
+}
+
+#[repr(C)]
+struct Module {
+    start: u64,
+    size: u64,
+    _command_line: u64,
+    _reserved: u64,
+}
+
+/// # Safety
+///
+/// `count` values lie at `address`, unless `count` is 0.
+unsafe fn table<'a, T>(address: u64, count: u32) -> &'a [T] {
+    if count == 0 {
+        return &[];
+    }
+    // SAFETY: the caller's promise.
+    unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), count as usize) }
+}
+
+/// The map, less the kernel and its modules.
+///
+/// # Safety
+///
+/// `info` is the loader's, and the tables it points to are identity-mapped and intact.
+pub unsafe fn regions(info: &StartInfo, kernel: PhysRange) -> impl Iterator<Item = Region> {
+    assert!(info.magic == 0x336e_c578 && info.version >= 1, "no PVH memory map");
+    // SAFETY: the caller's promise.
+    let (map, modules): (&[Entry], &[Module]) =
+        unsafe { (table(info.map, info.map_entries), table(info.modules, info.module_count)) };
+    let modules = modules.iter().map(|module| PhysRange::at(module.start, module.size));
+    map.iter()
+        .map(|entry| {
+            Region::new(PhysRange::at(entry.start, entry.size), RegionKind::from_e820(entry.kind))
+        })
+        .chain(modules.chain([kernel]).map(Region::reserved))
+}
