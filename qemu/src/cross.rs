@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
 
 use anyhow::{Result, anyhow};
 
@@ -29,19 +29,23 @@ pub fn output_directory() -> PathBuf {
     checkout().join("target/bare-metal")
 }
 
-/// `cargo SUBCOMMAND` for `target`, which is installed first if need be.
-pub fn cross_cargo(subcommand: &str, directory: &Path, target: Target) -> Result<Command> {
-    let sysroot = setup::sysroot(&[target])?;
-    let flags = serde_json::json!(["--sysroot", sysroot]);
-    let mut command = cargo(&checkout().join(directory));
-    command
-        .args([subcommand, "--target", target.triple(), "--target-dir"])
-        .arg(output_directory())
-        // Cargo adds this list to the one in the package's configuration. Flags in the environment
-        // would replace both, and are meant for the host anyway.
+/// Has a Cargo command find `target`'s libraries, which are installed first if need be.
+pub fn use_sysroot(cargo: &mut Command, target: Target) -> Result<()> {
+    let flags = serde_json::json!(["--sysroot", setup::sysroot(&[target])?]);
+    // Cargo adds this list to the one in the package's configuration. Flags in the environment
+    // would replace both, and are meant for the host anyway.
+    cargo
         .arg(format!("--config=target.{}.rustflags={flags}", target.triple()))
         .env_remove("RUSTFLAGS")
         .env_remove("CARGO_ENCODED_RUSTFLAGS");
+    Ok(())
+}
+
+/// `cargo SUBCOMMAND` for `target`.
+pub fn cross_cargo(subcommand: &str, directory: &Path, target: Target) -> Result<Command> {
+    let mut command = cargo(&checkout().join(directory));
+    command.args([subcommand, "--target", target.triple(), "--target-dir"]).arg(output_directory());
+    use_sysroot(&mut command, target)?;
     Ok(command)
 }
 
@@ -69,11 +73,19 @@ impl Build {
     /// The linked program. Each distinct build is compiled once a run.
     pub fn image(&self) -> Result<PathBuf> {
         type Outcome = Result<PathBuf, String>;
-        static BUILT: LazyLock<Mutex<HashMap<Build, Outcome>>> = LazyLock::new(Mutex::default);
+        type Builds = HashMap<Build, Arc<OnceLock<Outcome>>>;
+        static BUILDS: LazyLock<Mutex<Builds>> = LazyLock::new(Mutex::default);
+        // Held from the link to the copy. A test whose image is ready does not wait for it.
+        static COMPILER: Mutex<()> = Mutex::new(());
 
-        let mut built = BUILT.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        let compile = || self.compile().map_err(|error| format!("{error:#}"));
-        built.entry(self.clone()).or_insert_with(compile).clone().map_err(|error| anyhow!(error))
+        let mut builds = BUILDS.lock().unwrap_or_else(PoisonError::into_inner);
+        let outcome = Arc::clone(builds.entry(self.clone()).or_default());
+        drop(builds);
+        let outcome = outcome.get_or_init(|| {
+            let _turn = COMPILER.lock().unwrap_or_else(PoisonError::into_inner);
+            self.compile().map_err(|error| format!("{error:#}"))
+        });
+        outcome.clone().map_err(|error| anyhow!(error))
     }
 
     fn compile(&self) -> Result<PathBuf> {

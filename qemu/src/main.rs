@@ -4,6 +4,7 @@
 
 mod cross;
 mod emulator;
+mod kernels;
 mod lint;
 mod process;
 mod setup;
@@ -23,6 +24,8 @@ use suite::GuestTest;
 struct Arguments {
     #[command(subcommand)]
     task: Option<Task>,
+    #[command(flatten)]
+    demo: kernels::Demo,
 }
 
 #[derive(Subcommand)]
@@ -46,19 +49,19 @@ enum Task {
 
 fn guest_tests() -> Vec<GuestTest> {
     let mut tests = Vec::new();
-    tests.extend::<[GuestTest; 0]>([]);
+    tests.extend(kernels::tests());
     tests
 }
 
 fn bare_metal_builds() -> Vec<cross::Build> {
     let mut builds = Vec::new();
-    builds.extend::<[cross::Build; 0]>([]);
+    builds.extend(kernels::builds());
     builds
 }
 
 fn run(arguments: Arguments) -> Result<ExitCode> {
     match arguments.task {
-        None => {}
+        None => arguments.demo.run()?,
         Some(Task::Test { filter, list }) => {
             return suite::run(guest_tests(), filter.as_deref(), list);
         }

@@ -1,0 +1,190 @@
+//! An emulated machine, and how a kernel gets into it.
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::emulator::{self, Transcript};
+use crate::process::capture;
+use crate::setup::{Target, Tool};
+
+pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
+
+/// An architecture, or on x86-64 a loader other than QEMU's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Platform {
+    #[value(name = "x86_64", alias = "x86-64")]
+    X86_64,
+    #[value(name = "aarch64")]
+    AArch64,
+    #[value(name = "riscv64")]
+    RiscV64,
+    /// x86-64, through OVMF
+    Uefi,
+    /// x86-64, through GRUB
+    Multiboot2,
+}
+
+impl Platform {
+    pub fn name(self) -> String {
+        self.to_possible_value().expect("none is hidden").get_name().to_owned()
+    }
+
+    pub fn is_x86(self) -> bool {
+        !matches!(self, Self::AArch64 | Self::RiscV64)
+    }
+
+    pub fn target(self) -> Target {
+        match self {
+            Self::X86_64 | Self::Multiboot2 => Target::X86_64,
+            Self::AArch64 => Target::AArch64,
+            Self::RiscV64 => Target::RiscV64,
+            Self::Uefi => Target::Uefi,
+        }
+    }
+
+    /// The emulator comes first.
+    pub fn tools(self) -> &'static [Tool] {
+        use Tool::*;
+        match self {
+            Self::X86_64 => &[QemuX86_64],
+            Self::AArch64 => &[QemuAArch64],
+            Self::RiscV64 => &[QemuRiscV64],
+            Self::Uefi => &[QemuX86_64, Ovmf],
+            Self::Multiboot2 => &[QemuX86_64, GrubMkrescue, GrubBiosModules, Xorriso, Mtools],
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Guest {
+    pub platform: Platform,
+    /// Bytes. The host backs only what the guest touches.
+    pub ram: u64,
+    pub cpus: u64,
+    /// NUMA nodes, which share the RAM and the CPUs equally. Node 0's nearest is the last.
+    pub nodes: u64,
+    /// The newer of the two x86 chipsets.
+    pub q35: bool,
+    /// More arguments for QEMU. A later `-cpu` overrides the usual one.
+    pub extra: Vec<String>,
+    pub time_limit: Duration,
+}
+
+/// A path as the value of a QEMU option, in which a comma is doubled.
+pub fn option_value(path: &Path) -> String {
+    path.to_string_lossy().replace(',', ",,")
+}
+
+/// What the loader scenarios look for.
+pub fn ramdisk() -> Vec<u8> {
+    b"ramdisk!".repeat(8192)
+}
+
+impl Guest {
+    pub fn new(platform: Platform) -> Self {
+        Self {
+            platform,
+            ram: if platform == Platform::Uefi { 128 * MIB } else { 64 * MIB },
+            cpus: 1,
+            nodes: 1,
+            q35: false,
+            extra: Vec::new(),
+            time_limit: Duration::from_secs(120),
+        }
+    }
+
+    /// Boots `image`, and copies its serial output to `echo` as it arrives.
+    pub fn boot(
+        &self,
+        image: &Path,
+        command_line: &str,
+        echo: impl Write + Send,
+    ) -> Result<Transcript> {
+        let mut qemu = emulator::qemu(self.platform.tools()[0]);
+        qemu.args(["-serial", "stdio", "-smp", &self.cpus.to_string()]);
+        match self.platform {
+            Platform::AArch64 => {
+                qemu.args(["-machine", "virt,gic-version=2", "-cpu", "cortex-a72"])
+            }
+            Platform::RiscV64 => qemu.args(["-machine", "virt"]),
+            _ => qemu
+                .args(["-machine", if self.q35 { "q35" } else { "pc" }, "-cpu", "max"])
+                .args(["-device", "isa-debug-exit,iobase=0xf4,iosize=4"]),
+        };
+        self.add_ram(&mut qemu);
+        let scratch = tempfile::tempdir()?;
+        match self.platform {
+            Platform::Uefi => load_through_uefi(&mut qemu, scratch.path(), image, command_line)?,
+            Platform::Multiboot2 => {
+                load_through_grub(&mut qemu, scratch.path(), image, command_line)?
+            }
+            _ => _ = qemu.arg("-kernel").arg(image).args(["-append", command_line]),
+        }
+        emulator::run(qemu.args(&self.extra), self.time_limit, echo)
+    }
+
+    fn add_ram(&self, qemu: &mut Command) {
+        qemu.args(["-m", &format!("{}B", self.ram)]);
+        let (size, cpus) = (self.ram / self.nodes, self.cpus / self.nodes);
+        for node in 0..self.nodes {
+            let backend = format!("memory-backend-ram,id=ram{node},size={size},reserve=off");
+            qemu.args(["-object", &backend]);
+        }
+        if self.nodes == 1 {
+            qemu.args(["-machine", "memory-backend=ram0"]);
+            return;
+        }
+        for node in 0..self.nodes {
+            let (first, last) = (node * cpus, (node + 1) * cpus - 1);
+            qemu.args([
+                "-numa",
+                &format!("node,nodeid={node},memdev=ram{node},cpus={first}-{last}"),
+            ]);
+        }
+        for from in 0..self.nodes {
+            for to in from + 1..self.nodes {
+                let distance = 20 + 10 * (self.nodes - 1 - to);
+                qemu.args(["-numa", &format!("dist,src={from},dst={to},val={distance}")]);
+            }
+        }
+    }
+}
+
+fn load_through_uefi(qemu: &mut Command, volume: &Path, image: &Path, line: &str) -> Result<()> {
+    fs::create_dir_all(volume.join("EFI/BOOT"))?;
+    fs::copy(image, volume.join("EFI/BOOT/BOOTX64.EFI"))?;
+    fs::write(volume.join("command"), line)?;
+    let drive = format!("if=none,id=boot,format=raw,readonly=on,file=fat:{}", option_value(volume));
+    qemu.arg("-bios").arg(Tool::Ovmf.path());
+    qemu.args(["-drive", &drive, "-device", "virtio-blk-pci,drive=boot,bootindex=0"]);
+    Ok(())
+}
+
+fn load_through_grub(qemu: &mut Command, scratch: &Path, image: &Path, line: &str) -> Result<()> {
+    let (files, disc) = (scratch.join("files"), scratch.join("disc.iso"));
+    fs::create_dir_all(files.join("boot/grub"))?;
+    fs::copy(image, files.join("kernel"))?;
+    // A module, which the kernel must keep the allocator off.
+    fs::write(files.join("ramdisk"), ramdisk())?;
+    let script = format!("multiboot2 /kernel {line}\nmodule2 /ramdisk\nboot\n");
+    fs::write(files.join("boot/grub/grub.cfg"), script)?;
+    capture(
+        Tool::GrubMkrescue
+            .command()
+            .arg("--directory")
+            .arg(Tool::GrubBiosModules.path())
+            .args(["--install-modules=normal multiboot2", "--fonts=", "--locales=", "--themes="])
+            .arg("--output")
+            .args([&disc, &files]),
+    )?;
+    let drive = format!("media=cdrom,format=raw,file={}", option_value(&disc));
+    qemu.args(["-drive", &drive, "-boot", "d"]);
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! The kernels in `qemu/kernels`: the demo, and the guest tests that boot them.
+
+mod case;
+mod catalogue;
+mod checks;
+mod demo;
+mod guest;
+mod starter;
+mod verdict;
+
+pub use demo::Demo;
+use guest::Platform;
+
+use crate::cross::Build;
+use crate::setup::Target;
+use crate::suite::GuestTest;
+
+const WORKSPACE: &str = "qemu/kernels";
+
+/// A binary of the kernels' workspace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kernel {
+    Demo,
+    Diagnostics,
+    Scenarios,
+    SmallStack,
+}
+
+impl Kernel {
+    fn build(self, target: Target) -> Build {
+        let (name, profile) = match self {
+            Self::Demo => ("demo", "release"),
+            Self::Diagnostics => ("diagnostics", "dev"),
+            Self::Scenarios => ("scenarios", "release"),
+            Self::SmallStack => ("small-stack", "dev"),
+        };
+        let arguments = vec![format!("--package={name}")];
+        Build { profile, arguments, ..Build::new(WORKSPACE, name, target) }
+    }
+}
+
+pub fn tests() -> Vec<GuestTest> {
+    catalogue::cases().flat_map(case::Case::into_tests).chain(starter::tests()).collect()
+}
+
+/// What `cargo qemu lint` checks: the whole workspace for each target, and the starter.
+pub fn builds() -> Vec<Build> {
+    let arguments = ["--workspace", "--lib", "--bins", "--all-features"].map(String::from).to_vec();
+    [Platform::X86_64, Platform::Uefi, Platform::AArch64, Platform::RiscV64]
+        .map(|platform| Build {
+            arguments: arguments.clone(),
+            ..Kernel::Scenarios.build(platform.target())
+        })
+        .into_iter()
+        .chain([starter::build()])
+        .collect()
+}

@@ -1,0 +1,120 @@
+//! The starter kernel, copied out of the checkout and run as its README says.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use crate::cross::{Build, output_directory, use_sysroot};
+use crate::emulator::{self, End};
+use crate::process::{capture, cargo, checkout};
+use crate::setup::{Target, Tool};
+use crate::suite::GuestTest;
+
+const DIRECTORY: &str = "qemu/starter";
+const IN_THE_CHECKOUT: &str = r#"path = "../..""#;
+
+pub fn build() -> Build {
+    Build::new(DIRECTORY, "starter", Target::X86_64)
+}
+
+pub fn tests() -> [GuestTest; 2] {
+    let test = |name, tools, source: fn(&Path) -> Result<String>| {
+        GuestTest::new(name, &[Target::X86_64], tools, move || {
+            let scratch = tempfile::tempdir()?;
+            boot_a_copy(&scratch.path().join("my kernel"), &source(scratch.path())?)
+        })
+    };
+    [
+        test("x86_64/starter_boots_with_the_packaged_crate", &[Tool::QemuX86_64][..], packaged),
+        test("x86_64/starter_boots_with_a_git_url", &[Tool::QemuX86_64, Tool::Git], repository),
+    ]
+}
+
+/// Unpacks what `cargo package` makes, and returns the key of a dependency on it.
+fn packaged(scratch: &Path) -> Result<String> {
+    let arguments = ["package", "--package=framewright", "--allow-dirty", "--no-verify"];
+    capture(cargo(checkout()).args(arguments).arg("--target-dir").arg(scratch))?;
+    let files = fs::read_dir(scratch.join("package"))?.flatten().map(|entry| entry.path());
+    let mut archives = files.filter(|path| path.extension().is_some_and(|end| end == "crate"));
+    let archive = archives.next().context("`cargo package` made no crate")?;
+    capture(Command::new("tar").arg("-xzf").arg(&archive).current_dir(scratch))?;
+    let unpacked = scratch.join(archive.file_stem().expect("it has an extension"));
+    Ok(format!("path = {}", json!(unpacked)))
+}
+
+/// Commits the checkout as it stands to a new repository, and returns the key of a dependency on it.
+///
+/// Cargo keeps a clone of each URL and a copy of each commit. So the place is fixed, and the same
+/// files give the same commit.
+fn repository(_: &Path) -> Result<String> {
+    let repository = output_directory().join("starter.git");
+    if repository.exists() {
+        fs::remove_dir_all(&repository)?;
+    }
+    fs::create_dir_all(&repository)?;
+    let git = |arguments: &[&str]| {
+        let mut git = Tool::Git.command();
+        git.current_dir(checkout()).env("GIT_DIR", &repository).env("GIT_WORK_TREE", checkout());
+        // The user's hooks and signing are for the user's commits, as is the index of a running hook.
+        git.env("GIT_CONFIG_GLOBAL", "/dev/null").env_remove("GIT_INDEX_FILE");
+        for role in ["AUTHOR", "COMMITTER"] {
+            let fields = [("NAME", "test"), ("EMAIL", "test@invalid"), ("DATE", "@0 +0000")];
+            git.envs(fields.map(|(field, value)| (format!("GIT_{role}_{field}"), value)));
+        }
+        capture(git.args(arguments))
+    };
+    git(&["init"])?;
+    git(&["add", "--all"])?;
+    git(&["commit", "--message=Snapshot"])?;
+    let escape = |byte: u8| match byte {
+        b'/' | b'.' | b'-' | b'_' => char::from(byte).to_string(),
+        _ if byte.is_ascii_alphanumeric() => char::from(byte).to_string(),
+        _ => format!("%{byte:02X}"),
+    };
+    let path: String =
+        repository.as_os_str().as_encoded_bytes().iter().copied().map(escape).collect();
+    Ok(format!(r#"git = "file://{path}""#))
+}
+
+fn copy_sources(from: &Path, to: &Path) -> io::Result<()> {
+    fs::create_dir_all(to)?;
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        if !entry.file_type()?.is_dir() {
+            fs::copy(entry.path(), to.join(entry.file_name()))?;
+        } else if entry.file_name() != "target" {
+            copy_sources(&entry.path(), &to.join(entry.file_name()))?;
+        }
+    }
+    Ok(())
+}
+
+fn boot_a_copy(copy: &Path, source: &str) -> Result<()> {
+    copy_sources(&checkout().join(DIRECTORY), copy)?;
+    let manifest = fs::read_to_string(copy.join("Cargo.toml"))?;
+    ensure!(manifest.contains(IN_THE_CHECKOUT), "the manifest lacks `{IN_THE_CHECKOUT}`");
+    fs::write(copy.join("Cargo.toml"), manifest.replace(IN_THE_CHECKOUT, source))?;
+
+    let command = |subcommand| -> Result<Command> {
+        let mut command = cargo(copy);
+        use_sysroot(command.args([subcommand, "--target-dir=target"]), Target::X86_64)?;
+        Ok(command)
+    };
+    capture(&mut command("build")?)?;
+    let run = emulator::run(&mut command("run")?, Duration::from_secs(60), io::sink())?;
+    let log = String::from_utf8_lossy(&run.output);
+    // A triple fault also ends QEMU with status 0, so the last of the output counts too.
+    let finished = log.contains("squares: 333338333350000") && log.contains("\ntask  ");
+    ensure!(
+        run.end == End::Exited(0) && finished,
+        "the starter failed ({:?}). Serial log:\n{log}{}",
+        run.end,
+        run.errors
+    );
+    Ok(())
+}
