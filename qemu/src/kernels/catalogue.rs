@@ -140,6 +140,10 @@ fn cpus_and_nodes() -> Vec<Case> {
     ];
     let mut cases = vec![
         case(ARCHITECTURES, "timer_handler_allocates_while_the_main_loop_does").exact_interrupts(),
+        // QEMU takes far longer to deliver an interrupt than the guest does to handle it.
+        case(X86, "timer_handler_allocates_in_a_million_interrupts")
+            .exact_interrupts()
+            .with(|guest| guest.time_limit *= 5),
         case(ARCHITECTURES, "interrupts_are_left_as_they_were").exact_interrupts(),
         case(DEVICE_TREE, "numa_each_cpu_gets_local_memory_first").ram(128 * MIB).nodes(2),
         case(DEVICE_TREE, "numa_falls_back_unless_the_node_was_demanded").nodes(2),

@@ -25,7 +25,7 @@ pub fn stop() {
 
 fn arm() {
     let tick = TICKS.fetch_add(1, Relaxed);
-    arch::arm_timer(Some(200 + tick.wrapping_mul(7_919) % 601));
+    arch::arm_timer(Some(300 + tick.wrapping_mul(7_919) % 1_201));
 }
 
 pub(crate) fn interrupt() {

@@ -13,8 +13,11 @@ use crate::pattern::{Block, Stamped};
 use crate::scenario::{Scenario, scenarios};
 use crate::{FRAMES, MEMORY};
 
-pub const SCENARIOS: &[Scenario] =
-    scenarios![timer_handler_allocates_while_the_main_loop_does, interrupts_are_left_as_they_were];
+pub const SCENARIOS: &[Scenario] = scenarios![
+    timer_handler_allocates_while_the_main_loop_does,
+    timer_handler_allocates_in_a_million_interrupts,
+    interrupts_are_left_as_they_were,
+];
 
 static TIMERS: Cache<[u64; 5], Machine> = Cache::new("timer", MEMORY.frames());
 
@@ -62,7 +65,15 @@ impl Holdings {
 }
 
 fn timer_handler_allocates_while_the_main_loop_does() {
-    const GOAL: u32 = 1_000_000;
+    allocate_in_both(50_000);
+}
+
+fn timer_handler_allocates_in_a_million_interrupts() {
+    allocate_in_both(1_000_000);
+}
+
+/// Goes on until the handler and the main loop have each made `goal` allocations.
+fn allocate_in_both(goal: u32) {
     static HANDLERS: SpinMutex<Option<Holdings>> = SpinMutex::new(None);
     static IN_HANDLER: AtomicU32 = AtomicU32::new(0);
 
@@ -73,7 +84,7 @@ fn timer_handler_allocates_while_the_main_loop_does() {
         IN_HANDLER.fetch_add(1, Relaxed);
     });
     let (mut holdings, mut in_main) = (Holdings::new(7), 0);
-    while in_main < GOAL || IN_HANDLER.load(Relaxed) < GOAL {
+    while in_main < goal || IN_HANDLER.load(Relaxed) < goal {
         holdings.replace_one();
         in_main += 1;
     }
