@@ -126,6 +126,8 @@ fn huge_pages() -> Vec<Case> {
 }
 
 fn cpus_and_nodes() -> Vec<Case> {
+    let three_nodes =
+        |platform| case(&[platform], "numa_falls_back_to_the_nearest_node").ram(96 * MIB).nodes(3);
     let portable = &[
         "smp_cpu_ids_may_be_sparse_and_large",
         "smp_an_offline_cpu_is_drained",
@@ -147,7 +149,9 @@ fn cpus_and_nodes() -> Vec<Case> {
         case(ARCHITECTURES, "interrupts_are_left_as_they_were").exact_interrupts(),
         case(DEVICE_TREE, "numa_each_cpu_gets_local_memory_first").ram(128 * MIB).nodes(2),
         case(DEVICE_TREE, "numa_falls_back_unless_the_node_was_demanded").nodes(2),
-        case(DEVICE_TREE, "numa_falls_back_to_the_nearest_node").ram(96 * MIB).nodes(3),
+        three_nodes(AArch64),
+        // QEMU 7.2 aborts while wiring the usual interrupt controller to three nodes.
+        three_nodes(RiscV64).qemu(&["-machine", "aia=aplic"]),
         case(EVERYWHERE, "smp_blocks_pass_between_cpus").cpus(4),
     ];
     cases.extend(each(ARCHITECTURES, portable).chain(each(X86, shootdowns)).map(|it| it.cpus(4)));

@@ -8,14 +8,26 @@ use spin::mutex::SpinMutex;
 
 use crate::{Machine, arch, cpu};
 
-static HANDLER: SpinMutex<Option<fn()>> = SpinMutex::new(None);
+/// How often the timer fires.
+#[derive(Clone, Copy)]
+pub enum Pace {
+    /// A few times a millisecond.
+    Calm,
+    /// About once a microsecond. Only for a machine that counts time in instructions: by the host's
+    /// clock, the next interrupt would be due before the last had returned.
+    Rapid,
+}
+
+type Timer = (Pace, fn());
+
+static HANDLER: SpinMutex<Option<Timer>> = SpinMutex::new(None);
 static TICKS: AtomicU32 = AtomicU32::new(0);
 
 /// Calls `handler` from the timer interrupt until [`stop`].
-pub fn start(handler: fn()) {
+pub fn start(pace: Pace, handler: fn()) {
     Machine::masked(|| {
-        *HANDLER.lock() = Some(handler);
-        arm();
+        *HANDLER.lock() = Some((pace, handler));
+        arm(pace);
     });
 }
 
@@ -23,18 +35,22 @@ pub fn stop() {
     Machine::masked(|| *HANDLER.lock() = None);
 }
 
-fn arm() {
+fn arm(pace: Pace) {
     let tick = TICKS.fetch_add(1, Relaxed);
-    arch::arm_timer(Some(300 + tick.wrapping_mul(7_919) % 1_201));
+    let least = match pace {
+        Pace::Calm => 300_000,
+        Pace::Rapid => 300,
+    };
+    arch::arm_timer(Some(least + tick.wrapping_mul(7_919) % 1_201));
 }
 
 pub(crate) fn interrupt() {
     let handler = *HANDLER.lock();
     match handler {
         // The next interval starts after the handler, so the interrupted code always gets on.
-        Some(handler) => {
+        Some((pace, handler)) => {
             cpu::as_handler(handler);
-            arm();
+            arm(pace);
         }
         None => arch::arm_timer(None),
     }

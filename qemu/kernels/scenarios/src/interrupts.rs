@@ -78,7 +78,7 @@ fn allocate_in_both(goal: u32) {
     static IN_HANDLER: AtomicU32 = AtomicU32::new(0);
 
     *HANDLERS.lock() = Some(Holdings::new(6));
-    timer::start(|| {
+    timer::start(timer::Pace::Rapid, || {
         HANDLERS.lock().as_mut().unwrap().replace_one();
         assert!(!arch::interrupts_unmasked());
         IN_HANDLER.fetch_add(1, Relaxed);
@@ -113,7 +113,7 @@ fn interrupts_are_left_as_they_were() {
 
     // An interrupt is pending throughout, so even a moment with the mask lifted would show.
     arch::mask_interrupts();
-    timer::start(|| FIRED.store(true, Relaxed));
+    timer::start(timer::Pace::Rapid, || FIRED.store(true, Relaxed));
     (0..3).for_each(|_| use_every_layer(false));
     assert!(!FIRED.load(Relaxed));
     arch::unmask_interrupts();

@@ -76,7 +76,7 @@ fn pressure_a_handler_gets_a_critical_frame_when_nothing_else_is_left() {
     FRAMES.set_emergency_reserve(8);
     assert!(FRAMES.add_reclaimer(evict));
     with_a_full_page_cache(|| {
-        timer::start(|| {
+        timer::start(timer::Pace::Calm, || {
             if !DONE.swap(true, Relaxed) {
                 assert!(FRAMES.alloc().is_err() && Block::new(100_000, 8, 0).is_none());
                 *RESCUED.lock() =
@@ -188,7 +188,7 @@ fn pressure_idle_caches_decay_to_nothing() {
     FRAMES.tick();
     assert!(FRAMES.stats().cached.get() > 0 && MEMORY.stats().held() > held, "not gradual");
 
-    timer::start(|| {
+    timer::start(timer::Pace::Calm, || {
         FRAMES.tick();
         TICKS.fetch_add(1, Relaxed);
     });
