@@ -21,8 +21,8 @@ pub fn read(path: &Path, limit: Bytes) -> Result<String> {
     let mut bytes = Vec::new();
     decoder.take(limit.get() + 1).read_to_end(&mut bytes).context("cannot read it")?;
     ensure!(bytes.len() as u64 <= limit.get(), too_long());
-    // Serial logs hold noise, and comments may be in any encoding.
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+    // Serial logs hold noise and colours, and comments may be in any encoding.
+    Ok(console::strip_ansi_codes(&String::from_utf8_lossy(&bytes)).into_owned())
 }
 
 /// Each line with its number, as an editor counts them.

@@ -36,14 +36,14 @@ pub enum Action {
     Compact,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Event {
     pub action: Action,
     pub cpu: u32,
     pub line: u32,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub struct Trace {
     pub events: Vec<Event>,
     /// One more than the highest slot.
@@ -65,6 +65,9 @@ impl Trace {
 
     /// Tells the user, on standard error, of requests that may not be what was meant.
     pub fn warn(&self) {
+        if self.events.is_empty() {
+            eprintln!("warning: the trace has no events");
+        }
         if self.failed_when_recorded > 0 {
             eprintln!(
                 "warning: {} requests failed while recording and are left out; \

@@ -104,6 +104,7 @@ impl Picture {
                     ("unmovable", Use::Unmovable),
                     ("reclaimable", Use::Reclaimable),
                     ("movable", Use::Movable),
+                    ("metadata", Use::Metadata),
                 ],
             ),
             Subject::Heap => ("heap", &[("in use", Use::Block), ("control block", Use::Metadata)]),

@@ -1,6 +1,6 @@
 //! Memory at one moment, in rows of equal length.
 //!
-//! Long stretches with nothing in use fold into a line of text. The scale then follows what is in
+//! Long stretches with nothing but metadata in use fold into a line of text. The scale then follows what is in
 //! use, not the size of the machine, so a few blocks in a terabyte still show one by one.
 
 use std::ops::Range;
@@ -31,7 +31,8 @@ fn rows_where(stretches: &[Stretch], length: u64, shown: fn(&Stretch) -> bool) -
 
 /// The shortest length of a row at which few enough are needed, and those rows.
 fn layout(stretches: &[Stretch], mut length: u64) -> (u64, Vec<Range<u64>>) {
-    let filters: [fn(&Stretch) -> bool; 2] = [|_| true, |stretch| stretch.used > 0];
+    let filters: [fn(&Stretch) -> bool; 2] =
+        [|_| true, |stretch| stretch.used > 0 && stretch.usage != Use::Metadata];
     loop {
         for shown in filters {
             let rows = rows_where(stretches, length, shown);
@@ -93,13 +94,17 @@ fn draw_chunks(canvas: &mut Canvas, stretches: &[Stretch], row: Range<u64>, y: f
 
 /// One line for memory that has no rows. A hole gets one only between two rows.
 fn draw_fold(canvas: &mut Canvas, stretches: &[Stretch], range: Range<u64>, between: bool) {
-    let free: u64 = within(stretches, range.clone()).map(|part| part.size).sum();
-    if free > 0 || between {
+    let (size, metadata) = within(stretches, range.clone())
+        .fold((0, 0), |(size, used), part| (size + part.size, used + part.used));
+    if size > 0 || between {
         let y = canvas.advance(ROW_HEIGHT);
         let mut text = format!("no RAM for {}", rounded(range.end - range.start));
-        if free > 0 {
+        if size > 0 {
             canvas.rectangle(FREE, (LEFT, y), (WIDTH - 1.0, ROW_HEIGHT - 2.0));
-            text = format!("{} free, not to scale", rounded(free));
+            let parts = [(size - metadata, "free"), (metadata, "of metadata")];
+            let parts = parts.iter().filter(|(bytes, _)| *bytes > 0);
+            text = parts.map(|(bytes, what)| rounded(*bytes) + " " + what + ", ").collect();
+            text += "not to scale";
         }
         canvas.text(&text, (LEFT + WIDTH / 2.0, y + 12.0), Style::Note);
     }
