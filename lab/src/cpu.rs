@@ -1,10 +1,9 @@
 //! Simulated CPUs: a thread is whichever CPU it last said it was.
-#![forbid(unsafe_code)]
 
 use std::cell::Cell;
 
 use framewright::CpuId;
-use framewright::platform::{Cpus, Hosted, Local};
+use framewright::platform::{Cpus, Hosted, Local, Platform};
 
 /// The thread-safe form, with a cache for each simulated CPU.
 pub type Shared = Hosted<Simulated>;
@@ -13,6 +12,7 @@ pub type Single = Local<Hosted>;
 
 thread_local! {
     static RUNNING: Cell<u32> = const { Cell::new(0) };
+    static SHARED_LOCKS: Cell<u64> = const { Cell::new(0) };
 }
 
 /// Makes this thread CPU `id`.
@@ -28,4 +28,25 @@ impl Cpus for Simulated {
     fn id() -> CpuId {
         CpuId::new(RUNNING.get() as usize)
     }
+}
+
+/// [`Shared`], but it counts the locks that it takes. Nothing is timed on it.
+pub struct Counted;
+
+// SAFETY: `SMP` is set, so the spin lock excludes other threads; there are no interrupts.
+unsafe impl Platform for Counted {
+    type Cpus = Simulated;
+
+    fn masked<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    fn note_shared_lock() {
+        SHARED_LOCKS.set(SHARED_LOCKS.get() + 1);
+    }
+}
+
+/// How often this thread has taken a lock that all CPUs of a [`Counted`] allocator share.
+pub fn shared_locks() -> u64 {
+    SHARED_LOCKS.get()
 }

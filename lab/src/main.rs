@@ -6,6 +6,8 @@ mod cpu;
 mod direct_map;
 #[cfg(feature = "tools")]
 mod fit;
+#[cfg(feature = "tools")]
+mod fuzz;
 mod input;
 #[cfg(feature = "tools")]
 mod map;
@@ -40,6 +42,9 @@ enum Command {
     Fit(fit::Args),
     /// Measure framewright beside other allocators
     Bench(bench::Args),
+    /// Try the readers on damaged copies of the samples
+    #[cfg(feature = "tools")]
+    Fuzz(fuzz::Args),
 }
 
 fn main() -> ExitCode {
@@ -51,6 +56,8 @@ fn main() -> ExitCode {
         #[cfg(feature = "tools")]
         Command::Fit(args) => fit::run(&args),
         Command::Bench(args) => bench::run(&args),
+        #[cfg(feature = "tools")]
+        Command::Fuzz(args) => fuzz::run(&args),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen enough.

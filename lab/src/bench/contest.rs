@@ -76,6 +76,22 @@ impl<'a> Contest<'a> {
         self.interleave(workload, &names, &|i, limit| play(&entrants[i].start, &requests, limit))
     }
 
+    /// A workload whose figures are counted rather than timed, and so are taken once.
+    pub fn count(
+        &mut self,
+        workload: Workload,
+        figures: impl FnOnce() -> Result<Vec<(&'static str, f64)>>,
+    ) -> Result<()> {
+        if !(self.args.workload.is_empty() || self.args.workload.contains(&workload.name)) {
+            self.workloads.push(workload.name);
+            self.allocators.insert(OURS);
+            return Ok(());
+        }
+        let entrants: Vec<_> =
+            figures()?.into_iter().map(|(name, start)| Entrant { name, start }).collect();
+        self.run(workload, &entrants, || Ok(()), |&figure, (), _| Ok(figure))
+    }
+
     fn interleave(
         &mut self,
         Workload { name, unit, target }: Workload,

@@ -2,8 +2,14 @@
 
 mod contest;
 mod frames;
+#[cfg(feature = "tools")]
+mod growth;
 mod heap;
+#[cfg(feature = "tools")]
+mod placement;
 mod report;
+#[cfg(feature = "tools")]
+mod scaling;
 mod space;
 mod timing;
 
@@ -20,6 +26,15 @@ enum Group {
     Heap,
     /// Share of a heap that is in use at the first failure
     Space,
+    /// Shared locks taken per thousand operations, on 1 to 64 simulated CPUs
+    #[cfg(feature = "tools")]
+    Scaling,
+    /// 2 MiB blocks that a Linux trace touches, with and without compaction
+    #[cfg(feature = "tools")]
+    Placement,
+    /// Time and memory at ten times the frames, live objects or map entries
+    #[cfg(feature = "tools")]
+    Growth,
 }
 
 #[derive(clap::Args)]
@@ -45,6 +60,12 @@ pub fn run(args: &Args) -> Result<()> {
         Group::Frames => frames::run(&mut contest)?,
         Group::Heap => heap::run(&mut contest)?,
         Group::Space => space::run(&mut contest)?,
+        #[cfg(feature = "tools")]
+        Group::Scaling => scaling::run(&mut contest)?,
+        #[cfg(feature = "tools")]
+        Group::Placement => placement::run(&mut contest)?,
+        #[cfg(feature = "tools")]
+        Group::Growth => growth::run(&mut contest)?,
     }
     let rows = contest.finish()?;
     Ok(if args.tsv { report::print_tsv(&rows) } else { report::print_tables(&rows) }?)

@@ -11,6 +11,12 @@ pub enum Unit {
     Nanoseconds,
     Pages,
     PerCent,
+    Blocks,
+    Frames,
+    Bytes,
+    BytesEach,
+    /// For each thousand operations.
+    Locks,
 }
 
 impl Unit {
@@ -23,6 +29,11 @@ impl Unit {
             Self::Nanoseconds => "ns",
             Self::Pages => "pages",
             Self::PerCent => "%",
+            Self::Blocks => "blocks",
+            Self::Frames => "frames",
+            Self::Bytes => "bytes",
+            Self::BytesEach => "bytes/each",
+            Self::Locks => "locks/1000",
         }
     }
 
@@ -31,7 +42,11 @@ impl Unit {
     }
 
     fn show(self, value: Option<f64>) -> String {
-        let decimals = if self == Self::Pages { 0 } else { 2 };
+        let decimals = if matches!(self, Self::Pages | Self::Blocks | Self::Frames | Self::Bytes) {
+            0
+        } else {
+            2
+        };
         value.map_or("-".into(), |value| format!("{value:.decimals$}"))
     }
 }
@@ -41,6 +56,8 @@ pub enum Target {
     /// The best peer's time over ours is at least this.
     Ratio(f64),
     AtLeast(f64),
+    AtMost(f64),
+    None,
 }
 
 pub struct Row {
@@ -81,6 +98,8 @@ impl Row {
         let (words, met) = match self.target {
             Target::Ratio(least) => (format!("{least}x"), self.ratio().map(|ratio| ratio >= least)),
             Target::AtLeast(least) => (format!(">= {least}"), ours.map(|ours| ours >= least)),
+            Target::AtMost(most) => (format!("<= {most}"), ours.map(|ours| ours <= most)),
+            Target::None => (String::new(), None),
         };
         (words, if self.value(OURS) == Some(None) { Some(false) } else { met })
     }

@@ -43,9 +43,8 @@ fn checksum(values: impl Iterator<Item = u64>) -> u32 {
     bytes.fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 
-/// `None` if the record is damaged. What follows the checksum, such as a colour code, is ignored.
-fn parse_record(text: &str, line: u32) -> Option<Record> {
-    let (fields, check) = text.split_once('*')?;
+/// The record, and the checksum that it should have.
+fn parse_fields(fields: &str, line: u32) -> Option<(Record, u32)> {
     let decimal = |word: &str| word.parse::<u64>().ok();
     let hex = |word: &str| u64::from_str_radix(word, 16).ok();
     let words: Vec<_> = fields.split_whitespace().take(9).collect();
@@ -64,8 +63,20 @@ fn parse_record(text: &str, line: u32) -> Option<Record> {
     };
     let (sequence, cpu) = (decimal(sequence)?, decimal(cpu)?);
     let sum = checksum([sequence, cpu, letter.into()].into_iter().chain(values.iter().copied()));
-    let intact = hex(check.get(..8)?)? == u64::from(sum);
-    intact.then_some(Record { sequence, cpu: cpu.try_into().ok()?, line, call })
+    Some((Record { sequence, cpu: cpu.try_into().ok()?, line, call }, sum))
+}
+
+/// `None` if the record is damaged. What follows the checksum, such as a colour code, is ignored.
+fn parse_record(text: &str, line: u32) -> Option<Record> {
+    let (fields, check) = text.split_once('*')?;
+    let (record, sum) = parse_fields(fields, line)?;
+    (u32::from_str_radix(check.get(..8)?, 16) == Ok(sum)).then_some(record)
+}
+
+/// A record's line with the checksum that fits its fields.
+pub fn resealed(line: &str) -> Option<String> {
+    let (fields, _) = line.split_once("@fw1 ")?.1.split_once('*')?;
+    Some(format!("@fw1 {fields}*{:08x}", parse_fields(fields, 0)?.1))
 }
 
 /// All records, numbered from 0 without a gap. A handler may have printed its own out of turn.

@@ -1,7 +1,7 @@
 //! Readers for what users hand to the lab.
 #![forbid(unsafe_code)]
 
-mod capture;
+pub mod capture;
 pub mod map;
 pub mod size;
 pub mod text;

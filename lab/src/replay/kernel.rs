@@ -1,15 +1,16 @@
 //! A kernel's whole memory manager, in its shared form, on a machine's map.
 
 use std::alloc::{GlobalAlloc, Layout};
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::ptr::NonNull;
 
 use anyhow::{Result, ensure};
 use framewright::map::Region;
-use framewright::{Bytes, CompactGoal, Lifetime, Memory, Move, PhysAddr};
+use framewright::{Bytes, CompactGoal, FrameCount, Lifetime, Memory, Move, PhysAddr};
 
 use super::player::{FRAME_SIZE, Machine};
-use crate::cpu::{self, Shared};
+use crate::cpu::{self, Counted};
 use crate::direct_map::DirectMap;
 use crate::input::trace::{Action, Trace};
 use crate::picture::{Sample, Stretch, Use};
@@ -22,24 +23,32 @@ const LONGEST_COPY: usize = 64 << 20;
 
 pub struct Kernel {
     /// Without a boot heap, so that every block lies in the map.
-    memory: Box<Memory<Shared, 0>>,
+    memory: Box<Memory<Counted, 0>>,
     direct_map: DirectMap,
     /// The trace's CPU numbers in order, which may be sparse. The library sees their positions.
     cpus: Vec<u32>,
+    /// The start and the free frames of each block that was in use at the first look.
+    metadata: OnceCell<BTreeSet<(PhysAddr, FrameCount)>>,
 }
 
 impl Kernel {
-    pub fn new(regions: &[Region], trace: &Trace) -> Result<Self> {
-        let regions = &mut regions.to_vec()[..];
+    /// With a cache for each of the trace's CPUs, and a heap only if it uses one.
+    pub fn for_trace(regions: &[Region], trace: &Trace) -> Result<Self> {
         let cpus = trace.events.iter().filter(|event| event.action != Action::Compact);
         let cpus = Vec::from_iter(cpus.fold(BTreeSet::new(), |mut seen, event| {
             seen.insert(event.cpu);
             seen
         }));
+        let uses_heap = trace.events.iter().any(|e| matches!(e.action, Action::Object { .. }));
+        Self::new(regions, cpus, uses_heap)
+    }
+
+    /// `cpus` is in ascending order.
+    pub fn new(regions: &[Region], cpus: Vec<u32>, uses_heap: bool) -> Result<Self> {
+        let regions = &mut regions.to_vec()[..];
         let direct_map = DirectMap::new(regions, Bytes::new(FRAME_SIZE))?;
         let config = direct_map.config().cpus(cpus.len().clamp(1, MAX_CPUS));
         let memory = Box::new(Memory::new());
-        let uses_heap = trace.events.iter().any(|e| matches!(e.action, Action::Object { .. }));
         cpu::run_on(0);
         // SAFETY: the direct map covers the regions, and is dropped after the allocator.
         unsafe {
@@ -49,7 +58,18 @@ impl Kernel {
                 memory.frames().init(regions, config)
             }
         }?;
-        Ok(Self { memory, direct_map, cpus })
+        Ok(Self { memory, direct_map, cpus, metadata: OnceCell::new() })
+    }
+
+    /// The most that all CPUs' caches can hold, of frames and of small blocks.
+    pub fn cache_capacity(&self) -> (Bytes, Bytes) {
+        let frames = self.memory.frames().stats().cache_capacity;
+        (frames.get() * Bytes::new(FRAME_SIZE), self.memory.stats().cache_capacity)
+    }
+
+    /// All that the heap has taken from the frames.
+    pub fn heap_size(&self) -> Bytes {
+        self.memory.stats().held()
     }
 }
 
@@ -124,12 +144,17 @@ impl Machine for Kernel {
     }
 
     fn stretches(&self) -> Vec<Stretch> {
+        let metadata = self.metadata.get_or_init(|| {
+            let in_use = self.memory.frames().blocks().filter(|block| block.lifetime.is_some());
+            in_use.map(|block| (block.range.start(), block.free)).collect()
+        });
         let mut stretches: Vec<Stretch> = Vec::new();
         for block in self.memory.frames().blocks() {
             let (start, size) = (block.range.start().get(), block.range.size().get());
             let usage = match block.lifetime {
                 Some(Lifetime::Movable) => Use::Movable,
                 Some(Lifetime::Reclaimable) => Use::Reclaimable,
+                Some(_) if metadata.contains(&(block.range.start(), block.free)) => Use::Metadata,
                 _ => Use::Unmovable,
             };
             let used = (block.frames - block.free).get() * FRAME_SIZE;

@@ -62,7 +62,7 @@ impl MemoryArgs {
             firmware::admit(trace)?;
             return Ok(Box::new(Firmware::new(size, 0)?));
         }
-        Ok(Box::new(Kernel::new(regions, trace)?))
+        Ok(Box::new(Kernel::for_trace(regions, trace)?))
     }
 
     fn subject(&self) -> Subject {

@@ -56,7 +56,8 @@ pub trait Machine {
     /// What the allocator says of itself, by the name of the JSON field.
     fn figures(&self) -> Vec<(&'static str, u64)>;
 
-    /// All of the memory, in address order.
+    /// All of the memory, in address order. Call it first before any request: what is in use then
+    /// is metadata.
     fn stretches(&self) -> Vec<Stretch>;
 
     fn sample(&self) -> Sample;
@@ -206,5 +207,13 @@ impl<M: Machine + ?Sized> Player<M> {
         }
         self.totals.moved += moves.len() as u64;
         Ok(moves)
+    }
+
+    /// The start and length of each live run of frames.
+    pub fn runs(&self) -> impl Iterator<Item = (PhysAddr, u64)> {
+        self.slots.iter().filter_map(|slot| match *slot {
+            Some(Live::Frames { start, frames, .. }) => Some((start, frames)),
+            _ => None,
+        })
     }
 }

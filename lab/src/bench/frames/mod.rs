@@ -133,3 +133,23 @@ pub fn run(contest: &mut Contest<'_>) -> Result<()> {
     let survival = Workload::new("survival", Unit::Pages, Target::AtLeast(1100.0));
     enter(contest, survival, runs, || Ok(Survival::new(FRAMES)), Survival::play)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_entrant_has_all_the_frames_and_takes_them_back() {
+        for Entrant { name, start } in entrants(false).into_iter().chain(entrants(true)) {
+            let frames = &mut start(1).unwrap()[0];
+            let mut seen = vec![false; FRAMES as usize];
+            while let Some(Frame(number)) = frames.alloc() {
+                assert!(!std::mem::replace(&mut seen[number as usize], true), "{name}");
+            }
+            assert!(!seen.contains(&false), "{name}");
+            // SAFETY: every frame is held.
+            unsafe { frames.free(Frame(77)) };
+            assert_eq!(frames.alloc().map(|frame| frame.0), Some(77), "{name}");
+        }
+    }
+}

@@ -169,3 +169,28 @@ pub fn run(contest: &mut Contest<'_>) -> Result<()> {
     enter(contest, timed("churn-2t", 10.0), two, churn(2), Churn::play)?;
     enter(contest, timed("arena-churn", 1.0), (&firmware, 1), churn(1), Churn::play)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_entrant_gives_distinct_aligned_blocks_and_keeps_them_through_a_resize() {
+        let ram = Ram::touched(4 * MIB).unwrap();
+        let [old, new] = [100, 900].map(|size| Layout::from_size_align(size, 32).unwrap());
+        for Entrant { name, start } in entrants(false).into_iter().chain(entrants(true)) {
+            // SAFETY: one heap at a time has the range, and each block is used within its layout.
+            unsafe {
+                let heap = &mut start(ram.range(), 1).unwrap()[0];
+                let blocks: Vec<_> = (0..=255).map(|_| heap.alloc(old).unwrap()).collect();
+                (0..=255).zip(&blocks).for_each(|(mark, block)| block.write_bytes(mark, 100));
+                for (mark, block) in (0..=255).zip(blocks) {
+                    let block = heap.resize(block, old, new).unwrap();
+                    assert_eq!(block.addr().get() % 32, 0, "{name}");
+                    assert_eq!(block.cast::<[u8; 100]>().read(), [mark; 100], "{name}");
+                    heap.free(block, new);
+                }
+            }
+        }
+    }
+}
