@@ -1,0 +1,38 @@
+//! The figures that are counted rather than timed, and the form of the rest.
+
+use std::collections::BTreeMap;
+
+use crate::{assert_refused, stdout};
+
+fn figures(arguments: &str) -> BTreeMap<String, f64> {
+    let row = |line: &str| {
+        let [workload, allocator, value, _] = line.split('\t').collect::<Vec<_>>()[..] else {
+            panic!("{line}")
+        };
+        (format!("{workload} {allocator}"), value.parse().unwrap())
+    };
+    stdout(&format!("bench {arguments} --tsv"), "").lines().map(row).collect()
+}
+
+#[test]
+fn linux_pages_touches_no_more_blocks_than_linux_and_compacts_to_the_minimum() {
+    let rows = figures("placement");
+    assert!(rows["linux-pages framewright"] <= rows["linux-pages ref:linux"], "{rows:?}");
+    let ratio = rows["linux-pages-compacted framewright"] / rows["linux-pages ref:minimum"];
+    assert!((1.0..=1.05).contains(&ratio), "{rows:?}");
+}
+
+#[test]
+fn shared_locks_are_counted() {
+    let rows = figures("scaling -w frames-handoff-1,frames-handoff-2");
+    assert!(rows["frames-handoff-2 framewright"] > rows["frames-handoff-1 framewright"]);
+}
+
+#[test]
+fn timed_workloads_give_a_row_each() {
+    for arguments in ["frames -w huge,pair-2t", "heap -w pair,arena-churn"] {
+        let rows = figures(&format!("{arguments} --rounds 1 -a framewright"));
+        assert_eq!(rows.values().filter(|&&time| time > 0.0).count(), 2);
+    }
+    assert_refused("bench frames -w nothing", "", "there are pair, bulk");
+}
