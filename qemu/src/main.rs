@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod boards;
 mod cross;
 mod emulator;
 mod kernels;
@@ -22,6 +23,9 @@ use suite::GuestTest;
 #[derive(Parser)]
 #[command(bin_name = "cargo qemu", args_conflicts_with_subcommands = true)]
 struct Arguments {
+    /// Boot the firmware demo on this board instead
+    #[arg(long, exclusive = true)]
+    board: Option<boards::Board>,
     #[command(subcommand)]
     task: Option<Task>,
     #[command(flatten)]
@@ -40,6 +44,10 @@ enum Task {
     },
     /// Run rustfmt and clippy on the bare-metal code, and check the library on its targets
     Lint,
+    /// Write ELF, binary and Intel HEX files for a real board
+    Image(boards::Image),
+    /// Compare the firmware heap's flash, RAM and instructions with its peers' on a Cortex-M0
+    Size,
     /// Install bare-metal targets and print the sysroot that holds them
     Sysroot {
         #[arg(required = true)]
@@ -50,22 +58,26 @@ enum Task {
 fn guest_tests() -> Vec<GuestTest> {
     let mut tests = Vec::new();
     tests.extend(kernels::tests());
+    tests.extend(boards::tests());
     tests
 }
 
 fn bare_metal_builds() -> Vec<cross::Build> {
     let mut builds = Vec::new();
     builds.extend(kernels::builds());
+    builds.extend(boards::builds());
     builds
 }
 
 fn run(arguments: Arguments) -> Result<ExitCode> {
     match arguments.task {
-        None => arguments.demo.run()?,
+        None => arguments.board.map_or_else(|| arguments.demo.run(), boards::demo)?,
         Some(Task::Test { filter, list }) => {
             return suite::run(guest_tests(), filter.as_deref(), list);
         }
         Some(Task::Lint) => lint::run(&bare_metal_builds())?,
+        Some(Task::Image(image)) => image.run()?,
+        Some(Task::Size) => boards::print_sizes()?,
         Some(Task::Sysroot { targets }) => println!("{}", setup::sysroot(&targets)?.display()),
     }
     Ok(ExitCode::SUCCESS)

@@ -1,0 +1,8 @@
+//! The heaps that `cargo qemu size` compares, each behind a critical section as firmware uses it.
+
+#![no_std]
+
+pub mod footprint;
+mod subjects;
+
+pub use subjects::{Framewright, Llff, Nothing, Subject, Talc, Tlsf};
