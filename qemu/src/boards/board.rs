@@ -98,7 +98,8 @@ impl Board {
 
     pub(super) fn emulated(self) -> Build {
         // Only a debug probe reads the debug information, and it slows the build.
-        let arguments = ["--features=emulated", "--config=profile.release.package.firmware.debug=0"];
+        let arguments =
+            ["--features=emulated", "--config=profile.release.package.firmware.debug=0"];
         Build { arguments: arguments.map(String::from).into(), ..self.for_flashing() }
     }
 

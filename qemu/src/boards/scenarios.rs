@@ -131,7 +131,11 @@ const SCENARIOS: &[Scenario] = &[
         .on(VIRT),
     Scenario::new(
         "large-frames",
-        &["of 4096: Ok(()), 24 served", "of 16384: Ok(()), 5 served", "of 65536: Err(MetadataDoesNotFit { needed: "],
+        &[
+            "of 4096: Ok(()), 24 served",
+            "of 16384: Ok(()), 5 served",
+            "of 65536: Err(MetadataDoesNotFit { needed: ",
+        ],
     )
     .on(VIRT),
     Scenario::new("dma-frames", &["the other bank is unused: true", "has a pointer: false"])
