@@ -36,3 +36,13 @@ fn timed_workloads_give_a_row_each() {
     }
     assert_refused("bench frames -w nothing", "", "there are pair, bulk");
 }
+
+#[test]
+fn sixty_four_cpus_rarely_take_a_shared_lock() {
+    let rows =
+        figures("scaling -w frames-local-64,heap-local-64,frames-handoff-64,heap-handoff-64");
+    assert_eq!(rows.len(), 4);
+    for (row, locks) in rows {
+        assert!(locks < if row.contains("local") { 10.0 } else { 50.0 }, "{row}: {locks}");
+    }
+}
