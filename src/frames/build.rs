@@ -26,6 +26,12 @@ pub(super) struct Caches {
     pub(super) depth: usize,
 }
 
+impl Caches {
+    pub(super) fn bytes(self) -> u64 {
+        (self.count * (size_of::<CacheSlot>() + CpuCache::entries(self.depth) * size_of::<Entry>())) as u64
+    }
+}
+
 /// How many of each thing a segment has.
 #[derive(Clone, Copy)]
 pub(super) struct Census {

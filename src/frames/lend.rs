@@ -10,6 +10,7 @@ use super::descriptor::{Client, Holding, Lifetime, State, Tag};
 use super::pressure::Means;
 use super::search::{Found, Want};
 use super::shape::Shape;
+use super::site::SiteSearch;
 use crate::extent::{Extent, Frame};
 use crate::platform::{Cpus, Platform};
 use crate::sync::Ordering;
@@ -20,6 +21,9 @@ use crate::{MisuseKind, NodeId};
 pub(crate) enum Effort {
     /// Only what the pools have now; a failure is nobody's business.
     Quick,
+    /// As `Quick`, for memory that is never freed: it goes where metadata would, not into the middle of
+    /// a free range.
+    ForGood,
     /// All that a kernel's own request would try, and the hook hears of a failure.
     Full,
 }
@@ -68,6 +72,12 @@ impl<P: Platform> Frames<P> {
         let shape =
             Shape { align, phase, ceiling, ..Shape::anywhere((frames as u64).min(Frame::END.0)) };
         let want = Want { node, ..Want::anywhere(shape, state) };
+        if effort == Effort::ForGood && align == 1 {
+            let mut search = SiteSearch::new(Self::GRAIN, shape.frames, [Extent::default(); 3]);
+            return self
+                .take_site(&mut search)
+                .map(|site| Found { start: site.start, clean: false });
+        }
         let found = if state == State::HEAP_SINGLE && align == 1 {
             self.take_single(&want)
         } else {

@@ -171,6 +171,11 @@ impl<P: Platform> Frames<P> {
         }
         slot.with_own::<P, _>(|cache| {
             self.settle(cache, node)?;
+            let newest = cache.stacks[lifetime as usize].entries().last();
+            let newest = newest.and_then(|it| self.stretch_at(Self::GRAIN.floor(it.address())));
+            if newest.is_some_and(|other| other.zone().key < zone.key) {
+                return None;
+            }
             cache.open(Self::GRAIN, stretch);
             let stack = &mut cache.stacks[lifetime as usize];
             if stack.is_full() {

@@ -2,9 +2,12 @@
 #![forbid(unsafe_code)]
 
 use core::cmp::Reverse;
+use core::ops::ControlFlow;
 
 use super::table::ZoneKey;
+use super::{Frames, Lifetime};
 use crate::extent::{Extent, Frame, Grain};
+use crate::platform::Platform;
 use crate::{GIB, MIB};
 
 /// In the first MiB, 1 GiB and 2 MiB pages spoiled, scarce capabilities, and the address.
@@ -55,5 +58,17 @@ impl SiteSearch {
 
     pub(super) fn best(&self) -> Option<Extent> {
         self.best.map(|(.., Reverse(start))| Extent::at(start, self.frames))
+    }
+}
+
+impl<P: Platform> Frames<P> {
+    /// Offers every free range to `search`, and takes the best site.
+    pub(super) fn take_site(&self, search: &mut SiteSearch) -> Option<Extent> {
+        self.drain_caches();
+        let _ = self.walk_free(Extent::ALL, &|_| true, &mut |zone, free| {
+            search.offer(free, zone.key, self.ceiling());
+            ControlFlow::<()>::Continue(())
+        });
+        search.best().filter(|&site| self.take_exact(site, Lifetime::Unmovable, false).is_ok())
     }
 }

@@ -1,6 +1,5 @@
 //! Start-up, and the ways in which memory arrives later.
 
-use core::ops::ControlFlow;
 use core::ptr;
 
 use super::build::{Caches, Census};
@@ -170,13 +169,15 @@ impl<P: Platform> Frames<P> {
         self.zone_list().map(|zone| zone.total.get()).sum()
     }
 
-    /// Caches hold at most about a thirty-second of memory. A board has none.
+    /// Caches hold at most about a thirty-second of memory, or 16 frames of a lifetime if that is more.
+    /// There are none on a board, or if they would fill half of the longest range.
     fn caches_for(sorted: &[Region], config: &Config) -> Caches {
-        let frames: u64 = Spans::new(sorted, Self::GRAIN).map(|span| span.extent.len()).sum();
+        let lengths = Spans::new(sorted, Self::GRAIN).map(|span| span.extent.len());
+        let (frames, longest) = lengths.fold((0, 0), |(sum, most), it| (sum + it, it.max(most)));
         let share = frames / (config.cpus * Lifetime::ALL.len() * 32) as u64;
-        let worthwhile = share >= 16 || P::FRAME_SIZE >= 4096;
-        let depth = 1 << share.clamp(16, 128).ilog2();
-        Caches { count: if worthwhile { config.cpus } else { 0 }, depth }
+        let caches = Caches { count: config.cpus, depth: 1 << share.clamp(16, 128).ilog2() };
+        let fits = caches.bytes() / Self::GRAIN.bytes() < longest / 2;
+        if fits && (share >= 16 || P::FRAME_SIZE >= 4096) { caches } else { Caches::default() }
     }
 
     /// # Safety
@@ -326,13 +327,7 @@ impl<P: Platform> Frames<P> {
         if let Some(site) = search.best() {
             return Ok((memory(site), site));
         }
-        self.drain_caches();
-        let _ = self.walk_free(Extent::ALL, &|_| true, &mut |zone, free| {
-            search.offer(free, zone.key, self.ceiling());
-            ControlFlow::<()>::Continue(())
-        });
-        let taken = |&site: &Extent| self.take_exact(site, Lifetime::Unmovable, false).is_ok();
-        let Some(site) = search.best().filter(taken) else {
+        let Some(site) = self.take_site(&mut search) else {
             let available = search.longest * Bytes::of(P::FRAME_SIZE);
             return Err(InitError::MetadataDoesNotFit { needed: Bytes::new(bytes), available });
         };

@@ -39,7 +39,7 @@ impl Site {
         let take = |budget| {
             let sizing = Sizing::within(budget, cpus, nodes);
             let count = Heap::<P>::room(sizing).div_ceil(P::FRAME_SIZE);
-            match frames.take_tagged(count, Carver::ALIGN, None, Effort::Quick, tag) {
+            match frames.take_tagged(count, Carver::ALIGN, None, Effort::ForGood, tag) {
                 Some(start) => Ok(Self { start, frames: count, sizing }),
                 None => Err(Bytes::of(count * P::FRAME_SIZE)),
             }

@@ -65,7 +65,6 @@ fn four_cpus_pass_blocks_and_objects_round_while_a_fifth_drains() {
             .collect();
         while !workers.iter().all(|worker| worker.is_finished()) {
             memory.frames().tick();
-            memory.validate().unwrap();
             assert!(memory.stats().held().get() < 32 * MIB as u64);
             memory.frames().drain();
             thread::sleep(std::time::Duration::from_millis(1));

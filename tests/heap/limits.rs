@@ -114,7 +114,7 @@ fn every_tier_still_works_when_only_scattered_single_frames_are_free() {
     free_all(memory, odd);
     for (size, to_a_frame) in [(64, 60), (1024, 3), (1900, 2), (4090, 1)] {
         let blocks = exhaust(memory, size);
-        assert!(blocks.len() >= holes * to_a_frame, "{} of {size} bytes", blocks.len());
+        assert!(blocks.len() >= holes * to_a_frame, "{} of {size} bytes in {holes}", blocks.len());
         free_all(memory, blocks);
     }
     free_all(memory, even);

@@ -14,5 +14,7 @@ mod nodes;
 #[cfg(feature = "poison")]
 mod poison;
 mod pressure;
+#[path = "../support/seeded.rs"]
+mod seeded;
 mod sizes;
 mod statistics;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use framewright::platform::{Hosted, Local, Platform};
 use proptest::prelude::*;
 use proptest::sample::Index;
-use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
+use proptest::test_runner::TestRunner;
 
 use crate::machine::*;
 
@@ -109,14 +109,11 @@ fn play<P: Platform>(ram: usize, calls: &[Call]) {
     assert_all_returned(memory);
 }
 
-fn check<P: Platform>(seed: u8, cases: usize) {
-    let config =
-        Config { cases: rounds(cases) as u32, failure_persistence: None, ..Config::default() };
-    let rng = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
+fn check<P: Platform>(cases: u32) {
     // The smaller machine runs out of memory in most cases.
     let ram = prop_oneof![Just(768 * KIB), Just(6 * MIB)];
     let cases = (ram, prop::collection::vec(call(), 0..rounds(400)));
-    let outcome = TestRunner::new_with_rng(config, rng).run(&cases, |(ram, calls)| {
+    let outcome = TestRunner::new(crate::seeded::config(cases)).run(&cases, |(ram, calls)| {
         run_on(0, 0);
         play::<P>(ram, &calls);
         Ok(())
@@ -126,16 +123,16 @@ fn check<P: Platform>(seed: u8, cases: usize) {
 
 #[test]
 fn the_shared_heap_agrees_with_its_shadow() {
-    check::<Smp>(1, 40);
+    check::<Smp>(40);
 }
 
 #[test]
 fn the_single_owner_heap_agrees_with_its_shadow() {
-    check::<Local<Smp>>(2, 40);
+    check::<Local<Smp>>(40);
 }
 
 #[test]
 fn heaps_on_the_smallest_and_the_largest_frames_agree_with_their_shadows() {
-    check::<Hosted<TestCpus, 64>>(3, 12);
-    check::<Hosted<TestCpus, 65_536>>(4, 12);
+    check::<Hosted<TestCpus, 64>>(12);
+    check::<Hosted<TestCpus, 65_536>>(12);
 }

@@ -54,7 +54,7 @@ fn assert_exact_and_minimal(virt: u64, phys: u64, length: u64, sizes: PageSizes)
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(2000))]
+    #![proptest_config(crate::seeded::config(2000))]
 
     #[test]
     fn plans_are_exact_and_minimal_for_any_set_of_sizes(
@@ -87,7 +87,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(48))]
+    #![proptest_config(crate::seeded::config(48))]
 
     #[test]
     #[cfg_attr(miri, ignore = "brute force over gigabytes")]

@@ -17,8 +17,9 @@ impl<P: Platform> Ram<P> {
     /// `size` bytes at physical address 1 GiB. Only what a test touches takes memory.
     pub fn new(size: Bytes) -> Self {
         let length = usize::try_from(size.get()).unwrap();
-        let mut memory = MmapOptions::new().len(length).map_anon().unwrap();
-        let config = Config::new(memory.as_mut_ptr().wrapping_sub(GIB.get() as usize));
+        let mut memory = MmapOptions::new().len(length + P::FRAME_SIZE).map_anon().unwrap();
+        let start = memory.as_mut_ptr().map_addr(|it| it.next_multiple_of(P::FRAME_SIZE));
+        let config = Config::new(start.wrapping_sub(GIB.get() as usize));
         let frames = Box::new(Frames::new());
         // SAFETY: the mapping is the allocator's alone, and outlives it.
         unsafe { frames.init(&mut [Region::usable(PhysRange::at(GIB, size))], config) }.unwrap();

@@ -18,7 +18,7 @@ fn edge() -> impl Strategy<Value = usize> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(48))]
+    #![proptest_config(crate::seeded::config(48))]
 
     #[test]
     #[cfg_attr(miri, ignore = "walks thousands of pages after each step")]

@@ -1,0 +1,137 @@
+//! Winning huge pages back.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use framewright::{CompactGoal, HoldError, Lifetime, MIB, MisuseKind, Move, PhysAddr};
+
+use crate::machine::*;
+
+/// One block for each of `held`, with that many movable frames in it.
+fn fragmented(held: &[u64]) -> (Machine, BTreeSet<PhysAddr>) {
+    let machine = Machine::of_blocks(held.len() as u64);
+    let mut all = vec![PhysAddr::default(); held.len() * 512];
+    machine.request(1).lifetime(Lifetime::Movable).alloc_batch(&mut all).unwrap();
+    let stays = |frame: &PhysAddr| {
+        (frame.get() / FRAME * 37) % 512 < held[(frame.get() / FRAME / 512 - 1) as usize]
+    };
+    let (kept, freed): (BTreeSet<_>, BTreeSet<_>) = all.into_iter().partition(stays);
+    freed.into_iter().for_each(|frame| machine.give(frame, 1));
+    (machine, kept)
+}
+
+fn remap(live: &mut BTreeSet<PhysAddr>) -> impl FnMut(PhysAddr, PhysAddr) -> Move {
+    |from, to| {
+        assert!(live.remove(&from) && live.insert(to));
+        Move::Moved
+    }
+}
+
+#[test]
+fn the_cheapest_blocks_are_emptied_into_the_fullest() {
+    let (machine, mut live) = fragmented(&[400, 20, 450, 5, 100]);
+    machine.drain();
+    let before = machine.fragmentation();
+    assert_eq!((before.huge_free, before.huge_after_compaction), (0, 3));
+    assert_eq!(before.blocks(Lifetime::Movable), [3, 0, 0, 2]);
+
+    let first = machine.compact(CompactGoal::huge_pages(1), remap(&mut live));
+    assert_eq!((first.moved.get(), first.huge_free), (5, 1));
+    assert_eq!(live.range(at(1536)..at(2048)).count(), 455);
+    assert_eq!(machine.compact(CompactGoal::huge_pages(1), |_, _| unreachable!()).moved.get(), 0);
+    let within_budget = machine.compact(CompactGoal::all().budget(119), remap(&mut live));
+    assert_eq!((within_budget.moved.get(), within_budget.huge_free), (20, 2));
+    let rest = machine.compact(CompactGoal::all(), remap(&mut live));
+    assert_eq!((rest.moved.get(), rest.declined.get(), rest.huge_free), (100, 0, 3));
+    assert_eq!(machine.compact(CompactGoal::all(), |_, _| unreachable!()).huge_free, 3);
+    live.into_iter().for_each(|frame| machine.give(frame, 1));
+    machine.assert_all_free();
+}
+
+#[test]
+fn a_block_that_cannot_be_emptied_is_filled_instead() {
+    let (machine, mut live) = fragmented(&[1, 300]);
+    let _pin = machine.claim(frames(513..514)).unwrap();
+    let done = machine.compact(CompactGoal::all(), remap(&mut live));
+    assert_eq!((done.moved.get(), done.huge_free, live.range(at(1024)..).count()), (300, 1, 0));
+}
+
+#[test]
+fn a_declined_move_changes_nothing_and_gives_up_on_its_block() {
+    let (machine, live) = fragmented(&[10, 20]);
+    let done = machine.compact(CompactGoal::all(), |_, _| Move::Declined);
+    assert_eq!((done.moved.get(), done.declined.get(), done.huge_free), (0, 2, 0));
+    let panicking =
+        AssertUnwindSafe(|| machine.compact(CompactGoal::all(), |_, _| panic!("copy failed")));
+    assert!(catch_unwind(panicking).is_err());
+    live.into_iter().for_each(|frame| machine.give(frame, 1));
+    machine.assert_all_free();
+}
+
+#[test]
+fn either_frame_may_be_freed_during_the_callback_but_not_shared() {
+    for (free_source, free_destination, answer) in
+        (0..8).map(|i| (i & 1 != 0, i & 2 != 0, [Move::Moved, Move::Declined][i / 4]))
+    {
+        let (machine, mut live) = fragmented(&[1, 20]);
+        machine.compact(CompactGoal::all().budget(1), |from, to| {
+            for (frame, free) in [(from, free_source), (to, free_destination)] {
+                // SAFETY: the kernel holds both frames during the callback.
+                unsafe {
+                    assert_eq!(machine.share(frame), Err(HoldError::Moving));
+                    assert_eq!(machine.run_from_raw(frame, 1).unwrap_err(), HoldError::Moving);
+                }
+                if free {
+                    machine.give(frame, 1);
+                    assert_eq!(
+                        (machine.try_free(frame, 1), reports().len()),
+                        (Err(MisuseKind::Double), 1)
+                    );
+                }
+            }
+            assert!(machine.take_all().iter().all(|other| ![from, to].contains(&other.start())));
+            live.remove(&from);
+            live.extend(if answer == Move::Moved {
+                (!free_destination).then_some(to)
+            } else {
+                (!free_source).then_some(from)
+            });
+            answer
+        });
+        live.into_iter().for_each(|frame| machine.give(frame, 1));
+        machine.assert_all_free();
+    }
+}
+
+#[test]
+fn a_request_compacts_only_if_it_opts_in_and_only_as_far_as_it_needs() {
+    let (machine, live) = fragmented(&[100, 30, 100, 100]);
+    assert!(machine.request_page(2 * MIB).alloc().is_err());
+    let live = RefCell::new(live);
+    let mover = |from, to| remap(&mut live.borrow_mut())(from, to);
+    let page = machine.request_page(2 * MIB).compacting(&mover).alloc().unwrap();
+    assert_eq!((page.start(), machine.fragmentation().huge_free), (at(1024), 0));
+}
+
+#[test]
+fn constrained_frames_and_runs_are_never_offered() {
+    let machine = Machine::of_blocks(2);
+    let _pin = machine.claim(frames(512..513)).unwrap();
+    let movable = |frames| machine.request(frames).lifetime(Lifetime::Movable);
+    let node = framewright::NodeId::new(0);
+    let dma = framewright::Capabilities::DMA;
+    for request in [
+        movable(1).below(1 << 30),
+        movable(1).align(8192),
+        movable(1).on_node(node),
+        movable(1).capabilities(dma),
+    ] {
+        let frame = request.alloc_raw().unwrap();
+        assert_eq!(machine.compact(CompactGoal::all(), |_, _| unreachable!()).huge_free, 0);
+        machine.give(frame, 1);
+        machine.drain();
+    }
+    let _others = (movable(2).alloc_raw().unwrap(), movable(1).alloc().unwrap());
+    assert_eq!(machine.compact(CompactGoal::all(), |_, _| unreachable!()).huge_free, 0);
+}

@@ -1,0 +1,16 @@
+//! The frame allocator, on host memory that stands in for RAM.
+
+mod compaction;
+mod growth;
+mod idle;
+mod machine;
+mod maps;
+mod misuse;
+mod model;
+mod nodes;
+mod pressure;
+mod requests;
+#[path = "../support/seeded.rs"]
+mod seeded;
+mod sharing;
+mod threads;

@@ -1,0 +1,207 @@
+//! Reserves, reclaimers, hooks and stress.
+
+use std::cell::{Cell, RefCell};
+use std::iter;
+
+use framewright::{AllocError, CpuId, FrameCount, GIB, KIB, MIB, PhysRange, Region, Run};
+
+use crate::machine::*;
+
+thread_local! {
+    static MACHINE: Cell<Option<&'static Machine>> = const { Cell::new(None) };
+    static PAGE_CACHE: RefCell<Vec<Run<'static, Smp>>> = const { RefCell::new(Vec::new()) };
+    static HEARD: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
+}
+
+fn evict(wanted: FrameCount) -> FrameCount {
+    HEARD.with_borrow_mut(|heard| heard.push(wanted.get()));
+    let pages = PAGE_CACHE
+        .with_borrow_mut(|all| all.split_off(all.len().saturating_sub(wanted.get() as usize)));
+    FrameCount::new(pages.len() as u64)
+}
+
+fn with_full_page_cache(blocks: u64) -> &'static Machine {
+    let machine = Machine::of_blocks(blocks).leak();
+    MACHINE.set(Some(machine));
+    PAGE_CACHE.set(machine.take_all());
+    machine
+}
+
+#[test]
+fn reclaimers_are_asked_for_more_each_round_until_the_request_is_served() {
+    let machine = with_full_page_cache(4);
+    assert!(machine.add_reclaimer(evict));
+    let _frame = machine.alloc().unwrap();
+    assert_eq!(HEARD.take(), [1]);
+    PAGE_CACHE.with_borrow_mut(|pages| pages.sort_by_key(|page| page.start().get() / FRAME % 2));
+    let _pair = machine.request(2).alloc().unwrap();
+    assert_eq!(HEARD.take(), [2, 4, 8, 16, 32, 64, 128, 256, 512, 1024]);
+    PAGE_CACHE.take();
+}
+
+#[test]
+fn no_reclaimer_runs_for_a_request_that_cannot_wait_or_can_never_be_served() {
+    let machine = with_full_page_cache(1);
+    assert!(machine.add_reclaimer(evict));
+    assert!(machine.request(1).no_wait().alloc().is_err() && machine.request(513).alloc().is_err());
+    MAY_BLOCK.set(false);
+    assert!(machine.alloc().is_err());
+    assert_eq!(HEARD.take(), []);
+    PAGE_CACHE.take();
+}
+
+#[test]
+fn reclaim_is_bounded_and_stops_without_progress() {
+    for (claims, calls) in [((|_| FrameCount::new(0)) as fn(_) -> _, 1), (|wanted| wanted, 32)] {
+        let machine = with_full_page_cache(1);
+        assert!(
+            machine.add_reclaimer(|_| evict(FrameCount::new(0))) && machine.add_reclaimer(claims)
+        );
+        assert!(machine.alloc().is_err());
+        assert_eq!(HEARD.take().len(), calls);
+        assert_eq!(
+            iter::repeat_with(|| machine.add_reclaimer(evict)).take_while(|&added| added).count(),
+            6
+        );
+        PAGE_CACHE.take();
+    }
+}
+
+#[test]
+fn a_reclaimer_that_allocates_is_not_entered_again_but_the_next_one_is() {
+    let machine = with_full_page_cache(1);
+    let needs_a_buffer = |wanted| {
+        HEARD.with_borrow_mut(|heard| heard.push(0));
+        drop(MACHINE.get().unwrap().alloc().unwrap());
+        wanted
+    };
+    assert!(machine.add_reclaimer(needs_a_buffer) && machine.add_reclaimer(evict));
+    assert!(machine.alloc().is_ok());
+    assert_eq!(HEARD.take(), [0, 1]);
+    PAGE_CACHE.take();
+}
+
+#[test]
+fn only_critical_requests_take_the_emergency_reserve_and_frees_restore_it_first() {
+    let machine: Machine = Machine::exact(&[usable(250..1024)]);
+    assert_eq!(machine.set_emergency_reserve(5000).get(), 774);
+    assert_eq!(machine.set_emergency_reserve(8).get(), 8);
+    let mut all = machine.take_all();
+    assert_eq!((all.len(), machine.free_frames()), (766, 8));
+    assert!(machine.request(2).alloc().is_err());
+    let rescued: Vec<_> = iter::from_fn(|| machine.request(1).critical().alloc().ok()).collect();
+    assert_eq!(rescued.len(), 8);
+    all.drain(..8);
+    assert!(machine.alloc().is_err());
+    drop(rescued);
+    assert_eq!(machine.take_all().len(), 8);
+    machine.set_emergency_reserve(0);
+    assert_eq!(machine.take_all().len(), 16);
+}
+
+#[test]
+fn the_emergency_reserve_lies_in_mapped_memory() {
+    let machine: Machine =
+        Machine::exact_with(&[usable(512..2048)], |config| config.mapped_below(at(1024)));
+    machine.set_emergency_reserve(4);
+    let _all = machine.take_all();
+    assert!(machine.request(1).zeroed().critical().alloc().is_ok());
+}
+
+#[test]
+fn the_watermark_hook_hears_once_of_each_fall() {
+    let machine = Machine::of_blocks(2);
+    machine.set_watermark(100, |free| HEARD.with_borrow_mut(|heard| heard.push(free.get())));
+    let most = machine.request(924).alloc().unwrap();
+    assert_eq!(HEARD.take(), []);
+    let more = [(); 2].map(|()| machine.request(10).alloc().unwrap());
+    assert_eq!(HEARD.take(), [90]);
+    drop((most, more));
+    drop(machine.claim(frames(512..1530)));
+    assert_eq!(HEARD.take(), [6]);
+    drop(machine.take_all());
+    assert!(matches!(HEARD.take()[..], [80..100]));
+    machine.set_watermark(0, |_| panic!("turned off"));
+    drop(machine.take_all());
+}
+
+#[test]
+fn the_out_of_memory_hook_gets_the_error_that_the_caller_does() {
+    thread_local!(static ERRORS: RefCell<Vec<AllocError>> = const { RefCell::new(Vec::new()) });
+    let machine = Machine::of_blocks(1);
+    machine.on_out_of_memory(|error| ERRORS.with_borrow_mut(|errors| errors.push(error)));
+    assert!(machine.request(0).alloc().is_err() && machine.request(512).alloc().is_ok());
+    let error = machine.request(513).alloc().unwrap_err();
+    assert_eq!(ERRORS.take(), [error]);
+}
+
+#[test]
+fn a_cpu_that_goes_offline_is_drained_from_another() {
+    let machine = Machine::of_blocks(2);
+    for cpu in [1, 0x302] {
+        run_on(cpu + 1, 0);
+        drop(machine.alloc());
+    }
+    let both = machine.stats().cached.get();
+    machine.drain_cpu(CpuId::new(2));
+    assert_eq!(machine.stats().cached.get(), both / 2);
+    machine.drain_cpu(CpuId::new(0x303));
+    assert_eq!((both > 0, machine.stats().cached.get()), (true, 0));
+}
+
+#[test]
+fn small_requests_cannot_break_the_huge_reserve() {
+    let machine = Machine::of_blocks(4);
+    assert_eq!(
+        [MIB, 3 * MIB, 4 * KIB].map(|size| machine.set_huge_reserve(size, 1)),
+        [Err(AllocError::BadRequest); 3]
+    );
+    assert_eq!(machine.set_huge_reserve(2 * MIB, 3), Ok(3));
+    let mut small = machine.take_all();
+    assert!(small.len() == 512 && machine.request(512).alloc().is_err());
+    let page = machine.request_page(2 * MIB).alloc().unwrap();
+    assert_eq!(machine.stats().huge_reserve.get(), 1024);
+    drop(page);
+    assert!(machine.alloc().is_err(), "the freed page went back to the reserve");
+    assert_eq!(machine.set_huge_reserve(2 * MIB, 1), Ok(1));
+    small.extend(machine.take_all());
+    assert_eq!((small.len(), machine.set_huge_reserve(2 * MIB, 4)), (1536, Ok(1)));
+    drop(small);
+    machine.drain();
+    machine.tick();
+    assert_eq!(machine.stats().huge_reserve.get(), 2048);
+    machine.assert_all_free();
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "too large")]
+fn each_of_three_page_sizes_has_a_reserve_of_its_own() {
+    let machine: Machine = Machine::exact(&[Region::usable(PhysRange::at(4 * GIB, 2 * GIB))]);
+    assert_eq!([GIB, 2 * MIB, 32 * MIB].map(|size| machine.set_huge_reserve(size, 1)), [Ok(1); 3]);
+    assert_eq!(machine.set_huge_reserve(4 * MIB, 1), Err(AllocError::BadRequest));
+    let huge: Vec<_> = iter::from_fn(|| machine.request_page(2 * MIB).alloc().ok()).collect();
+    assert_eq!(
+        (huge.len(), machine.count_pages(GIB), machine.count_pages(32 * MIB)),
+        (512 - 16, 1, 1)
+    );
+    machine.validate().unwrap();
+}
+
+#[test]
+#[cfg(feature = "stress")]
+fn stress_fails_the_nth_request_or_a_seeded_share_or_reclaims_on_each() {
+    use framewright::Stress;
+    let machine = Machine::of_blocks(2);
+    let failures = |stress, count| {
+        machine.set_stress(stress);
+        (1..=count).filter(|i| machine.request(1 + i % 2).alloc().is_err()).collect::<Vec<u64>>()
+    };
+    assert_eq!([1, 4].map(|nth| failures(Stress::FailNth(nth), 9)), [[1], [4]]);
+    assert_eq!(machine.set_stress(Stress::FailNth(0)), Stress::Off);
+    let share = |seed| failures(Stress::FailShare { per_million: 100_000, seed }, 2000);
+    assert!(share(1) == share(1) && share(1) != share(2) && (150..250).contains(&share(3).len()));
+    assert!(machine.add_reclaimer(evict) && failures(Stress::ReclaimAlways, 5).is_empty());
+    assert!(machine.alloc().is_ok() && machine.request(1).no_wait().alloc().is_ok());
+    assert_eq!(HEARD.take().len(), 6);
+    machine.assert_all_free();
+}

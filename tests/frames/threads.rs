@@ -1,0 +1,90 @@
+//! Real threads on the shared form.
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use framewright::{CompactGoal, Lifetime, Move, PhysAddr};
+
+use crate::machine::*;
+
+fn on_cpus(count: usize, work: impl Fn(usize) + Sync) {
+    thread::scope(|scope| {
+        for cpu in 0..count {
+            let work = &work;
+            scope.spawn(move || {
+                run_on(cpu, 0);
+                work(cpu);
+            });
+        }
+    });
+}
+
+#[test]
+fn no_request_fails_while_a_frame_is_free_in_some_cache() {
+    let machine: Machine = Machine::exact(&[usable(512..524)]);
+    on_cpus(3, |_| {
+        for _ in 0..rounds(20_000) {
+            drop([(); 4].map(|()| machine.alloc().unwrap()));
+        }
+    });
+    machine.assert_all_free();
+}
+
+#[test]
+fn frames_pass_between_cpus_and_keep_their_contents_while_another_compacts() {
+    let machine = Machine::of_blocks(6);
+    let (mapped, done) = (Mutex::new(BTreeSet::new()), AtomicBool::new(false));
+    let word = |frame: PhysAddr| machine.to_virt(frame).unwrap().cast::<u64>();
+    on_cpus(3, |cpu| {
+        let mut rng = fastrand::Rng::with_seed(cpu as u64);
+        while cpu == 0 && !done.load(Ordering::Relaxed) {
+            machine.tick();
+            machine.compact(CompactGoal::all(), |from, to| {
+                let mut mapped = mapped.lock().unwrap();
+                if !mapped.remove(&from) {
+                    return Move::Declined;
+                }
+                // SAFETY: both frames are held, and the lock keeps others off them.
+                unsafe {
+                    assert_eq!(word(from).read(), from.get());
+                    word(to).write(to.get());
+                }
+                assert!(mapped.insert(to));
+                Move::Moved
+            });
+        }
+        let _stop = (cpu == 1).then(|| Stop(&done));
+        for round in (0..rounds(60_000)).filter(|_| cpu > 0) {
+            if rng.usize(..100) < if round / 3000 % 2 == 0 { 70 } else { 30 } {
+                let Ok(frame) = machine.request(1).lifetime(Lifetime::Movable).alloc_raw() else {
+                    continue;
+                };
+                // SAFETY: the frame is held, and nobody else knows of it yet.
+                unsafe { word(frame).write(frame.get()) };
+                assert!(mapped.lock().unwrap().insert(frame));
+            } else {
+                let mut mapped = mapped.lock().unwrap();
+                let Some(&frame) = mapped.range(at(rng.u64(512..3584))..).next() else { continue };
+                mapped.remove(&frame);
+                drop(mapped);
+                // SAFETY: the frame is held, and nobody else knows of it any more.
+                assert_eq!(unsafe { word(frame).read() }, frame.get());
+                machine.give(frame, 1);
+            }
+        }
+    });
+    mapped.into_inner().unwrap().into_iter().for_each(|frame| machine.give(frame, 1));
+    assert_eq!(machine.stats().misuses, 0);
+    machine.assert_all_free();
+}
+
+/// Ends the compactor's loop, also if its partner panics.
+struct Stop<'a>(&'a AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
