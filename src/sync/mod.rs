@@ -4,10 +4,17 @@
 //! type that holds one therefore also holds `PhantomData<P>`, which makes it `Sync` only if `P` is,
 //! and always locks with that same `P`.
 
+#[cfg(all(test, loom))]
+mod modelled;
+#[cfg(all(test, loom))]
+mod models;
+#[cfg(not(all(test, loom)))]
 mod native;
 
 pub(crate) use core::sync::atomic::Ordering;
 
+#[cfg(all(test, loom))]
+use self::modelled as native;
 use self::native::Guarded;
 pub(crate) use self::native::{AtomicPtr, AtomicU8, AtomicU32, AtomicUsize};
 use crate::platform::Platform;
@@ -31,6 +38,8 @@ impl<T> Lock<T> {
     #[inline(always)]
     pub(crate) fn with<P: Platform, R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
         P::note_shared_lock();
+        #[cfg(all(test, loom))]
+        modelled::SHARED.set(true);
         self.with_own::<P, R>(work)
     }
 

@@ -1,0 +1,192 @@
+//! Atomics and locks that `loom` can see, with the layout and `const` constructors of the real ones.
+//!
+//! Metadata is laid out in raw memory, so a `loom` object cannot live in it. Each cell that is touched
+//! during [`concurrently`] is instead given one from a pool, by address, and `loom`'s value is the
+//! difference (XOR) from what the cell held at first. Outside it, cells are plain.
+
+use core::cell::{Cell, RefCell, UnsafeCell};
+pub(crate) use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::{self, Ordering};
+use std::boxed::Box;
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::vec::Vec;
+
+use crate::platform::Platform;
+
+/// A fault that a model plants, to show that it would notice.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Weakened {
+    Nothing,
+    /// A CPU's own lock excludes nobody.
+    OwnLocks,
+    /// A lock that CPUs share excludes nobody.
+    SharedLocks,
+    /// Locks exclude, but with relaxed ordering.
+    LockOrdering,
+    /// A compare-and-swap is a load and then a store.
+    CompareAndSwap,
+}
+
+struct ModelLock {
+    mutex: loom::sync::Mutex<()>,
+    relaxed: loom::sync::atomic::AtomicBool,
+    /// Stands for the guarded value, so that `loom` reports unordered access to it.
+    value: loom::cell::UnsafeCell<()>,
+}
+
+type WriteBack = Box<dyn Fn()>;
+
+struct Model {
+    weakened: Weakened,
+    cells: Vec<loom::sync::atomic::AtomicU64>,
+    locks: Vec<ModelLock>,
+    cell_at: RefCell<HashMap<usize, usize>>,
+    lock_at: RefCell<HashMap<usize, usize>>,
+    write_backs: RefCell<Vec<WriteBack>>,
+}
+
+std::thread_local! {
+    static MODEL: RefCell<Option<Rc<Model>>> = const { RefCell::new(None) };
+    /// Whether the lock about to be taken is one that CPUs share.
+    pub(super) static SHARED: Cell<bool> = const { Cell::new(false) };
+}
+
+fn model() -> Option<Rc<Model>> {
+    MODEL.with_borrow(Clone::clone).filter(|_| !std::thread::panicking())
+}
+
+/// The index for an address, and whether it is new.
+fn assign(indices: &RefCell<HashMap<usize, usize>>, address: usize) -> (usize, bool) {
+    let mut indices = indices.borrow_mut();
+    let next = indices.len();
+    let index = *indices.entry(address).or_insert(next);
+    (index, index == next)
+}
+
+/// Inside `loom::model`: runs `work`, which joins the threads it spawns, with every access modelled.
+pub(crate) fn concurrently<R>(weakened: Weakened, work: impl FnOnce() -> R) -> R {
+    let lock = |_| ModelLock {
+        mutex: loom::sync::Mutex::new(()),
+        relaxed: loom::sync::atomic::AtomicBool::new(false),
+        value: loom::cell::UnsafeCell::new(()),
+    };
+    let model = Rc::new(Model {
+        weakened,
+        cells: (0..640).map(|_| loom::sync::atomic::AtomicU64::new(0)).collect(),
+        locks: (0..64).map(lock).collect(),
+        cell_at: RefCell::default(),
+        lock_at: RefCell::default(),
+        write_backs: RefCell::default(),
+    });
+    MODEL.set(Some(Rc::clone(&model)));
+    let result = work();
+    model.write_backs.take().iter().for_each(|write_back| write_back());
+    MODEL.set(None);
+    result
+}
+
+macro_rules! modelled {
+    ($name:ident, $int:ty) => {
+        #[repr(transparent)]
+        pub(crate) struct $name(atomic::$name);
+
+        #[allow(dead_code, clippy::unnecessary_cast)] // Each width needs only some of these.
+        impl $name {
+            pub(crate) const fn new(value: $int) -> Self {
+                Self(atomic::$name::new(value))
+            }
+
+            /// `work` gets `loom`'s cell, and this one's first value.
+            fn shadow<R>(
+                &self,
+                work: impl FnOnce(&loom::sync::atomic::AtomicU64, u64) -> R,
+            ) -> Option<R> {
+                let (model, this) = (model()?, core::ptr::from_ref(self));
+                let (index, is_new) = assign(&model.cell_at, this.addr());
+                if is_new {
+                    model.write_backs.borrow_mut().push(Box::new(move || {
+                        // SAFETY: a model's allocator outlives its call of `concurrently`.
+                        let this = unsafe { &*this };
+                        this.0.store(this.load(Ordering::Relaxed), Ordering::Relaxed);
+                    }));
+                }
+                Some(work(&model.cells[index], self.0.load(Ordering::Relaxed) as u64))
+            }
+
+            pub(crate) fn load(&self, order: Ordering) -> $int {
+                let shadow = self.shadow(|cell, first| (cell.load(order) ^ first) as $int);
+                shadow.unwrap_or_else(|| self.0.load(order))
+            }
+
+            pub(crate) fn store(&self, value: $int, order: Ordering) {
+                let shadow = self.shadow(|cell, first| cell.store(value as u64 ^ first, order));
+                shadow.unwrap_or_else(|| self.0.store(value, order));
+            }
+
+            pub(crate) fn compare_exchange(
+                &self,
+                old: $int,
+                new: $int,
+                won: Ordering,
+                lost: Ordering,
+            ) -> Result<$int, $int> {
+                if model().is_some_and(|model| model.weakened == Weakened::CompareAndSwap) {
+                    let found = self.load(lost);
+                    return (found == old)
+                        .then(|| self.store(new, Ordering::Release))
+                        .map(|()| old)
+                        .ok_or(found);
+                }
+                let shadow = self.shadow(|cell, first| {
+                    let outcome =
+                        cell.compare_exchange(old as u64 ^ first, new as u64 ^ first, won, lost);
+                    outcome.map(|_| old).map_err(|found| (found ^ first) as $int)
+                });
+                shadow.unwrap_or_else(|| self.0.compare_exchange(old, new, won, lost))
+            }
+        }
+    };
+}
+modelled!(AtomicU8, u8);
+modelled!(AtomicU32, u32);
+modelled!(AtomicUsize, usize);
+
+#[repr(C)]
+pub(super) struct Guarded<T> {
+    /// Gives every lock an address of its own.
+    _flag: u8,
+    value: UnsafeCell<T>,
+}
+
+impl<T> Guarded<T> {
+    pub(super) const fn new(value: T) -> Self {
+        Self { _flag: 0, value: UnsafeCell::new(value) }
+    }
+
+    /// # Safety
+    ///
+    /// Only a model uses it, whose threads take turns on one real thread.
+    pub(super) unsafe fn enter<P: Platform, R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        // SAFETY: the modelled lock excludes the other threads; where it is weakened, `loom` stops the
+        // second one before it gets here.
+        let work = || work(unsafe { &mut *self.value.get() });
+        let kind = if SHARED.take() { Weakened::SharedLocks } else { Weakened::OwnLocks };
+        let Some(model) = model().filter(|_| P::SMP) else { return work() };
+        let lock = &model.locks[assign(&model.lock_at, core::ptr::from_ref(self).addr()).0];
+        if model.weakened == Weakened::LockOrdering {
+            while lock.relaxed.swap(true, Ordering::Relaxed) {
+                loom::thread::yield_now();
+            }
+            let result = lock.value.with_mut(|_| work());
+            lock.relaxed.store(false, Ordering::Relaxed);
+            return result;
+        }
+        let _guard = (model.weakened != kind).then(|| lock.mutex.lock());
+        lock.value.with_mut(|_| work())
+    }
+
+    pub(super) fn get_mut(&mut self) -> &mut T {
+        self.value.get_mut()
+    }
+}
