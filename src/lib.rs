@@ -1,8 +1,9 @@
-#![doc = include_str!("../README.md")]
+// The README's kernel example is for x86-64, so other hosts leave its tests out.
+#![cfg_attr(any(not(doctest), target_arch = "x86_64"), doc = include_str!("../README.md"))]
 #![no_std]
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
 
-#[cfg(any(test, loom))]
+#[cfg(test)]
 extern crate std;
 
 mod addr;
@@ -20,6 +21,7 @@ pub mod platform;
 mod slab;
 pub mod sweep;
 mod sync;
+mod unwind;
 
 pub use addr::{Bytes, FrameCount, GIB, KIB, MIB, PhysAddr, PhysRange, TIB};
 pub use attributes::{Capabilities, CpuId, NodeId};
@@ -35,3 +37,9 @@ pub use map::Region;
 pub use memory::{Memory, Report};
 pub use misuse::{Misuse, MisuseKind};
 pub use slab::{Cache, Object, Refused, SlabStats, Vacant};
+
+/// Compiles the examples in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/kernel.md")]
+#[doc = include_str!("../docs/arena.md")]
+struct Manual;

@@ -113,7 +113,7 @@ impl fmt::Display for PoolOffset {
     }
 }
 
-/// One process's handle on a heap in shared memory. `docs/shared-pool.md` has an example.
+/// One process's handle on a heap in shared memory. `docs/arena.md` has an example.
 ///
 /// The whole state lies in the range, lock included. The lock spins and masks nothing, so a signal
 /// or interrupt handler may use only [`try_lock`](Self::try_lock). If its holder dies it stays

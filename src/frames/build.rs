@@ -28,7 +28,8 @@ pub(super) struct Caches {
 
 impl Caches {
     pub(super) fn bytes(self) -> u64 {
-        (self.count * (size_of::<CacheSlot>() + CpuCache::entries(self.depth) * size_of::<Entry>())) as u64
+        (self.count * (size_of::<CacheSlot>() + CpuCache::entries(self.depth) * size_of::<Entry>()))
+            as u64
     }
 }
 

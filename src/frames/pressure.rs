@@ -142,7 +142,7 @@ impl<P: Platform> Frames<P> {
         if !self.is_started() {
             return Err(AllocError::NotStarted);
         }
-        let wait = means.wait && P::may_block();
+        let (want, wait) = (&Want { spanning: true, ..*want }, means.wait && P::may_block());
         let retry = || self.with_caches_drained(|| self.search(want));
         let compact = || means.mover.and_then(|mover| self.compact_for(want, mover));
         // Reclaiming all there is would not help a request that no zone could ever serve.

@@ -327,6 +327,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
             node: self.node.unwrap_or_else(P::Cpus::node),
             only_that_node: self.flags.contains(Flags::ONLY_THAT_NODE),
             critical: false,
+            spanning: false,
         })
     }
 }

@@ -24,6 +24,8 @@ pub(super) struct Want {
     pub(super) only_that_node: bool,
     /// It may take the emergency reserve, now.
     pub(super) critical: bool,
+    /// It may span zones that differ only in their band, now.
+    pub(super) spanning: bool,
 }
 
 impl Want {
@@ -31,7 +33,16 @@ impl Want {
     pub(super) fn anywhere(shape: Shape, state: State) -> Self {
         let (lifetime, capabilities, node) =
             (Lifetime::Unmovable, Capabilities::empty(), NodeId::new(0));
-        Self { shape, lifetime, state, capabilities, node, only_that_node: false, critical: false }
+        Self {
+            shape,
+            lifetime,
+            state,
+            capabilities,
+            node,
+            only_that_node: false,
+            critical: false,
+            spanning: false,
+        }
     }
 
     #[inline(always)]
@@ -109,7 +120,8 @@ impl<P: Platform> Frames<P> {
                 return found;
             }
         }
-        let may_span = zones > 1 && want.shape.frames > 1 && spare >= want.shape.frames;
+        let may_span =
+            want.spanning && zones > 1 && want.shape.frames > 1 && spare >= want.shape.frames;
         if may_span { self.take_anywhere(want, Extent::ALL, &admits) } else { None }
     }
 

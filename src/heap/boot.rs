@@ -136,7 +136,7 @@ impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
         let marks = marks.filter(|marks| !marks.is_empty()).ok_or(MisuseKind::Foreign)?;
         match marks[0] {
             Mark::Free => return Err(MisuseKind::Double),
-            Mark::First if address % GRANULE == 0 => {}
+            Mark::First if address.is_multiple_of(GRANULE) => {}
             _ => return Err(MisuseKind::Interior),
         }
         let count = 1 + marks[1..].iter().take_while(|&&mark| mark == Mark::Later).count();

@@ -27,7 +27,7 @@ impl Route {
         }
         let is_run = layout.size() >= Self::smallest_run::<P>()
             || layout.align() >= P::FRAME_SIZE
-            || Spans::usable_size_for(layout.size()) % P::FRAME_SIZE == 0;
+            || Spans::usable_size_for(layout.size()).is_multiple_of(P::FRAME_SIZE);
         if is_run { Self::Run } else { Self::Chunk }
     }
 }

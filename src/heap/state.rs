@@ -102,7 +102,7 @@ impl<P: Platform> Heap<P> {
         unsafe { hoard.cast::<Self>().as_ref() }.run(frames, errand);
     }
 
-    pub(super) fn run(&self, frames: &Frames<P>, errand: Errand) {
+    fn run(&self, frames: &Frames<P>, errand: Errand) {
         self.small.run(frames, errand);
         self.medium.run(frames, errand);
         self.large.run(frames, errand);

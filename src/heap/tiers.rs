@@ -6,7 +6,7 @@ use core::ptr::NonNull;
 use super::route::{Route, chunk_size};
 use super::{Heap, Resized};
 use crate::MisuseKind;
-use crate::frames::{Effort, Errand, Frames};
+use crate::frames::{Effort, Frames};
 use crate::platform::Platform;
 use crate::slab::{Class, Label, Slot, Use};
 
@@ -77,8 +77,11 @@ impl<P: Platform> Heap<P> {
         };
         in_a_span()
             .or_else(|| {
-                self.run(frames, Errand::Drain);
-                own_tier(Effort::Quick)
+                frames.drain();
+                match Class::of(layout) {
+                    Some(_) => own_tier(Effort::Quick),
+                    None => self.medium.alloc(frames, layout),
+                }
             })
             .or_else(|| own_tier(Effort::Full))
             .or_else(in_a_span)

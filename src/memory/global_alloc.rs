@@ -5,6 +5,7 @@ use core::ptr::{self, NonNull};
 
 use super::Memory;
 use crate::platform::Platform;
+use crate::unwind::without_unwinding;
 
 #[inline(always)]
 pub(super) fn or_null(block: Option<NonNull<[u8]>>) -> *mut u8 {
@@ -12,40 +13,51 @@ pub(super) fn or_null(block: Option<NonNull<[u8]>>) -> *mut u8 {
 }
 
 impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
-    /// Has the signature of `alloc`, so that the fast path ends in a jump and needs no stack frame.
+    /// Cannot unwind, so that the fast path ends in a jump and needs no stack frame.
+    ///
+    /// # Safety
+    /// `size` and `align` are those of a layout.
     #[inline(never)]
-    fn alloc_uncached(&self, layout: Layout) -> *mut u8 {
+    unsafe extern "C" fn alloc_uncached(&self, size: usize, align: usize) -> *mut u8 {
+        // SAFETY: they are those of a layout.
+        let layout = unsafe { Layout::from_size_align_unchecked(size, align) };
         or_null(self.take_uncached(layout, false))
     }
 }
 
-// SAFETY: blocks are as large and as aligned as asked, never overlap while live (invariant 1), and
-// no path panics (invariant 4).
+// SAFETY: blocks are as large and as aligned as asked, and never overlap while live (invariant 1). No
+// path panics (invariant 4), and a panic in a hook or a reclaimer aborts.
 unsafe impl<P: Platform, const BOOT: usize> GlobalAlloc for Memory<P, BOOT> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        match self.take_cached(layout) {
+        match without_unwinding(
+            #[inline(always)]
+            || self.take_cached(layout),
+        ) {
             Some(block) => block.as_ptr(),
-            None => self.alloc_uncached(layout),
+            // SAFETY: they are those of a layout.
+            None => unsafe { self.alloc_uncached(layout.size(), layout.align()) },
         }
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        or_null(self.take(layout, true))
+        without_unwinding(|| or_null(self.take(layout, true)))
     }
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the trait's contract.
-        unsafe { self.give(block.addr(), layout) };
+        without_unwinding(
+            #[inline(always)]
+            || unsafe { self.give(block.addr(), layout) },
+        );
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
-        match Layout::from_size_align(new_size, layout.align()) {
-            // SAFETY: the trait's contract.
-            Ok(new) if new_size != 0 => or_null(unsafe { self.retake(block, Some(layout), new) }),
-            _ => ptr::null_mut(),
-        }
+        let new = Layout::from_size_align(new_size, layout.align()).ok().filter(|_| new_size != 0);
+        // SAFETY: the trait's contract.
+        let retake = |new| unsafe { self.retake(block, Some(layout), new) };
+        without_unwinding(|| or_null(new.and_then(retake)))
     }
 }

@@ -55,7 +55,8 @@ use crate::sync::{AtomicPtr, Ordering};
 /// # Misuse
 ///
 /// A double, foreign, interior or wrong-size free or resize is refused, changes nothing, and is
-/// counted and passed to the hook of [`Frames::on_misuse`]. Nothing here panics.
+/// counted and passed to the hook of [`Frames::on_misuse`]. Nothing here panics; a
+/// hook that does so inside `GlobalAlloc`, where unwinding is not allowed, aborts the program.
 ///
 /// # One owner
 ///

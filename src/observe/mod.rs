@@ -24,9 +24,3 @@ pub use record::log_record;
 pub use recorder::Recorder;
 pub use site::Site;
 pub use snapshot::{Difference, Snapshot, Usage};
-
-/// Runs the user's code inside a `GlobalAlloc` call, where unwinding would be undefined behaviour.
-/// A panic cannot leave an `extern "C"` function; it aborts the program.
-extern "C" fn without_unwinding<R>(work: impl FnOnce() -> R) -> R {
-    work()
-}

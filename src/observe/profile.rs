@@ -6,12 +6,13 @@ use core::fmt;
 use core::marker::PhantomData;
 use core::mem::replace;
 
+use super::Site;
 use super::blocks::{Block, Blocks};
 use super::snapshot::{Snapshot, Usage};
-use super::{Site, without_unwinding};
 use crate::Bytes;
 use crate::platform::{Cpus, Platform};
 use crate::sync::Lock;
+use crate::unwind::without_unwinding;
 
 /// CPUs with a current site of their own. Ids that differ by a multiple of this share one.
 const CPUS: usize = if cfg!(target_pointer_width = "64") { 64 } else { 2 };

@@ -62,7 +62,7 @@ impl<A, P: Platform> Recorder<A, P> {
         let sequence =
             self.next.with::<P, _>(|next| core::mem::replace(next, next.wrapping_add(1)));
         let record = Record { sequence, cpu: P::Cpus::id().get() as u32, call };
-        super::without_unwinding(|| (self.sink)(record));
+        crate::unwind::without_unwinding(|| (self.sink)(record));
     }
 
     fn allocated(&self, block: *mut u8, layout: Layout) -> *mut u8 {

@@ -276,7 +276,7 @@ impl<P: Platform> RawCache<P> {
                 Ok(Some((Slot::find(self.frames, label, address)?, label.shelf())))
             },
             purpose if label != Label::whole(purpose, self.identity()) => Err(MisuseKind::Foreign),
-            Use::Head if address % P::FRAME_SIZE == 0 => Ok(None),
+            Use::Head if address.is_multiple_of(P::FRAME_SIZE) => Ok(None),
             Use::Head | Use::Tail => Err(MisuseKind::Interior),
             Use::Spare => Err(MisuseKind::Double),
             _ => Err(MisuseKind::Foreign),

@@ -29,7 +29,7 @@ fn a_run_is_freed_by_its_last_holder() {
 fn a_count_that_would_overflow_is_an_error() {
     let machine = Machine::of_blocks(1);
     let frame = machine.alloc().unwrap().into_shared();
-    let made = std::iter::from_fn(|| frame.share().ok()).map(|it| it.into_raw()).count();
+    let made = std::iter::from_fn(|| frame.share().ok().map(std::mem::forget)).count();
     assert_eq!((made, frame.share().unwrap_err()), ((1 << 22) - 2, HoldError::TooManyHolders));
     assert_eq!(machine.holders(frame.start()), Ok((1 << 22) - 1));
     machine.validate().unwrap();

@@ -140,9 +140,8 @@ fn works_or_says_what_it_needs<P: Platform>(size: usize) -> bool {
     }
     for start in [0, CANARY + size] {
         // SAFETY: inside the RAM, and written above.
-        assert!(
-            unsafe { slice::from_raw_parts(ram.add(start), CANARY) }.iter().all(|&b| b == 0xa5)
-        );
+        let canary = unsafe { slice::from_raw_parts(ram.add(start), CANARY) };
+        assert!(canary.iter().all(|&byte| byte == 0xa5));
     }
     result.is_ok() && Block::try_new(memory, 24, 8).is_some()
 }

@@ -31,7 +31,8 @@ proptest! {
         let mut born = 0;
         for (action, amount) in steps {
             match action {
-                0..=2 => for id in born..born + amount {
+                0..=2 => for _ in 0..amount {
+                    let id = born;
                     born += 1;
                     match pool.alloc(Mortal { id, graves }) {
                         Ok(handle) => prop_assert_eq!(model.insert(handle.addr(), (id, false)), None),
