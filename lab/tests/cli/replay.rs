@@ -71,6 +71,12 @@ fn linux_objects_fits_in_28_mib() {
 }
 
 #[test]
+fn eight_mib_serve_seven_after_churn_on_two_cpus() {
+    let trace = churn(8000, 400, 20_000) + "o 0 7340032 8 0\n";
+    assert_eq!(json("replay FILE --ram 8M", trace)["refused"], 0);
+}
+
+#[test]
 fn a_small_arena_serves_one_large_block_when_new_and_after_churn() {
     for (arena, block) in [("1K", 800), ("2K", 1650), ("16K", 15_400)] {
         let trace =
