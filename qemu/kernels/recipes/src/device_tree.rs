@@ -51,7 +51,7 @@ pub fn distance(tree: &Fdt, from: NodeId, to: NodeId) -> u8 {
     let (cells, _) = matrix.map_or(&[][..], |matrix| matrix.value).as_chunks::<4>();
     let rows = cells.as_chunks::<3>().0.iter().map(|row| row.map(u32::from_be_bytes));
     let listed = |from: NodeId, to: NodeId| {
-        let row = rows.clone().find(|row| row[..2] == [from.get().into(), to.get().into()])?;
+        let row = rows.clone().find(|row| row[..2] == [from.get(), to.get()].map(u32::from))?;
         Some(u8::try_from(row[2]).unwrap_or(u8::MAX))
     };
     // A tree may list each pair in one direction only.

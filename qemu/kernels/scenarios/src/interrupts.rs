@@ -21,12 +21,14 @@ pub const SCENARIOS: &[Scenario] = scenarios![
 
 static TIMERS: Cache<[u64; 5], Machine> = Cache::new("timer", MEMORY.frames());
 
+type Timer = Object<[u64; 5], Machine>;
+
 /// One context's live allocations, of every kind.
 struct Holdings {
     rng: Rng,
     blocks: [Option<Block>; 64],
     runs: [Option<Stamped>; 16],
-    timers: [Option<(u64, Object<[u64; 5], Machine>)>; 16],
+    timers: [Option<(u64, Timer)>; 16],
 }
 
 impl Holdings {

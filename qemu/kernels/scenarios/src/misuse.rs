@@ -29,9 +29,8 @@ fn is_reported(kind: MisuseKind, address: u64, bad_free: impl FnOnce()) {
 fn frames_refuse_bad_frees() {
     let refuse = |kind, address: framewright::PhysAddr, frames: u64| {
         // SAFETY: the free is one that the allocator sees to be bad, so nothing is freed.
-        is_reported(kind, address.get(), || {
-            assert!(unsafe { FRAMES.free(address, frames) }.is_err())
-        });
+        let free = || unsafe { FRAMES.free(address, frames) };
+        is_reported(kind, address.get(), || assert!(free().is_err()));
     };
     refuse(MisuseKind::Foreign, machine::kernel_image().start(), 1);
     for frames in [1, 7, 512] {

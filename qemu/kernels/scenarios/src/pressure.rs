@@ -1,6 +1,7 @@
 //! Getting memory back before a request fails, and giving it up when it lies idle.
 
 use alloc::vec::Vec;
+use core::hint::spin_loop;
 use core::iter;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64};
@@ -83,7 +84,9 @@ fn pressure_a_handler_gets_a_critical_frame_when_nothing_else_is_left() {
                     Some(Stamped::new(FRAMES.request(1).critical().alloc().unwrap(), 0));
             }
         });
-        while !DONE.load(Relaxed) {}
+        while !DONE.load(Relaxed) {
+            spin_loop();
+        }
         timer::stop();
         assert_eq!(RECLAIMS.load(Relaxed), 0, "a reclaimer ran in the handler");
         assert!(RESCUED.lock().take().is_some());
@@ -130,9 +133,10 @@ fn pressure_a_huge_request_fails_cleanly_under_the_page_table_lock() {
     let mut frames = Vec::with_capacity(FRAMES.stats().total.get() as usize);
     let movable = FRAMES.request(1).lifetime(Lifetime::Movable);
     frames.extend(iter::from_fn(|| movable.alloc_raw().ok()));
-    // SAFETY: each frame is held only by this list, and leaves it.
-    frames
-        .retain(|&frame| frame.get() / FRAME % 2 == 0 || unsafe { FRAMES.free(frame, 1) }.is_err());
+    for frame in frames.extract_if(.., |frame| frame.get() & FRAME != 0) {
+        // SAFETY: the list held the only reference.
+        unsafe { FRAMES.free(frame, 1) }.unwrap();
+    }
     frames.sort_unstable();
     *MAPPED.lock() = frames;
     assert!(FRAMES.add_reclaimer(evict));
@@ -192,7 +196,9 @@ fn pressure_idle_caches_decay_to_nothing() {
         FRAMES.tick();
         TICKS.fetch_add(1, Relaxed);
     });
-    while TICKS.load(Relaxed) < 64 {}
+    while TICKS.load(Relaxed) < 64 {
+        spin_loop();
+    }
     timer::stop();
     let stats = FRAMES.stats();
     assert_eq!((stats.free, stats.cached.get(), MEMORY.stats().held()), (free, 0, held));

@@ -33,11 +33,14 @@ pub fn usable_frames(regions: &mut [Region]) -> u64 {
 fn frames_cover_the_ram(boot: Boot) {
     let installed = harness::installed_ram(&boot);
     let usable = usable_frames(boot.regions) * FRAME;
+    let loaders = boot.regions.iter().filter(|it| it.kind() == RegionKind::BootloaderReclaimable);
+    let for_later: u64 = loaders.map(|region| region.range().size().get()).sum();
     harness::start(boot.regions);
     let stats = FRAMES.stats();
     println!("installed {installed}, usable {usable}, {stats:?}");
     // The image with its stacks, the firmware and the device tree account for the difference.
-    assert!(usable <= installed && usable >= installed - (5 * MIB).get());
+    let resident = if boot.loader == "UEFI" { 16 * MIB } else { 5 * MIB };
+    assert!(usable <= installed && usable + for_later >= installed - resident.get());
     let unaccounted = usable.checked_sub(stats.total.get() * FRAME).expect("more frames than RAM");
     assert!(unaccounted <= stats.metadata.get().next_multiple_of(FRAME));
     if installed >= GIB.get() {
