@@ -171,6 +171,7 @@ impl Arrays {
     /// # Safety
     ///
     /// The arrays have room for all of `survey`, and `key` is that of its zone number `index`.
+    #[allow(clippy::modulo_one, reason = "1 only on 32-bit targets")]
     unsafe fn write_zone(
         &mut self,
         survey: &Survey<'_>,

@@ -111,6 +111,7 @@ impl<P: Platform> RawCache<P> {
     }
 
     #[inline]
+    #[allow(clippy::modulo_one, reason = "1 only on 32-bit targets")]
     fn shard_for(&self, cpu: CpuId, node: impl FnOnce() -> NodeId) -> usize {
         let groups = self.groups();
         let group = if groups == 1 { 0 } else { usize::from(node().get()) & (groups - 1) };
@@ -127,6 +128,7 @@ impl<P: Platform> RawCache<P> {
     }
 
     #[inline]
+    #[allow(clippy::modulo_one, reason = "1 only on 32-bit targets")]
     fn with_shard<R>(&self, shard: usize, work: impl FnOnce(&mut Shard) -> R) -> R {
         if shard != self.own_shard() {
             P::note_shared_lock();

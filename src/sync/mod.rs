@@ -64,6 +64,7 @@ impl<T> Lock<T> {
 /// Replaces `old` by `new`, or returns the value found. The caller holds some lock, so without other
 /// CPUs nothing can come between a load and a store.
 #[inline(always)]
+#[allow(clippy::extra_unused_type_parameters, reason = "unused only without compare-and-swap")]
 pub(crate) fn change<P: Platform>(cell: &AtomicU8, old: u8, new: u8) -> Result<(), u8> {
     #[cfg(target_has_atomic = "8")]
     if P::SMP {
