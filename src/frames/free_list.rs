@@ -108,7 +108,6 @@ impl<'a> Pool<'a, '_> {
 
     /// Serves a shape from the smallest run that fits. Only a shape with a ceiling, or aligned to
     /// more than a block, makes it look at more runs than those of one bin.
-    #[inline(always)]
     pub(super) fn take_in_whole(&mut self, shape: &Shape, lifetime: Lifetime) -> Option<Taken<'a>> {
         let blocks = u32::try_from(shape.frames.div_ceil(BLOCK)).ok()?;
         for bin in self.lists.whole.from(bin_of_run(blocks)) {

@@ -131,7 +131,6 @@ impl<'a> Pool<'a, '_> {
     }
 
     /// Returns taken frames, whose record is erased, to the pool.
-    #[inline(always)]
     pub(super) fn give_extent(&mut self, stretch: &Stretch, extent: Extent) {
         let mut at = extent.start;
         while at < extent.end {
