@@ -13,8 +13,9 @@ use super::pool::{Pool, Taken};
 use super::shape::Shape;
 use super::table::Stretch;
 use crate::extent::{Extent, Frame};
+use crate::sync::Ordering;
 
-/// The least bound of each bin. Bin 0 has the blocks with no free frame, and is never searched.
+/// The least bound of each bin. Bin 0 stands for no free frame, and such a block is on no list.
 const LEAST: [u16; 32] = [
     0, 1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 36, 40, 44, 48, 56, 64, 80, 96, 112, 128,
     160, 192, 224, 256, 320, 384, 448,
@@ -50,20 +51,32 @@ impl<'a> Pool<'a, '_> {
     /// Moves a block to the bin that its bound calls for.
     #[inline(always)]
     fn refile(&mut self, index: BlockIndex) {
-        let block = &self.blocks[index.get()];
-        let bin = bin_of_bound(block.bound());
-        if bin != block.bin {
+        let block = &mut self.blocks[index.get()];
+        let (old, new) = (block.bin, bin_of_bound(block.bound()));
+        if new != old {
             let bins = &mut self.lists.broken[Lifetime::from_bits(block.lifetime) as usize];
-            bins.unlink(self.blocks, index);
-            bins.link(self.blocks, index, bin);
+            if old != 0 {
+                bins.unlink(self.blocks, index);
+            }
+            match new {
+                0 => self.blocks[index.get()].bin = 0,
+                _ => bins.link(self.blocks, index, new),
+            }
+        }
+    }
+
+    fn unfile(&mut self, index: BlockIndex) {
+        let Block { bin, lifetime, .. } = self.blocks[index.get()];
+        if bin != 0 {
+            self.lists.broken[Lifetime::from_bits(lifetime) as usize].unlink(self.blocks, index);
+            self.blocks[index.get()].bin = 0;
         }
     }
 
     pub(super) fn set_lifetime(&mut self, index: BlockIndex, lifetime: Lifetime) {
-        let Block { bin, lifetime: old, .. } = self.blocks[index.get()];
-        self.lists.broken[Lifetime::from_bits(old) as usize].unlink(self.blocks, index);
+        self.unfile(index);
         self.blocks[index.get()].lifetime = lifetime as u8;
-        self.lists.broken[lifetime as usize].link(self.blocks, index, bin);
+        self.refile(index);
     }
 
     /// Gives the block around `frame`, which is on no list, a free map with just `hole` in it.
@@ -92,7 +105,7 @@ impl<'a> Pool<'a, '_> {
             hole_length: free,
             ..Block::default()
         };
-        self.lists.broken[lifetime as usize].link(self.blocks, index, bin_of_bound(free));
+        self.refile(index);
     }
 
     /// Takes a range of free frames out of a broken block. Returns whether it is clean.
@@ -119,8 +132,7 @@ impl<'a> Pool<'a, '_> {
     pub(super) fn give_hole(&mut self, stretch: &Stretch, index: BlockIndex, given: Hole) {
         let map = &mut self.maps[index.get()];
         map.flip(given);
-        let merged =
-            Hole { start: map.hole_start(given.start), end: map.next_taken(given.end - 1) };
+        let merged = map.hole_around(given);
         self.zone.free.add(given.len().into());
         let block = &mut self.blocks[index.get()];
         block.free += given.len() as u16;
@@ -159,8 +171,7 @@ impl<'a> Pool<'a, '_> {
     /// Turns a broken block whose frames are all free into a whole one.
     #[inline(never)]
     fn mend(&mut self, stretch: &Stretch, index: BlockIndex) {
-        let lifetime = Lifetime::from_bits(self.blocks[index.get()].lifetime);
-        self.lists.broken[lifetime as usize].unlink(self.blocks, index);
+        self.unfile(index);
         self.give_blocks(stretch, index, 1);
     }
 
@@ -187,6 +198,31 @@ impl<'a> Pool<'a, '_> {
             }
         }
         self.take_awkward(shape, lifetime, maybe)
+    }
+
+    /// The usual outcome of `take_in_broken` for a run with no constraint, recorded as `short`.
+    #[inline(always)]
+    pub(super) fn take_short(
+        &mut self,
+        frames: u16,
+        lifetime: Lifetime,
+        short: State,
+    ) -> Option<Taken<'a>> {
+        let bins = &self.lists.broken[lifetime as usize];
+        let index = bins.head(bins.from(bin_of_bound(frames - 1) + 1).next()?);
+        if self.blocks[index.get()].hole_length < frames {
+            self.measure_holes(index);
+        }
+        let block = &self.blocks[index.get()];
+        if block.hole_length < frames {
+            self.refile(index);
+            return None;
+        }
+        let (stretch, hole) =
+            (self.stretch_of(index), Hole::at(block.hole_start.into(), frames.into()));
+        let start = stretch.start_of(index) + u64::from(hole.start);
+        stretch.state(start).store(short.0, Ordering::Relaxed);
+        Some(Taken { stretch, start, clean: self.take_hole(index, hole) })
     }
 
     /// Tries a few blocks of each bin from `first` upward.
@@ -224,12 +260,9 @@ impl<'a> Pool<'a, '_> {
         Some(Taken { stretch, start, clean })
     }
 
-    /// Measures every hole of a block, and finds a place for the shape in it.
+    /// Makes the longest hole of a block the known one, and its bound exact. The caller refiles it.
     #[inline(never)]
-    fn survey(&mut self, index: BlockIndex, base: Frame, shape: &Shape) -> Option<Frame> {
-        let place = |hole: Hole| {
-            shape.first_in(Extent::at(base + u64::from(hole.start), hole.len().into()))
-        };
+    fn measure_holes(&mut self, index: BlockIndex) {
         // A hole is ranked as one number, its length above its start.
         let (mut longest, mut second) = (0, 0);
         for hole in self.maps[index.get()].holes() {
@@ -240,8 +273,19 @@ impl<'a> Pool<'a, '_> {
         let block = &mut self.blocks[index.get()];
         (block.hole_start, block.hole_length) = (longest as u16, (longest >> 16) as u16);
         block.others = (second >> 16) as u16;
-        let long_enough = u64::from(block.hole_length) >= shape.frames;
-        let start = place(Hole::at(longest & 0xffff, longest >> 16)).or_else(|| {
+    }
+
+    /// Measures every hole of a block, and finds a place for the shape in it.
+    #[inline(never)]
+    fn survey(&mut self, index: BlockIndex, base: Frame, shape: &Shape) -> Option<Frame> {
+        self.measure_holes(index);
+        let place = |hole: Hole| {
+            shape.first_in(Extent::at(base + u64::from(hole.start), hole.len().into()))
+        };
+        let block = &self.blocks[index.get()];
+        let longest = Hole::at(block.hole_start.into(), block.hole_length.into());
+        let long_enough = u64::from(longest.len()) >= shape.frames;
+        let start = place(longest).or_else(|| {
             if long_enough { self.maps[index.get()].holes().find_map(place) } else { None }
         });
         if start.is_none() {

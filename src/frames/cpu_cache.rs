@@ -231,19 +231,23 @@ impl CpuCache {
             true
         };
         // Branches, not an index: the next allocation must not wait for a state that missed the cache.
-        let [unmovable, reclaimable, movable] = &mut self.stacks;
-        match client {
-            Client::Heap => found == State::HEAP_SINGLE && unmovable.push(address, state, plainly),
-            _ if found == State::pinned(Lifetime::Unmovable) => {
-                unmovable.push(address, state, plainly)
-            }
-            _ if found == State::MOVABLE => movable
-                .push(address, state, || sync::change::<P>(state, found.0, State::NONE.0).is_ok()),
-            _ if found == State::pinned(Lifetime::Movable) => movable.push(address, state, plainly),
-            _ => {
-                found == State::pinned(Lifetime::Reclaimable)
-                    && reclaimable.push(address, state, plainly)
-            }
+        let plain = if client == Client::Heap {
+            State::HEAP_SINGLE
+        } else {
+            State::pinned(Lifetime::Unmovable)
+        };
+        if found == plain {
+            self.stacks[Lifetime::Unmovable as usize].push(address, state, plainly)
+        } else if client == Client::Heap {
+            false
+        } else if found == State::MOVABLE {
+            let unless_moving = || sync::change::<P>(state, found.0, State::NONE.0).is_ok();
+            self.stacks[Lifetime::Movable as usize]
+                .push(address, state, || if P::SMP { unless_moving() } else { plainly() })
+        } else {
+            // One test for the two rarer states, or all four would go through a table of jumps.
+            let later = found.0.wrapping_sub(State::pinned(Lifetime::Reclaimable).0);
+            later < 2 && self.stacks[1 + usize::from(later)].push(address, state, plainly)
         }
     }
 }

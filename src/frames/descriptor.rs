@@ -240,7 +240,7 @@ impl State {
     pub(super) const ARRIVING_FREED: Self = Self(9);
     /// Not RAM, or not yet reclaimed.
     pub(super) const ABSENT: Self = Self(10);
-    /// From here on the frame's word gives length and holders.
+    /// From here to `WITHHELD` the frame's word gives length and holders.
     pub(super) const RUN: Self = Self(11);
     /// One frame that becomes `MOVABLE` again when it is down to one holder.
     pub(super) const SHARED_MOVABLE: Self = Self(12);
@@ -249,6 +249,24 @@ impl State {
     pub(super) const RESERVE: Self = Self(14);
     /// Metadata, or the frame behind the null pointer.
     pub(super) const WITHHELD: Self = Self(15);
+
+    /// The codes above that are a `RUN` with one holder, of this many frames fewer. So its free reads
+    /// no word, which would be one more cache miss.
+    const SHORT: u64 = Self::WITHHELD.0 as u64 - 1;
+
+    #[inline(always)]
+    pub(super) const fn short(frames: u64) -> Option<Self> {
+        if frames >= 2 && frames <= 255 - Self::SHORT {
+            Some(Self((frames + Self::SHORT) as u8))
+        } else {
+            None
+        }
+    }
+
+    #[inline(always)]
+    pub(super) const fn short_frames(self) -> Option<u64> {
+        if self.0 > Self::WITHHELD.0 { Some(self.0 as u64 - Self::SHORT) } else { None }
+    }
 
     /// One frame with one holder, which stays where it is.
     #[inline(always)]
@@ -353,7 +371,12 @@ impl Tag {
     }
 
     #[inline(always)]
+    pub(super) const fn in_word(word: u32) -> Self {
+        Self(word & !Self::MARK)
+    }
+
+    #[inline(always)]
     pub(super) const fn from_word(word: u32) -> Option<Self> {
-        if word & Self::MARK == 0 { None } else { Some(Self(word & !Self::MARK)) }
+        if word & Self::MARK == 0 { None } else { Some(Self::in_word(word)) }
     }
 }

@@ -1,6 +1,8 @@
 //! The 512-bit free map of a broken block: one cache line, in which neighbours merge for nothing.
 #![forbid(unsafe_code)]
 
+use core::hint::select_unpredictable as select;
+
 /// A range of frames within one block.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Hole {
@@ -77,9 +79,23 @@ impl FreeMap {
         512
     }
 
+    /// The hole around `inner`, whose frames are free. Most end within a word of it, and are found with
+    /// no branch to mispredict.
+    #[inline(always)]
+    pub(super) fn hole_around(&self, inner: Hole) -> Hole {
+        let word = |index: u32| u128::from(select(index < 8, self.0[index as usize % 8], 0));
+        let (low, high) = (inner.start / 64, inner.end / 64);
+        let below = ((word(low) << 64 | word(low.wrapping_sub(1))) >> (inner.start % 64)) as u64;
+        let above = ((word(high + 1) << 64 | word(high)) >> (inner.end % 64)) as u64;
+        if below == u64::MAX || above == u64::MAX {
+            return Hole { start: self.hole_start(inner.start), end: self.next_taken(inner.end) };
+        }
+        Hole { start: inner.start - below.leading_ones(), end: inner.end + above.trailing_ones() }
+    }
+
     /// The start of the free frames that end with `frame`, which is free.
     #[inline(always)]
-    pub(super) fn hole_start(&self, frame: u32) -> u32 {
+    fn hole_start(&self, frame: u32) -> u32 {
         let mut mask = u64::MAX >> (63 - frame % 64);
         for index in (0..=frame / 64 % 8).rev() {
             let taken = !self.0[index as usize] & mask;

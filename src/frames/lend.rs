@@ -14,7 +14,7 @@ use super::site::SiteSearch;
 use crate::extent::{Extent, Frame};
 use crate::platform::{Cpus, Platform};
 use crate::sync::Ordering;
-use crate::{MisuseKind, NodeId};
+use crate::{MisuseKind, NodeId, PhysAddr};
 
 /// How hard to try.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,14 +47,25 @@ impl<P: Platform> Frames<P> {
     /// The tag of the frame around any address at all.
     #[inline(always)]
     pub(crate) fn tag_at(&self, address: usize) -> Option<Tag> {
-        let likely = self.likely.get()?;
         let frame = self.frame_at(address);
-        likely.tag(frame).unwrap_or_else(|| self.tag_elsewhere(frame))
+        self.stretch_at(frame)?.tag(frame)
     }
 
-    #[inline(never)]
-    fn tag_elsewhere(&self, frame: Frame) -> Option<Tag> {
-        self.stretch_from(frame)?.tag(frame)?
+    /// For the fastest frees: a pointer to `address`, and its frame's tag if that has `bits` under
+    /// `mask`. It gives up rather than search for the stretch.
+    #[inline(always)]
+    pub(crate) fn tag_nearby(
+        &self,
+        address: usize,
+        mask: u32,
+        bits: u32,
+    ) -> Option<(*mut u8, Tag)> {
+        let (likely, origin) = (self.likely.get()?, self.origin());
+        let frame = Self::GRAIN.floor(PhysAddr::new(address.wrapping_sub(origin.addr()) as u64));
+        // Pairs with the release in `retag`.
+        let word = likely.written_word(frame)?.load(Ordering::Acquire);
+        (word & Tag::new(mask).word() == Tag::new(bits).word())
+            .then(|| (origin.with_addr(address), Tag::in_word(word)))
     }
 
     /// `align` is in bytes, and applies to the virtual address.
@@ -204,7 +215,7 @@ impl<P: Platform> Frames<P> {
     }
 
     #[inline(never)]
-    fn give_run(&self, start: crate::PhysAddr, frames: usize) -> Result<(), MisuseKind> {
+    fn give_run(&self, start: PhysAddr, frames: usize) -> Result<(), MisuseKind> {
         self.release(start, frames as u64, Client::Heap)
     }
 
@@ -229,7 +240,7 @@ impl<P: Platform> Frames<P> {
         let take = || self.take_exact(more, Lifetime::Unmovable, false);
         let taken = take().or_else(|busy| {
             // The neighbour may be free, but in this CPU's cache.
-            let unheld = stretch.peek(busy) == State::NONE && stretch.tag(busy) == Some(None);
+            let unheld = stretch.peek(busy) == State::NONE && stretch.tag(busy).is_none();
             let slot = self.cache_of(P::Cpus::id()).filter(|_| unheld).ok_or(busy)?;
             slot.with_own::<P, _>(|cache| self.empty(cache));
             take()

@@ -59,10 +59,7 @@ impl<'a> Pool<'a, '_> {
         let block = stretch.block_of(frame);
         let kind = self.kind(block);
         if !kind.has(Kind::READY) {
-            for frame in frame.block().clip(stretch.extent).frames() {
-                stretch.state(frame).store(state.0, Ordering::Relaxed);
-                stretch.word(frame).store(0, Ordering::Relaxed);
-            }
+            stretch.write_first(frame.block().clip(stretch.extent), state);
             self.set_kind(block, Kind(kind.0 | Kind::READY));
         }
     }
@@ -128,6 +125,26 @@ impl<'a> Pool<'a, '_> {
             at = piece.end;
         }
         clean
+    }
+
+    /// Frees the run at `frame` if it has the state `short`, and lies in one block of the stretch.
+    #[inline(always)]
+    pub(super) fn give_short(
+        &mut self,
+        stretch: &Stretch,
+        frame: Frame,
+        frames: u64,
+        short: State,
+    ) -> bool {
+        let (block, state) = (stretch.block_of(frame), stretch.state(frame));
+        let is_held = frame + frames <= frame.block().end.min(stretch.extent.end)
+            && self.kind(block).is(Kind::BROKEN)
+            && state.load(Ordering::Relaxed) == short.0;
+        if is_held {
+            state.store(State::NONE.0, Ordering::Relaxed);
+            self.give_hole(stretch, block, Hole::at(frame.offset(), frames as u32));
+        }
+        is_held
     }
 
     /// Returns taken frames, whose record is erased, to the pool.
@@ -197,7 +214,9 @@ impl<'a> Pool<'a, '_> {
         let block = &mut self.blocks[index.get()];
         if kind.is(Kind::BROKEN) {
             let state = State(stretch.state(frame).load(Ordering::Relaxed));
-            if state.has_word() {
+            if let Some(frames) = state.short_frames() {
+                return Some(Holding::sole(State::RUN, frames));
+            } else if state.has_word() {
                 let word = stretch.word(frame).load(Ordering::Relaxed);
                 return Some(Holding::from_word(state, word, block.length));
             }
@@ -216,7 +235,11 @@ impl<'a> Pool<'a, '_> {
         let index = stretch.block_of(frame);
         let kind = self.kind(index);
         if kind.is(Kind::BROKEN) {
-            if holding.state.has_word() {
+            if let Some(short) = State::short(holding.frames)
+                && (holding.state, holding.holders) == (State::RUN, 1)
+            {
+                return stretch.state(frame).store(short.0, Ordering::Relaxed);
+            } else if holding.state.has_word() {
                 stretch.word(frame).store(holding.word(), Ordering::Relaxed);
             }
             if holding.frames >= BLOCK {

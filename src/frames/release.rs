@@ -39,6 +39,24 @@ impl<P: Platform> Frames<P> {
 
     #[inline(never)]
     fn free_uncached(&self, start: PhysAddr, frames: u64) -> Result<(), MisuseKind> {
+        let frame = Self::GRAIN.floor(start);
+        if let Some(short) = State::short(frames)
+            && let Some(stretch) = self.likely.get()
+            && stretch.extent.contains(frame)
+            && Self::GRAIN.address(frame) == start
+            && !self.alerts().contains(Alerts::RESERVE_SHORT)
+            && stretch.zone().lock::<P, _>(
+                #[inline(always)]
+                |pool| pool.give_short(stretch, frame, frames, short),
+            )
+        {
+            return Ok(());
+        }
+        self.free_any(start, frames)
+    }
+
+    #[inline(never)]
+    fn free_any(&self, start: PhysAddr, frames: u64) -> Result<(), MisuseKind> {
         self.release(start, frames, Client::User)
             .inspect_err(|kind| self.report(kind.at(start.get())))
     }
@@ -141,7 +159,7 @@ impl<P: Platform> Frames<P> {
     #[cold]
     fn diagnose(&self, frame: Frame, client: Client) -> MisuseKind {
         let Some(own) = self.stretch_at(frame) else { return MisuseKind::Foreign };
-        if own.kind(frame).is(Kind::ABSENT) || own.tag(frame).flatten().is_some() {
+        if own.kind(frame).is(Kind::ABSENT) || own.tag(frame).is_some() {
             return MisuseKind::Foreign;
         }
         let mut at = frame;

@@ -232,7 +232,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
                 }
             })?;
             done += 1;
-            if self.is_plain_single() {
+            if self.count.get() == 1 && self.is_plain() {
                 done += self.frames.pop_many(self.lifetime, state, &mut addresses[done..]);
             }
         }
@@ -253,12 +253,11 @@ impl<'a, P: Platform> Request<'a, '_, P> {
         Self { flags: self.flags | flags, ..self }
     }
 
-    /// One frame, for which only a ceiling or a preferred node could rule out any other.
+    /// Only a ceiling or a preferred node could rule out any place.
     #[inline(always)]
-    fn is_any_single(&self) -> bool {
+    fn is_easy(&self) -> bool {
         let align = self.align.get();
-        self.count.get() == 1
-            && align.wrapping_sub(1) < P::FRAME_SIZE as u64
+        align.wrapping_sub(1) < P::FRAME_SIZE as u64
             && align & (align - 1) == 0
             && self.boundary.is_none()
             && self.capabilities.is_empty()
@@ -266,9 +265,15 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     }
 
     #[inline(always)]
-    fn is_plain_single(&self) -> bool {
+    fn is_any_single(&self) -> bool {
+        self.count.get() == 1 && self.is_easy()
+    }
+
+    /// Nothing but a length and a lifetime.
+    #[inline(always)]
+    fn is_plain(&self) -> bool {
         let anywhere = self.below.is_none() && self.node.is_none();
-        self.is_any_single()
+        self.is_easy()
             && anywhere
             && !self.flags.contains(Flags::MAPPED)
             && !self.frames.is_stressed()
@@ -286,10 +291,14 @@ impl<'a, P: Platform> Request<'a, '_, P> {
 
     #[inline(always)]
     fn serve(&self, state: State) -> Result<PhysAddr, AllocError> {
-        if self.is_plain_single()
-            && let Some(entry) = self.frames.pop(self.lifetime, state, None)
-        {
-            return Ok(entry.address());
+        if self.is_plain() {
+            if self.count.get() == 1 {
+                if let Some(entry) = self.frames.pop(self.lifetime, state, None) {
+                    return Ok(entry.address());
+                }
+            } else if let Some(start) = self.frames.take_short(self.count.get(), self.lifetime) {
+                return Ok(Frames::<P>::GRAIN.address(start));
+            }
         }
         self.serve_uncached(state)
     }

@@ -7,7 +7,6 @@ use super::control::Alerts;
 use super::cpu_cache::{CacheSlot, CpuCache, Entry, Stack};
 use super::descriptor::{Client, Lifetime, State};
 use super::table::{Stretch, Zone};
-use crate::extent::Frame;
 use crate::platform::{Cpus, Platform};
 use crate::sync::Ordering;
 use crate::{CpuId, NodeId, PhysAddr};
@@ -192,21 +191,21 @@ impl<P: Platform> Frames<P> {
         let mut left = &stack.entries()[..count];
         while let Some(stretch) = left.first().and_then(|entry| self.stretch_at(frame_of(entry))) {
             stretch.zone().lock::<P, _>(|pool| {
-                let extent = stretch.extent;
-                while let Some(first) = left.first().map(frame_of).filter(|&it| extent.contains(it))
-                {
+                let (start, frames) = (stretch.extent.start.0, stretch.extent.len());
+                let mut own =
+                    left.iter().map(frame_of).take_while(|it| it.0.wrapping_sub(start) < frames);
+                let Some(mut first) = own.next() else { return };
+                let (mut bits, mut count, mut done) = (1 << (first.0 % 64), 1, 0);
+                for frame in own {
                     // Frames that share a word of a free map go back together.
-                    let word = Frame(first.0 & !63);
-                    let (mut bits, mut count) = (1 << (first - word), 1);
-                    let near = crate::extent::Extent::at(word, 64).clip(extent);
-                    while let Some(next) =
-                        left.get(count).map(frame_of).filter(|&it| near.contains(it))
-                    {
-                        (bits, count) = (bits | 1 << (next.0 % 64), count + 1);
+                    if frame.0 ^ first.0 >= 64 {
+                        pool.give_singles(stretch, first, bits, count);
+                        (first, bits, done, count) = (frame, 0, done + count, 0);
                     }
-                    pool.give_singles(stretch, first, bits, count as u16);
-                    left = &left[count..];
+                    (bits, count) = (bits | 1 << (frame.0 % 64), count + 1);
                 }
+                pool.give_singles(stretch, first, bits, count);
+                left = &left[usize::from(done + count)..];
             });
         }
         stack.discard(count);

@@ -301,6 +301,17 @@ impl Stretch {
         &self.words[(frame - self.extent.start) as usize]
     }
 
+    /// Writes the descriptors of one block for the first time, under its zone's lock.
+    pub(super) fn write_first(&self, block: Extent, state: State) {
+        assert!(block.clip(self.extent) == block && !self.kind(block.start).has(Kind::READY));
+        let (first, count) = ((block.start - self.extent.start) as usize, block.len() as usize);
+        // SAFETY: they are in the arrays, and nothing reads them until the block is `READY`.
+        unsafe {
+            self.states.0.add(first).write_bytes(state.0, count);
+            self.words.0.add(first).write_bytes(0, count);
+        }
+    }
+
     /// The state of any frame of the stretch, written or not.
     #[inline]
     pub(super) fn peek(&self, frame: Frame) -> State {
@@ -308,22 +319,29 @@ impl Stretch {
         if ready { State(self.state(frame).load(Ordering::Relaxed)) } else { State::NONE }
     }
 
-    /// The tag of `frame`; the outer `None` if the frame is not in this stretch.
+    /// The word of any frame, if it is in this stretch and has been written.
     #[inline(always)]
-    pub(super) fn tag(&self, frame: Frame) -> Option<Option<Tag>> {
+    pub(super) fn written_word(&self, frame: Frame) -> Option<&AtomicU32> {
         let offset = frame.0.wrapping_sub(self.extent.start.0);
         if offset >= self.words.1 as u64 {
             return None;
         }
         // SAFETY: the frame is in the stretch, so its block has a kind and it has a word.
-        let (kind, word) = unsafe {
-            (
-                &*self.kinds.0.add(self.blocks_before(frame) as usize),
-                &*self.words.0.add(offset as usize),
-            )
-        };
-        // Pairs as in `kind`. The word pairs with the release in `retag`.
-        let ready = Kind(kind.load(Ordering::Acquire)).has(Kind::READY);
-        Some(if ready { Tag::from_word(word.load(Ordering::Acquire)) } else { None })
+        unsafe {
+            // Pairs as in `kind`.
+            let kind =
+                (*self.kinds.0.add(self.blocks_before(frame) as usize)).load(Ordering::Acquire);
+            if Kind(kind).has(Kind::READY) {
+                Some(&*self.words.0.add(offset as usize))
+            } else {
+                None
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn tag(&self, frame: Frame) -> Option<Tag> {
+        // Pairs with the release in `retag`.
+        Tag::from_word(self.written_word(frame)?.load(Ordering::Acquire))
     }
 }

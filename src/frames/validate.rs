@@ -83,7 +83,7 @@ impl<P: Platform> Frames<P> {
 impl Ledger {
     fn enter(&mut self, pool: &mut Pool<'_, '_>, stretch: &Stretch, piece: Extent) -> Finding {
         let (at, kind) = (piece.start, stretch.kind(piece.start));
-        let is_tagged = |frame| stretch.tag(frame).flatten().is_some();
+        let is_tagged = |frame| stretch.tag(frame).is_some();
         if kind.is(Kind::BROKEN) {
             let free = pool.free_map(stretch, at);
             return piece.frames().try_for_each(|frame| {
@@ -150,7 +150,8 @@ impl Pool<'_, '_> {
                     (runs, whole) = (runs + 1, whole + run);
                 } else if kind.is(Kind::BROKEN) {
                     self.audit_broken(stretch, at)?;
-                    (broken, free) = (broken + 1, free + u64::from(self.blocks[index.get()].free));
+                    let own = self.blocks[index.get()].free;
+                    (broken, free) = (broken + usize::from(own > 0), free + u64::from(own));
                 }
                 purged += u64::from(kind.is(Kind::PURGED)) * BLOCK;
             }

@@ -118,17 +118,28 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     pub(super) unsafe fn give(&self, address: usize, layout: Layout) {
         // SAFETY: the caller's promise.
         unsafe {
-            if !self.heap().is_some_and(|heap| heap.free_slot(&self.frames, address, layout)) {
+            if !self.give_cached(address, layout) {
                 self.give_any(address, Some(layout));
             }
         }
+    }
+
+    /// The whole of the fast path. `false` means: call [`Memory::give_any`].
+    ///
+    /// # Safety
+    /// The user has finished with the block.
+    #[inline(always)]
+    pub(super) unsafe fn give_cached(&self, address: usize, layout: Layout) -> bool {
+        let Some(heap) = self.heap() else { return false };
+        // SAFETY: the caller's promise.
+        unsafe { heap.free_slot(&self.frames, address, layout) }
     }
 
     /// Without a layout, the size goes unchecked.
     ///
     /// # Safety
     /// The user has finished with the block.
-    #[inline(never)]
+    #[inline]
     pub(super) unsafe fn give_any(&self, address: usize, layout: Option<Layout>) {
         // SAFETY: the caller's promise.
         let freed = unsafe {

@@ -23,6 +23,18 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         let layout = unsafe { Layout::from_size_align_unchecked(size, align) };
         or_null(self.take_uncached(layout, false))
     }
+
+    /// As `alloc_uncached`.
+    ///
+    /// # Safety
+    /// As for `dealloc`.
+    #[inline(never)]
+    unsafe extern "C" fn dealloc_uncached(&self, block: *mut u8, size: usize, align: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.give_any(block.addr(), Some(Layout::from_size_align_unchecked(size, align)))
+        };
+    }
 }
 
 // SAFETY: blocks are as large and as aligned as asked, and never overlap while live (invariant 1). No
@@ -48,10 +60,14 @@ unsafe impl<P: Platform, const BOOT: usize> GlobalAlloc for Memory<P, BOOT> {
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the trait's contract.
-        without_unwinding(
-            #[inline(always)]
-            || unsafe { self.give(block.addr(), layout) },
-        );
+        unsafe {
+            if !without_unwinding(
+                #[inline(always)]
+                move || self.give_cached(block.addr(), layout),
+            ) {
+                self.dealloc_uncached(block, layout.size(), layout.align());
+            }
+        }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {

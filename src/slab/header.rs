@@ -160,9 +160,17 @@ impl Slab {
         label: Label,
         address: usize,
     ) -> Self {
-        let header = address - label.offset_in_slab::<P>(address) + label.header();
+        // SAFETY: the caller's promise.
+        unsafe { Self::around::<P>(frames.pointer(address), label) }
+    }
+
+    /// # Safety
+    /// `label` is that of the slab frame at `inside`, which may reach the whole slab.
+    #[inline(always)]
+    pub(super) unsafe fn around<P: Platform>(inside: *mut u8, label: Label) -> Self {
+        let header = inside.map_addr(|it| it - label.offset_in_slab::<P>(it) + label.header());
         // SAFETY: the header is inside a tagged run, and none of those holds address 0.
-        Self(unsafe { NonNull::new_unchecked(frames.pointer(header).cast()) })
+        Self(unsafe { NonNull::new_unchecked(header.cast()) })
     }
 
     #[inline(always)]

@@ -65,6 +65,17 @@ impl Label {
         frames.tag_at(address).map(|tag| Self(tag.get()))
     }
 
+    /// A pointer to `address`, and its label, if that is of `class` and quick to find.
+    #[inline(always)]
+    pub(super) fn nearby<P: Platform>(
+        frames: &Frames<P>,
+        address: usize,
+        class: Class,
+    ) -> Option<(*mut u8, Self)> {
+        let (pointer, tag) = frames.tag_nearby(address, 63, class.index() as u32)?;
+        Some((pointer, Self(tag.get())))
+    }
+
     pub(super) fn with_header(self, offset: usize) -> Self {
         Self(self.0 | ((offset / size_of::<usize>()) as u32) << 17)
     }

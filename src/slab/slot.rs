@@ -32,6 +32,7 @@ pub(crate) struct Slot {
 impl Slot {
     /// The held slot that starts at `address`, if it is of the class of `layout`. This is every
     /// check of [`Slot::find`] without a division or a look at the header, and without the reason.
+    /// It misses slots that are far from the last slab that was made.
     ///
     /// # Safety
     /// No other CPU may release the slab at `address` meanwhile. None can if the block is live.
@@ -42,15 +43,15 @@ impl Slot {
         layout: Layout,
     ) -> Option<(Self, Class, Label)> {
         let Divisor { class, reciprocal } = Divisor::of(layout)?;
-        let label = Label::at(frames, address).filter(|label| label.is(class))?;
+        let (block, label) = Label::nearby(frames, address, class)?;
         let product = label.offset_in_slab::<P>(address) as u64 * u64::from(reciprocal);
         if product as u32 >= reciprocal {
             return None;
         }
         // SAFETY: the label is a slab's, and every offset in a slab has a state byte.
         let slot = unsafe {
-            let state = Slab::holding(frames, label, address).state((product >> 32) as usize);
-            Self { block: NonNull::new_unchecked(frames.pointer(address)), state }
+            let state = Slab::around::<P>(block, label).state((product >> 32) as usize);
+            Self { block: NonNull::new_unchecked(block), state }
         };
         slot.is_held().then_some((slot, class, label))
     }
@@ -95,6 +96,12 @@ impl Slot {
         self.check_poison(frames, size);
         self.state().store(HELD, Ordering::Relaxed);
         self.block
+    }
+
+    /// Takes the slot back from the user, without poison.
+    #[inline(always)]
+    pub(super) fn mark_free(self) {
+        self.state().store(FREE, Ordering::Relaxed);
     }
 
     /// Takes the slot back from the user. Call it with no lock held.

@@ -12,6 +12,7 @@ use super::depot::{Depot, Surplus};
 use super::header::{Recipe, Slab, Want};
 use super::magazine::Magazine;
 use super::{Carver, Class, Label, Nodes, SlabStats, Slot, Use};
+use crate::arena::poison;
 use crate::frames::{Corruption, Effort, Errand, Frames};
 use crate::platform::{Cpus, Platform};
 use crate::sync::{Lock, Padded};
@@ -182,8 +183,8 @@ impl<P: Platform> Small<P> {
         });
     }
 
-    /// Frees the block at `address` if it is a held slot of the class of `layout`. If it is anything
-    /// else, changes nothing and returns `false`.
+    /// Frees the block at `address` if it is a held slot of the class of `layout`, and this CPU's
+    /// magazine can take it. Otherwise changes nothing and returns `false`.
     ///
     /// # Safety
     /// The user has finished with the block.
@@ -197,9 +198,19 @@ impl<P: Platform> Small<P> {
         // SAFETY: the block is live, or else the caller has broken its own contract.
         let found = unsafe { Slot::find_fast(frames, address, layout) };
         let Some((slot, class, label)) = found else { return false };
-        // SAFETY: found just now, with that label.
-        unsafe { self.free(frames, slot, class, label.shelf()) };
-        true
+        // It calls nothing, so it needs no stack frame. Poison is written outside the lock.
+        !poison::ENABLED
+            && self.with_cpu(
+                frames,
+                #[inline(always)]
+                |cpu| {
+                    // SAFETY: found just now; on the home shelf, the slot's depot is the magazine's.
+                    cpu.home == label.shelf() && unsafe { cpu.magazine(class).push(slot) } && {
+                        slot.mark_free();
+                        true
+                    }
+                },
+            )
     }
 
     /// # Safety
