@@ -16,7 +16,7 @@ use fastrand::Rng;
 use framewright::platform::{Cpus, Hosted};
 use framewright::{
     Cache, CompactGoal, Config, CpuId, Lifetime, MIB, Memory, Move, Object, PhysAddr, PhysRange,
-    Region, SharedRun,
+    SharedRun, map::Region,
 };
 
 const RAM: usize = 48 << 20;
@@ -178,7 +178,8 @@ fn churn(slots: &mut [Option<Held>], mut rng: Rng) {
     for _ in 0..ROUND / 2 {
         let (slot, other) = (rng.usize(..SLOTS), rng.usize(..SLOTS));
         match (rng.u32(..100_000), &mut slots[slot]) {
-            (0, _) => _ = MEMORY.frames().compact(CompactGoal::all(), move_page),
+            // SAFETY: `move_page` moves only frames that are in `PAGES`.
+            (0, _) => _ = unsafe { MEMORY.frames().compact(CompactGoal::all(), move_page) },
             (1..10, _) => MEMORY.frames().tick(),
             (10..12, _) => MEMORY.frames().drain(),
             (12..15_000, _) => map_or_unmap_a_page(&mut rng, pages),

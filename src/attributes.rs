@@ -1,4 +1,6 @@
 //! Where memory and CPUs sit in a machine, and what memory can be used for.
+//!
+//! Everything here takes constant time and may be used in an interrupt handler.
 #![forbid(unsafe_code)]
 
 bitflags::bitflags! {

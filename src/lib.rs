@@ -9,6 +9,7 @@ extern crate std;
 mod addr;
 pub mod arena;
 mod attributes;
+mod corruption;
 mod extent;
 mod frames;
 mod heap;
@@ -25,15 +26,15 @@ mod unwind;
 
 pub use addr::{Bytes, FrameCount, GIB, KIB, MIB, PhysAddr, PhysRange, TIB};
 pub use attributes::{Capabilities, CpuId, NodeId};
+pub use corruption::Corruption;
 #[cfg(feature = "stress")]
 pub use frames::Stress;
 pub use frames::{
-    AllocError, BlockStats, ClaimError, CompactGoal, Compacted, Config, Corruption, Dma,
-    Fragmentation, FrameStats, Frames, HoldError, InitError, Lifetime, Move, Purge, Request, Run,
-    SharedRun, ZoneStats,
+    AllocError, BlockStats, ClaimError, CompactGoal, Compacted, Config, Dma, Fragmentation,
+    FrameStats, Frames, HoldError, InitError, Lifetime, Move, Purge, Request, Run, SharedRun,
+    ZoneStats,
 };
 pub use heap::{HeapStats, TierStats};
-pub use map::Region;
 pub use memory::{Memory, Report};
 pub use misuse::{Misuse, MisuseKind};
 pub use slab::{Cache, Object, Refused, SlabStats, Vacant};

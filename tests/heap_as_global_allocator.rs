@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::thread;
 
 use framewright::platform::Hosted;
-use framewright::{Config, Memory, PhysRange, Region};
+use framewright::{Config, Memory, PhysRange, map::Region};
 
 #[global_allocator]
 static MEMORY: Memory<Hosted, { 1 << 20 }> = Memory::new();

@@ -9,7 +9,7 @@ use std::panic;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use fastrand::Rng;
-use framewright::{KIB, MIB, PhysRange, Region};
+use framewright::{KIB, MIB, PhysRange, map::Region};
 
 use crate::input::trace::Trace;
 use crate::input::{capture, map};

@@ -4,7 +4,7 @@
 use core::alloc::Layout;
 use core::fmt;
 
-use crate::{Bytes, Capabilities, Misuse};
+use crate::{Bytes, Capabilities, Corruption, Misuse};
 
 /// Why a range did not become a heap. The range was not written to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,28 +110,9 @@ impl fmt::Display for ResizeError {
 
 impl core::error::Error for ResizeError {}
 
-/// A heap's records contradict each other: something wrote to memory that was not its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
-#[non_exhaustive]
-pub struct Corruption {
-    /// The chunk where the contradiction shows, or an address in the control block.
-    pub address: u64,
+pub(super) const fn corrupt_at(address: usize) -> Corruption {
+    Corruption::new("an arena's chunks and lists disagree", address as u64)
 }
-
-impl Corruption {
-    pub(super) const fn at(address: usize) -> Self {
-        Self { address: address as u64 }
-    }
-}
-
-impl fmt::Display for Corruption {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the heap is corrupt at {:#x}", self.address)
-    }
-}
-
-impl core::error::Error for Corruption {}
 
 /// A hook for [`Heap::on_misuse`](super::Heap::on_misuse) that logs a `defmt` error line.
 ///

@@ -14,7 +14,8 @@ use critical_section::Mutex;
 
 use super::control::{Control, GRANULE, Geometry, Range};
 use super::range::{Keeper, count};
-use super::{Bank, BankStats, Corruption, InitError, OutOfMemory, ResizeError, Stats, words};
+use super::{Bank, BankStats, InitError, OutOfMemory, ResizeError, Stats, words};
+use crate::Corruption;
 use crate::{Bytes, Capabilities, Misuse, MisuseKind};
 
 /// The global allocator of a board, locked by `critical-section`.
@@ -256,7 +257,8 @@ impl Heap {
     }
 
     /// Sets a function that hears of each request that no bank served, in the context of that
-    /// request. It may use the heap. If it panics, the program aborts. Takes constant time.
+    /// request. It must not allocate, since a failure would call it again. If it panics, the program
+    /// aborts. Takes constant time.
     pub fn on_out_of_memory(&self, hook: fn(OutOfMemory)) {
         self.with_events(|events| events.on_out_of_memory.set(Some(hook)));
     }

@@ -7,8 +7,10 @@ use core::iter;
 use super::chunks::Extent;
 use super::control::{GRANULE, Range, SHELF_DEPTH};
 use super::lists::BACK;
-use super::{Corruption, Stats, poison};
+use super::{Stats, poison};
 use crate::Bytes;
+use crate::Corruption;
+use crate::arena::error::corrupt_at;
 
 impl Range {
     pub(super) unsafe fn stats(self) -> Stats {
@@ -93,7 +95,7 @@ impl Range {
                 let body = (self.pointer(chunk.start + 1), (chunk.len() - 1) * GRANULE);
                 !unmerged && poison::first_damage(body.0, body.1).is_none()
             });
-            audit.map_err(|granule| Corruption::at(self.address(granule)))?;
+            audit.map_err(|granule| corrupt_at(self.address(granule)))?;
             let linked = self.count_listed(free)? + self.count_parked()?;
             let occupied = |bin| self.load(self.head(bin)) != 0;
             let sound = linked == free
@@ -153,6 +155,6 @@ impl Range {
     }
 
     fn corrupt(self, offset: u32) -> Corruption {
-        Corruption::at(self.base().addr().get() + offset as usize)
+        corrupt_at(self.base().addr().get() + offset as usize)
     }
 }

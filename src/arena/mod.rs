@@ -49,7 +49,7 @@ mod stats;
 mod words;
 
 pub use bank::{Bank, Buffer};
-pub use error::{Corruption, InitError, OutOfMemory, ResizeError};
+pub use error::{InitError, OutOfMemory, ResizeError};
 #[cfg(feature = "defmt-1")]
 pub use error::{log_misuse, log_out_of_memory};
 pub use heap::{Demand, Heap};

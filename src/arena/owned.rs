@@ -8,7 +8,8 @@ use core::ptr::NonNull;
 
 use super::control::{GRANULE, Geometry, Range};
 use super::range::Keeper;
-use super::{Chunk, Corruption, InitError, OutOfMemory, ResizeError, Stats};
+use super::{Chunk, InitError, OutOfMemory, ResizeError, Stats};
+use crate::Corruption;
 use crate::{Bytes, Capabilities, Misuse};
 
 /// A heap on one range, with no lock.

@@ -49,7 +49,7 @@ const fn loose_bound(free: u16) -> u16 {
 
 impl<'a> Pool<'a, '_> {
     /// Moves a block to the bin that its bound calls for.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn refile(&mut self, index: BlockIndex) {
         let block = &mut self.blocks[index.get()];
         let (old, new) = (block.bin, bin_of_bound(block.bound()));
@@ -109,7 +109,7 @@ impl<'a> Pool<'a, '_> {
     }
 
     /// Takes a range of free frames out of a broken block. Returns whether it is clean.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn take_hole(&mut self, index: BlockIndex, taken: Hole) -> bool {
         self.maps[index.get()].flip(taken);
         self.zone.free.sub(taken.len().into());
@@ -128,7 +128,7 @@ impl<'a> Pool<'a, '_> {
     }
 
     /// Returns a range of taken frames to a broken block.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn give_hole(&mut self, stretch: &Stretch, index: BlockIndex, given: Hole) {
         let map = &mut self.maps[index.get()];
         map.flip(given);
@@ -151,7 +151,7 @@ impl<'a> Pool<'a, '_> {
     }
 
     /// Returns `count` single frames to the word of the free map that `first` is in.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn give_singles(&mut self, stretch: &Stretch, first: Frame, bits: u64, count: u16) {
         let index = stretch.block_of(first);
         *self.maps[index.get()].word(first.offset() / 64) |= bits;
@@ -176,7 +176,7 @@ impl<'a> Pool<'a, '_> {
     }
 
     /// Serves a shape of less than a block from the fullest block of one lifetime that fits.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn take_in_broken(
         &mut self,
         shape: &Shape,
@@ -201,7 +201,7 @@ impl<'a> Pool<'a, '_> {
     }
 
     /// The usual outcome of `take_in_broken` for a run with no constraint, recorded as `short`.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn take_short(
         &mut self,
         frames: u16,
@@ -296,7 +296,7 @@ impl<'a> Pool<'a, '_> {
 
     /// Takes up to `most` single frames from the fullest blocks of one lifetime, and passes them to
     /// `emit` as extents, with their stretch and whether they are clean. Returns how many it took.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn take_singles(
         &mut self,
         lifetime: Lifetime,

@@ -9,7 +9,6 @@
 //!
 //! Only the step out of `MOVABLE` can race with a free into a CPU's cache, so it is a
 //! compare-and-swap. All the others happen under the zone's lock.
-#![forbid(unsafe_code)]
 
 use core::cell::Cell;
 use core::ops::ControlFlow;
@@ -41,7 +40,7 @@ pub enum Move {
     Declined,
 }
 
-/// When [`Frames::compact`] may stop.
+/// When [`Frames::compact`] may stop. Making one takes constant time, in any context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct CompactGoal {
@@ -91,9 +90,7 @@ impl<P: Platform> Frames<P> {
     ///
     /// `mover(from, to)` moves one frame, or declines. Only single [`Movable`](Lifetime::Movable) frames
     /// from [`alloc_raw`](super::Request::alloc_raw) or `alloc_batch` are offered, while they are not
-    /// shared; they stay in their zone. The callback must decline a frame that it does not know,
-    /// such as one that is not mapped yet, or no longer. Whoever uses movable frames relies on its
-    /// answer being true.
+    /// shared; they stay in their zone.
     ///
     /// No lock is held during the callback. Meanwhile either frame may be freed, on any CPU: that free
     /// succeeds, and takes effect when the callback returns. Sharing either fails with
@@ -101,7 +98,13 @@ impl<P: Platform> Frames<P> {
     ///
     /// Drains the caches. Beside the callbacks it takes time in the number of frames in partly used
     /// blocks, holding a lock for one block at a time. Not for an interrupt handler.
-    pub fn compact(
+    ///
+    /// # Safety
+    ///
+    /// `mover` answers [`Move::Moved`] only for a frame that it knows to be the kernel's, and after which
+    /// nothing uses that frame. It must decline any other, such as one that is not mapped yet, or no
+    /// longer.
+    pub unsafe fn compact(
         &self,
         goal: CompactGoal,
         mut mover: impl FnMut(PhysAddr, PhysAddr) -> Move,

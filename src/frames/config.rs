@@ -24,8 +24,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// How many limits [`bands`](Self::bands) takes.
-    pub const MOST_BANDS: usize = 8;
+    const MOST_BANDS: usize = 8;
     const MOST_CPUS: usize = 4096;
 
     /// Physical address `a` is mapped at `direct_map.wrapping_add(a)`. Every pointer that the
@@ -56,7 +55,7 @@ impl Config {
         Self { mapped_below: ceiling.into(), ..self }
     }
 
-    /// The addresses at which zones end, in place of 1 MiB and 4 GiB. The mapped ceiling is always
+    /// Up to 8 addresses at which zones end, in place of 1 MiB and 4 GiB. The mapped ceiling is always
     /// one more. Lower zones are used last, and a request with a ceiling is fastest at a limit.
     pub fn bands(self, limits: &[PhysAddr]) -> Self {
         let mut padded = [PhysAddr::new(0); Self::MOST_BANDS];

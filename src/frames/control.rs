@@ -97,7 +97,8 @@ impl<P: Platform> Frames<P> {
     }
 
     /// Sets the hook that gets the figures of each request that fails for want of memory, after all
-    /// attempts to find some. Context and time are as for [`on_misuse`](Self::on_misuse).
+    /// attempts to find some. It must not allocate, since a failure would call it again. Context and
+    /// time are as for [`on_misuse`](Self::on_misuse).
     pub fn on_out_of_memory(&self, hook: fn(AllocError)) {
         self.change_control(|control| control.out_of_memory_hook = Some(hook));
     }

@@ -66,7 +66,7 @@ impl Stack {
     }
 
     /// Hands out the newest frame, unless it lies at or above `ceiling`.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn pop(&mut self, state: State, ceiling: Option<PhysAddr>) -> Option<Entry> {
         if self.top == self.bottom {
             return None;
@@ -85,7 +85,7 @@ impl Stack {
     }
 
     /// Adds frames that have left the pool.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn fill(&mut self, grain: Grain, stretch: &Stretch, frames: Extent, clean: bool) {
         let count = frames.len() as usize;
         assert!(count * size_of::<Entry>() <= self.limit.addr() - self.top.addr());
@@ -117,7 +117,7 @@ impl Stack {
     }
 
     /// Takes back a held frame, if there is room and `release` gives it up.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn push(
         &mut self,
         address: PhysAddr,
@@ -204,7 +204,7 @@ impl CpuCache {
 
     /// Takes back the frame at `address` if it is in the window, `client` holds it as a single frame,
     /// and there is room. Otherwise it changes nothing.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn stash<P: Platform>(
         &mut self,
         grain: Grain,

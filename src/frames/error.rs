@@ -66,7 +66,7 @@ pub enum InitError {
     },
     /// The direct map does not start at a multiple of the frame size.
     MisalignedDirectMap,
-    /// There are more than [`Config::MOST_BANDS`](super::Config::MOST_BANDS) band limits.
+    /// There are more than 8 band limits.
     TooManyBands,
     /// The map has more than 2^40 frames.
     TooMuchMemory,
@@ -151,28 +151,7 @@ impl fmt::Display for HoldError {
     }
 }
 
-/// A contradiction in an allocator's own records: a stray write, or a misuse that cannot be seen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
-pub struct Corruption {
-    what: &'static str,
-    address: u64,
-}
-
-impl Corruption {
-    pub(crate) const fn new(what: &'static str, address: u64) -> Self {
-        Self { what, address }
-    }
-}
-
-impl fmt::Display for Corruption {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "corrupt allocator: {} (near {:#x})", self.what, self.address)
-    }
-}
-
 impl Error for AllocError {}
 impl Error for InitError {}
 impl Error for ClaimError {}
 impl Error for HoldError {}
-impl Error for Corruption {}

@@ -87,7 +87,7 @@ impl<'a> Pool<'a, '_> {
     }
 
     /// Makes blocks wholly free and merges them with their neighbours. The caller counts the frames.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn give_blocks(&mut self, stretch: &Stretch, first: BlockIndex, blocks: u32) {
         for i in 0..blocks {
             self.set_kind(first.plus(i), Kind::FREE);
@@ -134,7 +134,7 @@ impl<'a> Pool<'a, '_> {
 
     /// Takes `extent` out of the run at `head`, and breaks the blocks that it covers in part.
     /// Returns whether it is clean.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn take_from_run(
         &mut self,
         stretch: &Stretch,

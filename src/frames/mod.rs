@@ -57,7 +57,7 @@ use self::control::Control;
 use self::cpu_cache::CacheSlot;
 pub use self::descriptor::Lifetime;
 pub(crate) use self::descriptor::Tag;
-pub use self::error::{AllocError, ClaimError, Corruption, HoldError, InitError};
+pub use self::error::{AllocError, ClaimError, HoldError, InitError};
 pub(crate) use self::hoard::{Errand, Hoard, HoardKind};
 pub(crate) use self::lend::Effort;
 pub use self::purge::Purge;
@@ -82,7 +82,7 @@ use crate::sync::{AtomicPtr, AtomicU8, AtomicUsize, Lock, Ordering, Padded};
 ///
 /// ```
 /// use framewright::platform::Hosted;
-/// use framewright::{Config, Frames, KIB, MIB, PhysRange, Region};
+/// use framewright::{Config, Frames, KIB, MIB, PhysRange, map::Region};
 ///
 /// static FRAMES: Frames<Hosted> = Frames::new();
 ///

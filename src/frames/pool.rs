@@ -128,7 +128,7 @@ impl<'a> Pool<'a, '_> {
     }
 
     /// Frees the run at `frame` if it has the state `short`, and lies in one block of the stretch.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn give_short(
         &mut self,
         stretch: &Stretch,
@@ -207,7 +207,7 @@ impl<'a> Pool<'a, '_> {
     }
 
     /// The run that starts at `frame`, if one does.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn holding(&mut self, stretch: &Stretch, frame: Frame) -> Option<Holding> {
         let index = stretch.block_of(frame);
         let kind = self.kind(index);
@@ -230,7 +230,7 @@ impl<'a> Pool<'a, '_> {
     }
 
     /// Records who holds the taken frames from `frame` on.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn record(&mut self, stretch: &Stretch, frame: Frame, holding: Holding) {
         let index = stretch.block_of(frame);
         let kind = self.kind(index);

@@ -27,6 +27,7 @@ impl Purge {
     /// Blocks of 512 frames that have stayed free for `ticks` ticks are passed to `purge`, which runs
     /// in the context of [`Frames::tick`]. Before any is used again it is passed to `restore`, which
     /// runs where a reclaimer could. Neither runs under a lock, and neither may unwind.
+    /// Making one takes constant time, in any context.
     #[must_use]
     pub const fn new(ticks: u32, purge: fn(PhysRange), restore: fn(PhysRange)) -> Self {
         Self { ticks, purge, restore }

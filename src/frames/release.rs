@@ -13,7 +13,9 @@ use crate::{FrameCount, Misuse, MisuseKind, PhysAddr};
 impl<P: Platform> Frames<P> {
     /// Frees the run of `frames` at `start`, or gives up one reference to it if it is shared.
     ///
-    /// Takes bounded time, plus a byte written for each 512 frames. An interrupt handler may call it.
+    /// Takes bounded time, plus a byte written for each 512 frames. While a
+    /// [huge-page reserve](Self::set_huge_reserve) is short, it also tops that up. An interrupt handler
+    /// may call it.
     ///
     /// # Errors
     ///
@@ -62,7 +64,7 @@ impl<P: Platform> Frames<P> {
     }
 
     /// A free that does not report.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn release(
         &self,
         start: PhysAddr,
@@ -127,7 +129,7 @@ impl<P: Platform> Frames<P> {
     }
 
     /// Runs `work` under the zone's lock, if `client` holds a run at `start`, of `frames` if given.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn with_holding<R>(
         &self,
         start: PhysAddr,

@@ -78,7 +78,7 @@ impl<P: Platform> Frames<P> {
     }
 
     /// Begins a request for exactly that many contiguous frames.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn request(&self, frames: impl Into<FrameCount>) -> Request<'_, 'static, P> {
         Request {
             frames: self,
@@ -171,8 +171,12 @@ impl<'a, P: Platform> Request<'a, '_, P> {
 
     /// Before it fails, the request compacts memory with this callback, as [`Frames::compact`] does.
     /// The caller must hold no lock that the callback takes.
-    #[inline(always)]
-    pub fn compacting<'c>(
+    ///
+    /// # Safety
+    ///
+    /// As for [`Frames::compact`].
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub unsafe fn compacting<'c>(
         self,
         mover: &'c dyn Fn(PhysAddr, PhysAddr) -> Move,
     ) -> Request<'a, 'c, P> {
@@ -310,7 +314,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
         self.frames.serve(&want, cacheable, self.flags, self.mover)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn want(&self, state: State) -> Option<Want> {
         let (grain, count) = (Frames::<P>::GRAIN, self.count.get());
         let in_frames = |bytes: Bytes| {

@@ -29,7 +29,7 @@ pub(super) struct Want {
 }
 
 impl Want {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn anywhere(shape: Shape, state: State) -> Self {
         let (lifetime, capabilities, node) =
             (Lifetime::Unmovable, Capabilities::empty(), NodeId::new(0));

@@ -52,6 +52,12 @@ impl<'a, P: Platform> SharedRun<'a, P> {
         self.0.start()
     }
 
+    /// The run's length.
+    #[must_use]
+    pub fn frames(&self) -> FrameCount {
+        self.0.frames()
+    }
+
     /// The run's addresses.
     #[must_use]
     pub fn range(&self) -> PhysRange {

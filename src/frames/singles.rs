@@ -41,7 +41,7 @@ impl<P: Platform> Frames<P> {
     }
 
     /// The whole of the fast path of an allocation.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn pop(
         &self,
         lifetime: Lifetime,
@@ -126,7 +126,7 @@ impl<P: Platform> Frames<P> {
         (!self.alerts().contains(Alerts::STARVING)).then_some(())
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn refill(&self, stack: &mut Stack, zone: &Zone, lifetime: Lifetime) -> Option<u32> {
         zone.lock::<P, _>(|pool| {
             let batch = zone.spare(false).min(stack.depth() as u64 / 2) as u32;

@@ -95,7 +95,8 @@ impl<P: Platform> Frames<P> {
     }
 
     /// Adds hot-plugged RAM, or RAM that the first map left out. Frames that the allocator already has
-    /// are ignored. Returns how many it gained; if only a part of the map finds room for its
+    /// are ignored, and so are any that fill a hole of up to 64 frames in memory of another node or with
+    /// other capabilities. Returns how many it gained; if only a part of the map finds room for its
     /// metadata, that part is added.
     ///
     /// The metadata goes to the surplus of the supplied memory, else to the new RAM if that is mapped,
@@ -133,7 +134,7 @@ impl<P: Platform> Frames<P> {
     /// # Safety
     ///
     /// Nothing uses that memory any more. A loader's holds the page tables and the stack that it left
-    /// running.
+    /// running. Below the mapped ceiling it is in the direct map, which not every loader ensures.
     pub unsafe fn reclaim(&self, kind: RegionKind) -> FrameCount {
         let done = Awaits::of(kind).unwrap_or(Awaits::empty()).bits();
         self.growth.with::<P, _>(|_| {

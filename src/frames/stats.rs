@@ -92,6 +92,7 @@ pub struct Fragmentation {
 
 impl Fragmentation {
     /// How many blocks of a lifetime are up to a quarter, a half, three quarters and wholly full.
+    /// Takes constant time, in any context.
     #[must_use]
     pub fn blocks(&self, lifetime: Lifetime) -> [u64; 4] {
         self.blocks[lifetime as usize]

@@ -214,7 +214,7 @@ pub(super) struct Zone {
 
 impl Zone {
     /// Runs `work` on the zone's pool, under its lock.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn lock<'a, P: Platform, R>(
         &'a self,
         work: impl FnOnce(&mut Pool<'a, '_>) -> R,
@@ -320,7 +320,7 @@ impl Stretch {
     }
 
     /// The word of any frame, if it is in this stretch and has been written.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn written_word(&self, frame: Frame) -> Option<&AtomicU32> {
         let offset = frame.0.wrapping_sub(self.extent.start.0);
         if offset >= self.words.1 as u64 {

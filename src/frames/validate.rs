@@ -1,12 +1,13 @@
 //! Checks every record of the frames against every other.
 #![forbid(unsafe_code)]
 
+use super::Frames;
 use super::broken::bin_of_bound;
 use super::descriptor::{BLOCK, BlockIndex, Holding, Kind, Lifetime, State};
 use super::free_list::bin_of_run;
 use super::pool::Pool;
 use super::table::Stretch;
-use super::{Corruption, Frames};
+use crate::Corruption;
 use crate::extent::{Extent, Frame};
 use crate::platform::Platform;
 

@@ -5,8 +5,9 @@ use core::marker::PhantomData;
 use core::ptr::NonNull;
 
 use super::{Resized, TierStats};
+use crate::Corruption;
 use crate::arena::{Span, Spans, poison};
-use crate::frames::{Corruption, Effort, Errand, Frames};
+use crate::frames::{Effort, Errand, Frames};
 use crate::platform::Platform;
 use crate::slab::{Carver, Label, Nodes, Use};
 use crate::sync::{Lock, Padded};
@@ -253,9 +254,7 @@ impl<P: Platform> Medium<P> {
 
     pub(super) fn validate(&self) -> Result<(), Corruption> {
         let mut shelves = self.shelves.iter();
-        let checked = shelves.try_for_each(|shelf| shelf.with::<P, _>(|it| it.spans.validate()));
-        checked
-            .map_err(|found| Corruption::new("a span's chunks and lists disagree", found.address))
+        shelves.try_for_each(|shelf| shelf.with::<P, _>(|it| it.spans.validate()))
     }
 }
 

@@ -7,6 +7,7 @@ use allocator_api2::alloc::{AllocError, Allocator};
 
 use super::Memory;
 use crate::platform::Platform;
+use crate::unwind::without_unwinding;
 
 fn empty(layout: Layout) -> Option<NonNull<[u8]>> {
     let dangling = NonNull::new(ptr::without_provenance_mut(layout.align()))?;
@@ -17,6 +18,21 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     #[inline]
     fn take_or_empty(&self, layout: Layout, zeroed: bool) -> Result<NonNull<[u8]>, AllocError> {
         if layout.size() == 0 { empty(layout) } else { self.take(layout, zeroed) }.ok_or(AllocError)
+    }
+
+    /// A collection that saw a panic after its block had changed would go on using the old one.
+    ///
+    /// # Safety
+    /// As for `retake`.
+    unsafe fn retake_or_abort(
+        &self,
+        block: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Result<NonNull<[u8]>, AllocError> {
+        // SAFETY: the caller's promise.
+        without_unwinding(|| unsafe { self.retake(block.as_ptr(), Some(old), new) })
+            .ok_or(AllocError)
     }
 }
 
@@ -62,7 +78,7 @@ unsafe impl<P: Platform, const BOOT: usize> Allocator for &Memory<P, BOOT> {
             return self.allocate(new);
         }
         // SAFETY: the trait's contract, by which `new` is no smaller than `old`.
-        unsafe { self.retake(block.as_ptr(), Some(old), new) }.ok_or(AllocError)
+        unsafe { self.retake_or_abort(block, old, new) }
     }
 
     unsafe fn grow_zeroed(
@@ -91,7 +107,7 @@ unsafe impl<P: Platform, const BOOT: usize> Allocator for &Memory<P, BOOT> {
                 self.deallocate(block, old);
                 return self.allocate(new);
             }
-            self.retake(block.as_ptr(), Some(old), new).ok_or(AllocError)
+            self.retake_or_abort(block, old, new)
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::{Misuse, MisuseKind};
 
 impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// The fewest usable bytes that a successful request for `layout` gets. Asking for that many
-    /// instead costs nothing more.
+    /// instead costs nothing more. For a block that has been resized, ask [`Memory::usable_size`].
     ///
     /// Takes constant time. An interrupt handler may call it.
     #[must_use]

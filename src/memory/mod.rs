@@ -15,7 +15,8 @@ use core::{fmt, ptr};
 pub use report::Report;
 
 use crate::Bytes;
-use crate::frames::{Config, Corruption, Frames, InitError};
+use crate::Corruption;
+use crate::frames::{Config, Frames, InitError};
 use crate::heap::{BootHeap, Heap, HeapStats, Site};
 use crate::map::Region;
 use crate::platform::{Local, Platform};
@@ -28,7 +29,7 @@ use crate::sync::{AtomicPtr, Ordering};
 /// ```
 /// use core::alloc::{GlobalAlloc, Layout};
 /// use framewright::platform::Hosted;
-/// use framewright::{Config, MIB, Memory, PhysRange, Region};
+/// use framewright::{Config, MIB, Memory, PhysRange, map::Region};
 ///
 /// static MEMORY: Memory<Hosted> = Memory::new(); // A kernel adds `#[global_allocator]`.
 ///
@@ -96,7 +97,8 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     ///
     /// # Safety
     ///
-    /// As for [`Frames::init`].
+    /// As for [`Frames::init`], except that `regions` must not lie in the usable RAM: the heap's tables
+    /// may go anywhere. The boot heap can hold a copy.
     pub unsafe fn init(&self, regions: &mut [Region], config: Config) -> Result<(), InitError> {
         // SAFETY: the caller's promise.
         unsafe { self.frames.init(regions, config) }?;

@@ -187,7 +187,7 @@ impl<P: Platform + Sync, const SITES: usize, const BLOCKS: usize> Ledger
     for Profile<P, SITES, BLOCKS>
 {
     fn enter(&self, address: usize, size: usize, owner: Option<Site>) {
-        let cpu = P::Cpus::id().get() % CPUS;
+        let cpu = without_unwinding(P::Cpus::id).get() % CPUS;
         let unplaced = self.with(|table| {
             let bytes = table.sample(size)?;
             match (owner, table.current[cpu], table.locate) {

@@ -10,6 +10,7 @@ use core::marker::PhantomData;
 use super::record::{Call, Record};
 use crate::platform::{Cpus, Platform};
 use crate::sync::Lock;
+use crate::unwind::without_unwinding;
 
 /// A heap that reports each of its calls, so that `cargo lab replay` and `cargo lab fit` can run
 /// the program's allocations again on the host. It keeps no table: its state is one counter.
@@ -61,8 +62,8 @@ impl<A, P: Platform> Recorder<A, P> {
     fn record(&self, call: Call) {
         let sequence =
             self.next.with::<P, _>(|next| core::mem::replace(next, next.wrapping_add(1)));
-        let record = Record { sequence, cpu: P::Cpus::id().get() as u32, call };
-        crate::unwind::without_unwinding(|| (self.sink)(record));
+        let record = Record { sequence, cpu: without_unwinding(P::Cpus::id).get() as u32, call };
+        without_unwinding(|| (self.sink)(record));
     }
 
     fn allocated(&self, block: *mut u8, layout: Layout) -> *mut u8 {

@@ -150,6 +150,7 @@ impl<M: Machine, const CPUS: usize> Shootdown<M, CPUS> {
     /// # Safety
     ///
     /// `may_cache` is true for every CPU that may hold a translation that is flushed through it.
+    #[must_use]
     pub unsafe fn among(&self, may_cache: impl FnMut(CpuId) -> bool) -> impl Flush {
         Among { shootdown: self, may_cache }
     }

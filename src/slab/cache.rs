@@ -7,15 +7,16 @@ use core::ptr::NonNull;
 
 use super::raw_cache::RawCache;
 use super::{Object, SlabStats, Vacant};
+use crate::Corruption;
 use crate::Misuse;
-use crate::frames::{Corruption, Frames};
+use crate::frames::Frames;
 use crate::platform::Platform;
 
 /// A named cache of objects of type `T`, of any size and alignment. It needs frames, and no heap.
 ///
 /// ```
 /// use framewright::platform::Hosted;
-/// use framewright::{Cache, Config, Frames, MIB, PhysRange, Region};
+/// use framewright::{Cache, Config, Frames, MIB, PhysRange, map::Region};
 ///
 /// struct Task {
 ///     id: u32,
@@ -148,7 +149,7 @@ pub struct Refused<T>(T);
 const REFUSED: &str = "out of memory: the cache could get no frames";
 
 impl<T> Refused<T> {
-    /// The value.
+    /// The value. Takes constant time, in any context.
     pub fn into_inner(self) -> T {
         self.0
     }

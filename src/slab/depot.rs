@@ -5,8 +5,9 @@
 
 use super::header::{Slab, Want};
 use super::{Label, SlabStats, Slot};
+use crate::Corruption;
 use crate::FrameCount;
-use crate::frames::{Corruption, Frames};
+use crate::frames::Frames;
 use crate::platform::Platform;
 
 /// Lists below this hold partial slabs, by the eighths of them that are free.

@@ -57,6 +57,7 @@ impl<P: Platform> Drop for Lease<P> {
 ///     std::thread::spawn(move || drop(object));
 /// }
 /// ```
+#[must_use = "the object is freed when this is dropped"]
 pub struct Object<T, P: Platform> {
     lease: Lease<P>,
     owned: PhantomData<T>,
@@ -72,7 +73,6 @@ impl<T, P: Platform> Object<T, P> {
     ///     let _ = std::mem::take(&mut *pinned);
     /// }
     /// ```
-    #[must_use]
     pub fn into_pin(this: Self) -> Pin<Self> {
         // SAFETY: the slot never moves, and is reused only after the object has been dropped.
         unsafe { Pin::new_unchecked(this) }
@@ -146,6 +146,7 @@ impl<T: fmt::Debug, P: Platform> fmt::Debug for Object<T, P> {
 ///     }
 /// }
 /// ```
+#[must_use = "the slot is freed when this is dropped"]
 pub struct Vacant<T, P: Platform> {
     lease: Lease<P>,
     room: PhantomData<MaybeUninit<T>>,
@@ -161,7 +162,6 @@ impl<T, P: Platform> Vacant<T, P> {
 
     /// Moves `value` into the slot.
     #[inline]
-    #[must_use]
     pub fn write(mut self, value: T) -> Object<T, P> {
         MaybeUninit::write(&mut self, value);
         // SAFETY: just written.
@@ -173,7 +173,6 @@ impl<T, P: Platform> Vacant<T, P> {
     /// # Safety
     /// The slot holds a valid `T`.
     #[inline]
-    #[must_use]
     pub unsafe fn assume_init(self) -> Object<T, P> {
         Object { lease: self.lease, owned: PhantomData }
     }

@@ -10,7 +10,7 @@ use super::modelled::{Weakened, concurrently};
 use crate::platform::{Cpus, Hosted};
 use crate::{
     CompactGoal, Config, CpuId, Frames, HoldError, Lifetime, Memory, Move, PhysAddr, PhysRange,
-    Region,
+    map::Region,
 };
 
 loom::thread_local!(static CPU: Cell<usize> = Cell::new(0));
@@ -205,7 +205,8 @@ fn compact(machine: &Machine, mapping: &Mapping) -> u64 {
         }
         _ => Move::Declined,
     };
-    machine.frames().compact(CompactGoal::all(), remap).moved.get()
+    // SAFETY: only the mapping has the frame.
+    unsafe { machine.frames().compact(CompactGoal::all(), remap) }.moved.get()
 }
 
 /// Counts the executions in which each thing happened, so that a model can show that it got there.
@@ -221,9 +222,10 @@ fn compaction_against_a_free_of_its_source() {
         concurrently(weakened, || {
             // The kernel has unmapped the frame, and so declines to move it.
             let other = on_cpu_1(&machine, move |it| it.free(source));
-            let declined =
-                machine.frames().compact(CompactGoal::all(), |_, _| Move::Declined).declined;
-            seen(0, declined.get() > 0);
+            // SAFETY: nothing is moved.
+            let done =
+                unsafe { machine.frames().compact(CompactGoal::all(), |_, _| Move::Declined) };
+            seen(0, done.declined.get() > 0);
             other.join().unwrap();
         });
         machine.assert_used(1);

@@ -110,7 +110,8 @@ fn a_request_compacts_only_if_it_opts_in_and_only_as_far_as_it_needs() {
     assert!(machine.request_page(2 * MIB).alloc().is_err());
     let live = RefCell::new(live);
     let mover = |from, to| remap(&mut live.borrow_mut())(from, to);
-    let page = machine.request_page(2 * MIB).compacting(&mover).alloc().unwrap();
+    // SAFETY: the callback moves only frames that the test holds.
+    let page = unsafe { machine.request_page(2 * MIB).compacting(&mover) }.alloc().unwrap();
     assert_eq!((page.start(), machine.fragmentation().huge_free), (at(1024), 0));
 }
 

@@ -2,7 +2,7 @@
 
 use framewright::map::RegionKind;
 use framewright::platform::Local;
-use framewright::{ClaimError, Config, Frames, InitError, KIB, MIB, PhysRange, Region};
+use framewright::{ClaimError, Config, Frames, InitError, KIB, MIB, PhysRange, map::Region};
 
 use crate::machine::*;
 

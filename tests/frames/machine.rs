@@ -6,8 +6,8 @@ use std::ops::{Deref, Range};
 
 use framewright::platform::{Cpus, Hosted, Platform};
 use framewright::{
-    Bytes, Config, CpuId, Frames, InitError, Misuse, MisuseKind, NodeId, PhysAddr, PhysRange,
-    Region, Run,
+    Bytes, CompactGoal, Compacted, Config, CpuId, Frames, InitError, Misuse, MisuseKind, Move,
+    NodeId, PhysAddr, PhysRange, Run, map::Region,
 };
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -162,6 +162,15 @@ impl<P: Platform> Machine<P> {
 
     pub fn count_pages(&self, size: Bytes) -> usize {
         iter::from_fn(|| self.request_page(size).alloc().ok()).collect::<Vec<_>>().len()
+    }
+
+    pub fn compact(
+        &self,
+        goal: CompactGoal,
+        mover: impl FnMut(PhysAddr, PhysAddr) -> Move,
+    ) -> Compacted {
+        // SAFETY: the tests' callbacks move only frames that they hold.
+        unsafe { self.frames.compact(goal, mover) }
     }
 
     /// A free that must be accepted.

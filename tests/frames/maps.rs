@@ -5,7 +5,7 @@ use std::{iter, slice, thread};
 use framewright::map::{self, RegionKind};
 use framewright::platform::{Hosted, Platform};
 use framewright::{
-    AllocError, Bytes, Config, Frames, GIB, InitError, KIB, MIB, PhysAddr, PhysRange, Region,
+    AllocError, Bytes, Config, Frames, GIB, InitError, KIB, MIB, PhysAddr, PhysRange, map::Region,
 };
 use proptest::prelude::*;
 

@@ -58,8 +58,10 @@ fn interior_and_wrong_size_frees_of_any_run_are_refused() {
 
 #[test]
 fn holes_metadata_and_dormant_memory_are_foreign() {
-    let dormant =
-        framewright::Region::new(frames(1024..2100), framewright::map::RegionKind::AcpiReclaimable);
+    let dormant = framewright::map::Region::new(
+        frames(1024..2100),
+        framewright::map::RegionKind::AcpiReclaimable,
+    );
     let machine: Machine =
         Machine::carved(&[usable(512..600), usable(610..1024), dormant, usable(4000..4090)]);
     drop(machine.claim(frames(512..513)));

@@ -7,7 +7,7 @@ use framewright::map::{self, RegionKind};
 use framewright::platform::{Hosted, Local, Platform};
 use framewright::{
     AllocError, Bytes, ClaimError, CompactGoal, Lifetime, MisuseKind, Move, PhysAddr, PhysRange,
-    Region,
+    map::Region,
 };
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::iter;
 
-use framewright::{AllocError, CpuId, FrameCount, GIB, KIB, MIB, PhysRange, Region, Run};
+use framewright::{AllocError, CpuId, FrameCount, GIB, KIB, MIB, PhysRange, Run, map::Region};
 
 use crate::machine::*;
 

@@ -3,7 +3,7 @@
 use std::iter;
 
 use framewright::{
-    AllocError, Bytes, Capabilities, GIB, KIB, Lifetime, MIB, PhysAddr, PhysRange, Region,
+    AllocError, Bytes, Capabilities, GIB, KIB, Lifetime, MIB, PhysAddr, PhysRange, map::Region,
 };
 
 use crate::machine::*;

@@ -7,7 +7,7 @@ use std::slice;
 
 use framewright::platform::{Cpus, Hosted, Platform};
 use framewright::{
-    Cache, Config, CpuId, Frames, Memory, Misuse, MisuseKind, NodeId, PhysRange, Region,
+    Cache, Config, CpuId, Frames, Memory, Misuse, MisuseKind, NodeId, PhysRange, map::Region,
 };
 
 pub const KIB: usize = 1 << 10;

@@ -6,7 +6,7 @@ use core::alloc::{GlobalAlloc, Layout};
 use allocator_api2::boxed::Box;
 use defmt::{info, unwrap};
 use framewright::platform::SingleCore;
-use framewright::{Cache, Capabilities, Config, Frames, PhysRange, Region};
+use framewright::{Cache, Capabilities, Config, Frames, PhysRange, map::Region};
 
 use crate::HEAP;
 use crate::ram::Ram;

@@ -5,7 +5,7 @@ use std::alloc::Layout;
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
-use framewright::{Bytes, MIB, PhysRange, Region};
+use framewright::{Bytes, MIB, PhysRange, map::Region};
 
 use super::contest::{Contest, Entrant, OURS, Workload};
 use super::frames::{self, workloads::Random};

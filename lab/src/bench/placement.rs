@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use anyhow::{Context, Result, ensure};
-use framewright::{GIB, PhysRange, Region};
+use framewright::{GIB, PhysRange, map::Region};
 use rustc_hash::FxHashSet;
 
 use super::contest::{Contest, OURS, Workload};

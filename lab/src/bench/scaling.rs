@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
-use framewright::{Bytes, GIB, Lifetime, PhysAddr, PhysRange, Region};
+use framewright::{Bytes, GIB, Lifetime, PhysAddr, PhysRange, map::Region};
 
 use super::contest::{Contest, OURS, Workload};
 use super::report::{Target, Unit};

@@ -91,7 +91,8 @@ impl Machine for Kernel {
         let frames = self.memory.frames();
         frames.drain();
         let step = |from, to| if moved(from, to) { Move::Moved } else { Move::Declined };
-        let _ = frames.compact(CompactGoal::all(), step);
+        // SAFETY: the player moves only frames that it holds, and never reads them.
+        let _ = unsafe { frames.compact(CompactGoal::all(), step) };
     }
 
     fn alloc(&mut self, layout: Layout) -> Option<NonNull<u8>> {

@@ -9,7 +9,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use framewright::{Bytes, PhysRange, Region};
+use framewright::{Bytes, PhysRange, map::Region};
 
 use self::firmware::Firmware;
 use self::kernel::Kernel;

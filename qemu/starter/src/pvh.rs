@@ -46,7 +46,8 @@ unsafe fn table<'a, T>(address: u64, count: u32) -> &'a [T] {
     unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), count as usize) }
 }
 
-/// The map, less the kernel and its modules.
+/// The map, less the kernel and its modules. The start info and the command line lie in usable RAM:
+/// copy what you need of them before `init`.
 ///
 /// # Safety
 ///

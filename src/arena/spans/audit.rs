@@ -5,9 +5,11 @@ use core::ptr;
 use super::lists::Node;
 use super::span::GRANULE;
 use super::{PRECISION, Span, Spans};
+use crate::Corruption;
 use crate::arena::bins::bin_of;
 use crate::arena::chunks::Extent;
-use crate::arena::{Corruption, poison};
+use crate::arena::error::corrupt_at;
+use crate::arena::poison;
 
 impl Spans {
     /// Checks the tags, the lists and the figures against each other. Takes time in proportion to
@@ -16,7 +18,7 @@ impl Spans {
         let (mut used, mut free, mut empty) = (0, 0, 0);
         for span in self.all() {
             let (body, mut after_free) = (span.body(), false);
-            let corrupt = |granule| Corruption::at(span.start().addr().get() + granule * GRANULE);
+            let corrupt = |granule| corrupt_at(span.start().addr().get() + granule * GRANULE);
             let mut reached = body.start;
             // SAFETY: the span is ours, and the walk yields only chunks that lie in it.
             unsafe {
@@ -39,7 +41,7 @@ impl Spans {
         let sound = self.count_listed(free)? == free
             && occupied.fold(0, |word, (bin, _)| word | 1 << bin) == self.occupancy.get()
             && (used, empty, empty) == (self.used, self.empty_spans, self.empty.iter().count());
-        if sound { Ok(()) } else { Err(Corruption::at(ptr::from_ref(self).addr())) }
+        if sound { Ok(()) } else { Err(corrupt_at(ptr::from_ref(self).addr())) }
     }
 
     /// Checks every list against checked tags with `free` chunks.
@@ -50,7 +52,7 @@ impl Spans {
             while !node.is_null() {
                 listed += 1;
                 let Some((span, chunk)) = self.free_chunk_at(node.addr()) else {
-                    return Err(Corruption::at(previous.addr()));
+                    return Err(corrupt_at(previous.addr()));
                 };
                 // SAFETY: the tags say that a free chunk begins here.
                 let found = unsafe { &*node };
@@ -59,7 +61,7 @@ impl Spans {
                     || (found.len(), found.bin.into()) != (chunk.len(), bin)
                     || bin_of(chunk.len(), PRECISION) != bin
                 {
-                    return Err(Corruption::at(node.addr()));
+                    return Err(corrupt_at(node.addr()));
                 }
                 (previous, node) = (node, found.next);
             }

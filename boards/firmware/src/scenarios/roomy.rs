@@ -5,7 +5,7 @@ use core::mem::MaybeUninit;
 use defmt::{info, unwrap};
 use framewright::arena::Bank;
 use framewright::platform::{BootCpu, SingleCore};
-use framewright::{Capabilities, Config, Frames, GIB, Memory, PhysRange, Region};
+use framewright::{Capabilities, Config, Frames, GIB, Memory, PhysRange, map::Region};
 
 use super::block::{Block, Hoard};
 use super::carve;

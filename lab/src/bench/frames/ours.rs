@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use framewright::platform::Platform;
-use framewright::{Bytes, Config, PhysAddr, PhysRange, Region};
+use framewright::{Bytes, Config, PhysAddr, PhysRange, map::Region};
 
 use super::{FRAMES, Frame, Frames, Shape};
 use crate::bench::timing::Stop;

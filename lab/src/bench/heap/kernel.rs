@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use framewright::platform::Platform;
-use framewright::{Config, Memory, PhysRange, Region};
+use framewright::{Config, Memory, PhysRange, map::Region};
 
 use super::{Heap, less};
 use crate::bench::timing::Stop;

@@ -8,7 +8,8 @@ use limine::response::{HhdmResponse, MemoryMapResponse};
 /// The map. The kernel and its modules have a type of their own, which counts as reserved.
 ///
 /// The boot stack, the page tables and every response lie in bootloader-reclaimable memory. Be done
-/// with all of them before `reclaim(RegionKind::BootloaderReclaimable)`.
+/// with all of them before `reclaim(RegionKind::BootloaderReclaimable)`. Some base revisions leave ACPI
+/// memory out of the direct map: map it before reclaiming it.
 pub fn regions(map: &MemoryMapResponse) -> impl Iterator<Item = Region> {
     map.entries().iter().map(|entry| {
         // SAFETY: `EntryType` is a transparent wrapper of the protocol's type number.

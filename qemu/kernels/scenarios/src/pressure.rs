@@ -157,7 +157,8 @@ fn pressure_a_huge_request_fails_cleanly_under_the_page_table_lock() {
         *mapped.iter_mut().find(|frame| **frame == from).unwrap() = to;
         framewright::Move::Moved
     };
-    drop(FRAMES.request_page(2 * MIB).compacting(&remap).alloc().unwrap());
+    // SAFETY: the list holds the only reference to each frame, and nothing reads them.
+    drop(unsafe { FRAMES.request_page(2 * MIB).compacting(&remap) }.alloc().unwrap());
     for frame in core::mem::take(&mut *MAPPED.lock()) {
         // SAFETY: the list held the only reference.
         unsafe { FRAMES.free(frame, 1) }.unwrap();

@@ -51,13 +51,17 @@ fn huge_page_is_won_back_by_compacting_live_pages() {
     assert!(free.get() * FRAME > (32 * MIB).get() && before.huge_free == 0);
     assert!(FRAMES.request_page(2 * MIB).alloc().is_err());
 
-    let declined = FRAMES.compact(CompactGoal::all(), |_, _| Move::Declined);
+    // SAFETY: the callback declines, or remaps the one page that has the frame.
+    let declined = unsafe { FRAMES.compact(CompactGoal::all(), |_, _| Move::Declined) };
     assert!(declined.declined.get() > 0 && declined.moved.get() == 0 && declined.huge_free == 0);
-    let one = FRAMES.compact(CompactGoal::huge_pages(1), move_page);
+    // SAFETY: the callback declines, or remaps the one page that has the frame.
+    let one = unsafe { FRAMES.compact(CompactGoal::huge_pages(1), move_page) };
     assert!(one.huge_free == 1 && one.moved.get() <= 128, "{one:?}");
-    let budgeted = FRAMES.compact(CompactGoal::all().budget(300), move_page);
+    // SAFETY: the callback declines, or remaps the one page that has the frame.
+    let budgeted = unsafe { FRAMES.compact(CompactGoal::all().budget(300), move_page) };
     assert!(budgeted.huge_free >= 3 && budgeted.moved.get() <= 300, "{budgeted:?}");
-    let all = FRAMES.compact(CompactGoal::all(), move_page);
+    // SAFETY: the callback declines, or remaps the one page that has the frame.
+    let all = unsafe { FRAMES.compact(CompactGoal::all(), move_page) };
     println!("{all:?}");
     assert!(all.huge_free >= 18 && all.huge_free.abs_diff(before.huge_after_compaction) <= 1);
     assert_eq!(free_frames(), free);
