@@ -49,10 +49,10 @@ fn resizing_may_change_the_alignment_zero_the_rest_and_pass_through_size_zero() 
         assert_eq!(small.len(), 16);
         paint(small.cast(), 16, 1);
         let grown = heap.grow_zeroed(small.cast(), bytes(13), aligned(100, 1024)).unwrap();
-        assert!(grown.addr().get() % 1024 == 0 && is_painted(grown.cast(), 13, 1));
+        assert!(grown.addr().get().is_multiple_of(1024) && is_painted(grown.cast(), 13, 1));
         assert_eq!(grown.as_ref()[13..], [0; 91]);
         let shrunk = heap.shrink(grown.cast(), aligned(100, 1024), aligned(5, 2048)).unwrap();
-        assert!(shrunk.addr().get() % 2048 == 0 && is_painted(shrunk.cast(), 5, 1));
+        assert!(shrunk.addr().get().is_multiple_of(2048) && is_painted(shrunk.cast(), 5, 1));
         let empty = heap.shrink(shrunk.cast(), aligned(5, 2048), bytes(0)).unwrap();
         heap.deallocate(empty.cast(), bytes(0));
     }

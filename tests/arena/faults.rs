@@ -101,7 +101,11 @@ fn a_moving_resize_keeps_the_prefix_the_alignment_and_the_neighbours() {
     unsafe {
         assert_eq!(arena.resize_in_place(blocks[1], layout, 5000), Err(ResizeError::NoRoom));
         let grown = arena.resize(blocks[1], layout, 5000).unwrap().cast();
-        assert!(grown != blocks[1] && grown.addr().get() % 128 == 0 && is_painted(grown, 100, 1));
+        assert!(
+            grown != blocks[1]
+                && grown.addr().get().is_multiple_of(128)
+                && is_painted(grown, 100, 1)
+        );
         paint(grown, 5000, 1);
         let shrunk = arena.resize(grown, aligned(5000, 128), 4).unwrap();
         assert!(shrunk.cast() == grown && shrunk.len() == 8 && is_painted(grown, 4, 1));
