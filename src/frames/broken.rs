@@ -200,15 +200,11 @@ impl<'a> Pool<'a, '_> {
         self.take_awkward(shape, lifetime, maybe)
     }
 
-    /// The usual outcome of `take_in_broken` for a run with no constraint, recorded as `short`.
+    /// The usual outcome of `take_in_broken` for an unmovable run with no constraint, recorded as
+    /// `short`.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn take_short(
-        &mut self,
-        frames: u16,
-        lifetime: Lifetime,
-        short: State,
-    ) -> Option<Taken<'a>> {
-        let bins = &self.lists.broken[lifetime as usize];
+    pub(super) fn take_short(&mut self, frames: u16, short: State) -> Option<Frame> {
+        let bins = &self.lists.broken[Lifetime::Unmovable as usize];
         let index = bins.head(bins.from(bin_of_bound(frames - 1) + 1).next()?);
         if self.blocks[index.get()].hole_length < frames {
             self.measure_holes(index);
@@ -222,7 +218,8 @@ impl<'a> Pool<'a, '_> {
             (self.stretch_of(index), Hole::at(block.hole_start.into(), frames.into()));
         let start = stretch.start_of(index) + u64::from(hole.start);
         stretch.state(start).store(short.0, Ordering::Relaxed);
-        Some(Taken { stretch, start, clean: self.take_hole(index, hole) })
+        self.take_hole(index, hole);
+        Some(start)
     }
 
     /// Tries a few blocks of each bin from `first` upward.

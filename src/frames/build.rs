@@ -1,11 +1,11 @@
 //! Lays out one segment of metadata, and writes the little of it that start-up must.
 //!
 //! ```text
-//! | segment zones stretches dormant caches entries kinds | blocks | maps | words | states |
-//!   written here                                           written as blocks come into use
+//! | segment zones stretches dormant caches kinds | blocks | maps | words | states |
+//!   written here                                   written as blocks come into use
 //! ```
 
-use super::cpu_cache::{CacheSlot, CpuCache, Entry};
+use super::cpu_cache::{CacheSlot, CpuCache, Entry, Sizing, Stack};
 use super::descriptor::{Block, BlockIndex, Kind};
 use super::free_map::FreeMap;
 use super::survey::Survey;
@@ -19,17 +19,18 @@ const ALIGN: usize = if align_of::<Zone>() > 64 { align_of::<Zone>() } else { 64
 /// what a CPU's cache takes at a time.
 const LINE: u64 = if cfg!(target_pointer_width = "64") { 64 } else { 1 };
 
-/// How many per-CPU caches a segment has, and how many frames of one lifetime each holds.
+/// The per-CPU caches of a segment.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Caches {
     pub(super) count: usize,
-    pub(super) depth: usize,
+    pub(super) sizing: Sizing,
 }
 
 impl Caches {
     pub(super) fn bytes(self) -> u64 {
-        (self.count * (size_of::<CacheSlot>() + CpuCache::entries(self.depth) * size_of::<Entry>()))
-            as u64
+        let tables =
+            self.sizing.entries() * size_of::<Entry>() + self.sizing.shelves * size_of::<Stack>();
+        (self.count * (size_of::<CacheSlot>() + tables)) as u64
     }
 }
 
@@ -55,6 +56,7 @@ struct Arrays {
     stretches: *mut Stretch,
     dormant: *mut Dormant,
     caches: *mut CacheSlot,
+    shelves: *mut Stack,
     entries: *mut Entry,
     kinds: *mut AtomicU8,
     blocks: *mut Block,
@@ -111,8 +113,8 @@ impl Census {
             stretches: cursor.array(self.stretches),
             dormant: cursor.array(self.dormant),
             caches: cursor.array(self.caches.count as u64),
-            entries: cursor
-                .array((self.caches.count * CpuCache::entries(self.caches.depth)) as u64),
+            shelves: cursor.array((self.caches.count * self.caches.sizing.shelves) as u64),
+            entries: cursor.array((self.caches.count * self.caches.sizing.entries()) as u64),
             kinds: cursor.array(self.blocks),
             blocks: cursor.array(self.blocks),
             maps: cursor.array(self.blocks),
@@ -146,8 +148,10 @@ impl Census {
                 arrays.dormant.add(index).write(Dormant { extent: span.extent, awaits });
             }
             for index in 0..self.caches.count {
-                let entries = arrays.entries.add(index * CpuCache::entries(self.caches.depth));
-                let cache = CpuCache::new(entries, self.caches.depth);
+                let sizing = self.caches.sizing;
+                let entries = arrays.entries.add(index * sizing.entries());
+                let cache =
+                    CpuCache::new(entries, arrays.shelves.add(index * sizing.shelves), sizing);
                 arrays.caches.add(index).write(Padded(Lock::new(cache)));
             }
             arrays.segment.write(Segment {

@@ -1,4 +1,5 @@
-//! One CPU's free frames: a stack for each lifetime, and a window on the stretch they come from.
+//! One CPU's free frames: a stack of single frames for each lifetime, a shelf of runs for each short
+//! length, and a window on the stretch that they come from.
 //!
 //! A cached frame is out of the pool and its state is `NONE`, so a second free of it is seen.
 
@@ -13,7 +14,7 @@ use crate::{NodeId, PhysAddr};
 
 pub(super) type CacheSlot = Padded<Lock<CpuCache>>;
 
-/// A cached frame.
+/// A cached frame, or the first of a shelved run.
 #[derive(Clone, Copy)]
 pub(super) struct Entry {
     /// Its address, with the flags below.
@@ -65,9 +66,13 @@ impl Stack {
         self.top == self.limit
     }
 
-    /// Hands out the newest frame, unless it lies at or above `ceiling`.
+    /// Hands out the newest entry, if it `fits`.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn pop(&mut self, state: State, ceiling: Option<PhysAddr>) -> Option<Entry> {
+    pub(super) fn pop(
+        &mut self,
+        state: State,
+        fits: impl FnOnce(PhysAddr) -> bool,
+    ) -> Option<Entry> {
         if self.top == self.bottom {
             return None;
         }
@@ -75,7 +80,7 @@ impl Stack {
         unsafe {
             let top = self.top.sub(1);
             let entry = *top;
-            if ceiling.is_some_and(|ceiling| entry.address() >= ceiling) {
+            if !fits(entry.address()) {
                 return None;
             }
             self.top = top;
@@ -148,11 +153,63 @@ struct Window {
 
 impl Window {
     const CLOSED: Self = Self { start: 0, frames: 0, kinds: ptr::null(), states: ptr::null() };
+
+    /// The state of the frame at `address`, if `frames` from there are inside and it has been written.
+    #[inline(always)]
+    fn state_at<'a>(&self, grain: Grain, address: PhysAddr, frames: u64) -> Option<&'a AtomicU8> {
+        // An address that is not a frame's start comes out too large.
+        let index = address.get().wrapping_sub(self.start).rotate_right(grain.shift());
+        if index >= self.frames || frames > self.frames - index {
+            return None;
+        }
+        let block = (grain.floor(address).0 / BLOCK) as usize;
+        // SAFETY: the frame is in the stretch, so its block has a kind and it has a state. Both last as
+        // long as the allocator.
+        unsafe {
+            // Pairs with the release that sets `READY`.
+            let kind = Kind((*self.kinds.wrapping_add(block)).load(Ordering::Acquire));
+            if kind.has(Kind::READY) { Some(&*self.states.add(index as usize)) } else { None }
+        }
+    }
+}
+
+/// How much one CPU may cache.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Sizing {
+    /// Single frames of each lifetime.
+    pub(super) depth: usize,
+    /// Runs of 2 frames, and of each further length, have a shelf.
+    pub(super) shelves: usize,
+}
+
+impl Sizing {
+    const SHELF_DEPTH: usize = 4;
+    const MOST_SHELVES: usize = 63;
+
+    /// For a CPU whose share of memory is `frames`: a thirty-second of that in single frames, or 16 of a
+    /// lifetime if that is more, and a sixty-fourth in runs.
+    pub(super) fn for_share(frames: u64) -> Self {
+        let depth = 1 << (frames / (32 * Lifetime::ALL.len() as u64)).clamp(16, 128).ilog2();
+        let fits = |&shelves: &usize| Self { depth: 0, shelves }.frames() <= frames / 64;
+        Self { depth, shelves: (1..=Self::MOST_SHELVES).take_while(fits).count() }
+    }
+
+    pub(super) const fn entries(self) -> usize {
+        self.depth * Lifetime::ALL.len() + self.shelves * Self::SHELF_DEPTH
+    }
+
+    /// The most that such a cache holds.
+    pub(super) const fn frames(self) -> u64 {
+        (self.depth * Lifetime::ALL.len()
+            + Self::SHELF_DEPTH * self.shelves * (self.shelves + 3) / 2) as u64
+    }
 }
 
 pub(super) struct CpuCache {
     /// The home node of the CPU that filled it.
     pub(super) node: NodeId,
+    shelf_count: u16,
+    shelves: *mut Stack,
     window: Window,
     pub(super) stacks: [Stack; 3],
 }
@@ -161,30 +218,87 @@ pub(super) struct CpuCache {
 unsafe impl Send for CpuCache {}
 
 impl CpuCache {
-    pub(super) const fn entries(depth: usize) -> usize {
-        depth * Lifetime::ALL.len()
-    }
-
     /// # Safety
     ///
-    /// `entries` has room for `Self::entries(depth)`, and is this cache's alone.
-    pub(super) unsafe fn new(entries: *mut Entry, depth: usize) -> Self {
-        let stacks = [0, 1, 2].map(|index| {
-            let bottom = entries.wrapping_add(index * depth);
-            Stack { top: bottom, bottom, limit: bottom.wrapping_add(depth) }
-        });
-        Self { node: NodeId::new(0), window: Window::CLOSED, stacks }
+    /// `entries` and `shelves` have the room that `sizing` says, and are this cache's alone.
+    pub(super) unsafe fn new(mut entries: *mut Entry, shelves: *mut Stack, sizing: Sizing) -> Self {
+        let mut stack = |depth| {
+            let bottom = entries;
+            entries = bottom.wrapping_add(depth);
+            Stack { top: bottom, bottom, limit: entries }
+        };
+        for index in 0..sizing.shelves {
+            // SAFETY: the caller's promise.
+            unsafe { shelves.add(index).write(stack(Sizing::SHELF_DEPTH)) };
+        }
+        let stacks = [stack(sizing.depth), stack(sizing.depth), stack(sizing.depth)];
+        Self {
+            node: NodeId::new(0),
+            shelf_count: sizing.shelves as u16,
+            shelves,
+            window: Window::CLOSED,
+            stacks,
+        }
+    }
+
+    pub(super) fn sizing(&self) -> Sizing {
+        Sizing { depth: self.stacks[0].depth(), shelves: self.shelf_count.into() }
+    }
+
+    #[inline(always)]
+    fn shelf_table<'a>(&mut self) -> &'a mut [Stack] {
+        // SAFETY: `new` wrote that many. Each caller ties the result to its own borrow of `self`.
+        unsafe { slice::from_raw_parts_mut(self.shelves, self.shelf_count.into()) }
+    }
+
+    #[inline(always)]
+    pub(super) fn shelf(&mut self, frames: u64) -> Option<&mut Stack> {
+        self.shelf_table().get_mut(frames.wrapping_sub(2) as usize)
+    }
+
+    /// Each shelf, with the length of its runs.
+    pub(super) fn shelves(&mut self) -> impl Iterator<Item = (u64, &mut Stack)> {
+        (2..).zip(self.shelf_table())
+    }
+
+    /// As `shelves`, after the stacks of single frames.
+    pub(super) fn all_stacks(&mut self) -> impl Iterator<Item = (u64, &mut Stack)> {
+        let shelves = (2..).zip(self.shelf_table());
+        self.stacks.iter_mut().map(|stack| (1, stack)).chain(shelves)
     }
 
     /// # Safety
     ///
     /// `moved` gives a pointer to the same memory. The cache is drained before any other use.
     pub(super) unsafe fn relocate(&mut self, moved: impl Fn(*mut u8) -> *mut u8) {
-        for stack in &mut self.stacks {
+        self.shelves = moved(self.shelves.cast()).cast();
+        for (_, stack) in self.all_stacks() {
             for pointer in [&mut stack.top, &mut stack.bottom, &mut stack.limit] {
                 *pointer = moved(pointer.cast()).cast();
             }
         }
+    }
+
+    /// Takes back the run at `address` if it has the state `short`, and there is room on a shelf for it.
+    /// `None` if only the window is in the way.
+    #[inline(always)]
+    pub(super) fn shelve(
+        &mut self,
+        grain: Grain,
+        address: PhysAddr,
+        frames: u64,
+        short: State,
+    ) -> Option<bool> {
+        let state = self.window.state_at(grain, address, frames);
+        let Some(shelf) = self.shelf(frames) else { return Some(false) };
+        let state = state?;
+        Some(
+            state.load(Ordering::Relaxed) == short.0
+                && shelf.push(address, state, || {
+                    state.store(State::NONE.0, Ordering::Relaxed);
+                    true
+                }),
+        )
     }
 
     /// From now on, frees of frames in `stretch` come here.
@@ -211,20 +325,7 @@ impl CpuCache {
         address: PhysAddr,
         client: Client,
     ) -> bool {
-        // An address that is not a frame's start comes out too large.
-        let index = address.get().wrapping_sub(self.window.start).rotate_right(grain.shift());
-        if index >= self.window.frames {
-            return false;
-        }
-        let block = (grain.floor(address).0 / BLOCK) as usize;
-        // SAFETY: the frame is in the stretch, so its block has a kind and it has a state.
-        let (kind, state) = unsafe {
-            (&*self.window.kinds.wrapping_add(block), &*self.window.states.add(index as usize))
-        };
-        // Pairs with the release that sets `READY`.
-        if !Kind(kind.load(Ordering::Acquire)).has(Kind::READY) {
-            return false;
-        }
+        let Some(state) = self.window.state_at(grain, address, 1) else { return false };
         let found = State(state.load(Ordering::Relaxed));
         let plainly = || {
             state.store(State::NONE.0, Ordering::Relaxed);

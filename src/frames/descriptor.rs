@@ -250,8 +250,8 @@ impl State {
     /// Metadata, or the frame behind the null pointer.
     pub(super) const WITHHELD: Self = Self(15);
 
-    /// The codes above that are a `RUN` with one holder, of this many frames fewer. So its free reads
-    /// no word, which would be one more cache miss.
+    /// The codes above that are a `RUN` with one holder in an unmovable block, of this many frames
+    /// fewer. Its free needs no word and no lock.
     const SHORT: u64 = Self::WITHHELD.0 as u64 - 1;
 
     #[inline(always)]

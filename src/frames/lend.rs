@@ -3,17 +3,17 @@
 //! A *tagged* run has no record of its own: its user keeps a tag in each frame's descriptor, and knows
 //! its length. A *plain* run is recorded like a kernel's, but for the heap as its holder.
 
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
 
 use super::Frames;
-use super::descriptor::{Client, Holding, Lifetime, State, Tag};
+use super::descriptor::{BLOCK, Client, Holding, Kind, Lifetime, State, Tag};
 use super::pressure::Means;
 use super::search::{Found, Want};
 use super::shape::Shape;
 use super::site::SiteSearch;
 use crate::extent::{Extent, Frame};
 use crate::platform::{Cpus, Platform};
-use crate::sync::Ordering;
+use crate::sync::{AtomicU32, Ordering};
 use crate::{MisuseKind, NodeId, PhysAddr};
 
 /// How hard to try.
@@ -26,6 +26,49 @@ pub(crate) enum Effort {
     ForGood,
     /// All that a kernel's own request would try, and the hook hears of a failure.
     Full,
+}
+
+/// A range of the direct map whose tags are read with one comparison and one load. It holds for as long
+/// as its allocator is not rebased.
+#[derive(Clone, Copy)]
+pub(crate) struct TagWindow {
+    start: *mut u8,
+    bytes: usize,
+    words: *const AtomicU32,
+}
+
+// SAFETY: it only reads atomics in the metadata, which belongs to no thread.
+unsafe impl Send for TagWindow {}
+
+impl TagWindow {
+    pub(crate) const CLOSED: Self = Self { start: ptr::null_mut(), bytes: 0, words: ptr::null() };
+
+    #[inline(always)]
+    pub(crate) fn contains(&self, address: usize) -> bool {
+        address.wrapping_sub(self.start.addr()) < self.bytes
+    }
+
+    /// A pointer to `address` and its frame's tag, if it is inside and the tag has `bits` under `mask`.
+    ///
+    /// # Safety
+    ///
+    /// The window is from a live `Frames<P>`.
+    #[inline(always)]
+    pub(crate) unsafe fn tag_at<P: Platform>(
+        &self,
+        address: usize,
+        mask: u32,
+        bits: u32,
+    ) -> Option<(*mut u8, Tag)> {
+        let offset = address.wrapping_sub(self.start.addr());
+        if offset >= self.bytes {
+            return None;
+        }
+        // SAFETY: every frame inside has a word that has been written. Pairs with the release in `retag`.
+        let word = unsafe { (*self.words.add(offset / P::FRAME_SIZE)).load(Ordering::Acquire) };
+        let matches = word & Tag::new(mask).word() == Tag::new(bits).word();
+        matches.then(|| (self.start.wrapping_add(offset), Tag::in_word(word)))
+    }
 }
 
 impl<P: Platform> Frames<P> {
@@ -51,21 +94,28 @@ impl<P: Platform> Frames<P> {
         self.stretch_at(frame)?.tag(frame)
     }
 
-    /// For the fastest frees: a pointer to `address`, and its frame's tag if that has `bits` under
-    /// `mask`. It gives up rather than search for the stretch.
-    #[inline(always)]
-    pub(crate) fn tag_nearby(
-        &self,
-        address: usize,
-        mask: u32,
-        bits: u32,
-    ) -> Option<(*mut u8, Tag)> {
-        let (likely, origin) = (self.likely.get()?, self.origin());
-        let frame = Self::GRAIN.floor(PhysAddr::new(address.wrapping_sub(origin.addr()) as u64));
-        // Pairs with the release in `retag`.
-        let word = likely.written_word(frame)?.load(Ordering::Acquire);
-        (word & Tag::new(mask).word() == Tag::new(bits).word())
-            .then(|| (origin.with_addr(address), Tag::in_word(word)))
+    /// A window on the tagged frame at `address`, and on its neighbours as far as their descriptors have
+    /// been written. Takes bounded time.
+    #[cold]
+    pub(crate) fn tag_window(&self, address: usize) -> TagWindow {
+        const REACH: u64 = 256 * BLOCK;
+        let frame = self.frame_at(address);
+        let Some(stretch) = self.stretch_at(frame) else { return TagWindow::CLOSED };
+        let near =
+            Extent::new(Frame(frame.0.saturating_sub(REACH)), (frame + REACH).min(self.ceiling()));
+        let near = near.clip(stretch.extent);
+        let written = |piece: &Extent| stretch.kind(piece.start).has(Kind::READY);
+        let lowest =
+            Extent::new(near.start, frame + 1).blocks_downward().take_while(written).last();
+        let highest = Extent::new(frame, near.end).by_block().take_while(written).last();
+        let (Some(Extent { start, .. }), Some(Extent { end, .. })) = (lowest, highest) else {
+            return TagWindow::CLOSED;
+        };
+        TagWindow {
+            start: self.in_direct_map(Self::GRAIN.address(start)),
+            bytes: ((end - start) as usize).saturating_mul(P::FRAME_SIZE),
+            words: stretch.words.start().wrapping_add((start - stretch.extent.start) as usize),
+        }
     }
 
     /// `align` is in bytes, and applies to the virtual address.
@@ -114,7 +164,7 @@ impl<P: Platform> Frames<P> {
             .start;
         for (stretch, part) in self.parts(Extent::at(start, frames as u64)) {
             for piece in part.by_block() {
-                if !stretch.kind(piece.start).has(super::descriptor::Kind::READY) {
+                if !stretch.kind(piece.start).has(Kind::READY) {
                     stretch
                         .zone()
                         .lock::<P, _>(|pool| pool.make_ready(stretch, piece.start, State::NONE));
@@ -127,7 +177,7 @@ impl<P: Platform> Frames<P> {
                 }
             }
             // With one node, new objects come from where the last slab did.
-            if !core::ptr::eq(self.likely.raw(), stretch) && self.nodes().nth(1).is_none() {
+            if !ptr::eq(self.likely.raw(), stretch) && self.nodes().nth(1).is_none() {
                 // SAFETY: it is one of this allocator's stretches.
                 unsafe { self.likely.set(stretch) };
             }

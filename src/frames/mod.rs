@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! request ─ singles ── cpu_cache ─┐              start, survey, site, build: start-up
-//!    │                            │              descriptor, table: the metadata
+//!    │   └─ shelves ──┘           │              descriptor, table: the metadata
 //! pressure ─ search ─ walk ───── pool ─ broken ─ free_map
 //!    │                            │  └─ free_list
 //! compact, purge, reserve ────────┘              lend, hoard: for slabs and heaps
@@ -37,6 +37,7 @@ mod run;
 mod search;
 mod shape;
 mod share;
+mod shelves;
 mod singles;
 mod site;
 mod start;
@@ -59,7 +60,7 @@ pub use self::descriptor::Lifetime;
 pub(crate) use self::descriptor::Tag;
 pub use self::error::{AllocError, ClaimError, HoldError, InitError};
 pub(crate) use self::hoard::{Errand, Hoard, HoardKind};
-pub(crate) use self::lend::Effort;
+pub(crate) use self::lend::{Effort, TagWindow};
 pub use self::purge::Purge;
 pub use self::request::Request;
 pub use self::run::{Dma, Run};

@@ -237,6 +237,7 @@ impl<'a> Pool<'a, '_> {
         if kind.is(Kind::BROKEN) {
             if let Some(short) = State::short(holding.frames)
                 && (holding.state, holding.holders) == (State::RUN, 1)
+                && self.blocks[index.get()].lifetime == Lifetime::Unmovable as u8
             {
                 return stretch.state(frame).store(short.0, Ordering::Relaxed);
             } else if holding.state.has_word() {

@@ -41,20 +41,10 @@ impl<P: Platform> Frames<P> {
 
     #[inline(never)]
     fn free_uncached(&self, start: PhysAddr, frames: u64) -> Result<(), MisuseKind> {
-        let frame = Self::GRAIN.floor(start);
-        if let Some(short) = State::short(frames)
-            && let Some(stretch) = self.likely.get()
-            && stretch.extent.contains(frame)
-            && Self::GRAIN.address(frame) == start
-            && !self.alerts().contains(Alerts::RESERVE_SHORT)
-            && stretch.zone().lock::<P, _>(
-                #[inline(always)]
-                |pool| pool.give_short(stretch, frame, frames, short),
-            )
-        {
-            return Ok(());
+        match State::short(frames) {
+            Some(short) if self.give_short(start, frames, short) => Ok(()),
+            _ => self.free_any(start, frames),
         }
-        self.free_any(start, frames)
     }
 
     #[inline(never)]

@@ -300,8 +300,10 @@ impl<'a, P: Platform> Request<'a, '_, P> {
                 if let Some(entry) = self.frames.pop(self.lifetime, state, None) {
                     return Ok(entry.address());
                 }
-            } else if let Some(start) = self.frames.take_short(self.count.get(), self.lifetime) {
-                return Ok(Frames::<P>::GRAIN.address(start));
+            } else if self.lifetime == Lifetime::Unmovable
+                && let Some(start) = self.frames.take_short(self.count.get())
+            {
+                return Ok(start);
             }
         }
         self.serve_uncached(state)
@@ -359,7 +361,12 @@ impl<P: Platform> Frames<P> {
         if self.stress_refuses_if(wait) {
             return Err(self.shortage(want.shape.frames));
         }
-        let found = match if cacheable { self.take_single(want) } else { self.search(want) } {
+        let found = if cacheable {
+            self.take_single(want)
+        } else {
+            self.take_shelved(want).or_else(|| self.search(want))
+        };
+        let found = match found {
             Some(found) => found,
             None => self.struggle(want, Means { wait, critical, huge_reserve: true, mover })?,
         };

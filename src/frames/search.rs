@@ -9,7 +9,7 @@ use super::descriptor::{Holding, Lifetime, State};
 use super::shape::Shape;
 use super::table::Zone;
 use crate::extent::{Extent, Frame};
-use crate::platform::{Cpus, Platform};
+use crate::platform::Platform;
 use crate::{Capabilities, NodeId};
 
 /// A request, checked and in frames.
@@ -77,25 +77,6 @@ impl<P: Platform> Frames<P> {
         let found = found.or_else(|| self.search_all_nodes(want))?;
         self.note_taken(want.shape.frames);
         Some(found)
-    }
-
-    /// A short run with no constraint, if the most preferred zone has an obvious place for it.
-    #[inline(never)]
-    pub(super) fn take_short(&self, frames: u64, lifetime: Lifetime) -> Option<Frame> {
-        let (short, node) = (State::short(frames)?, P::Cpus::node());
-        let zone = self.zones.get().filter(|zone| zone.key.node == node)?;
-        let taken = zone.lock::<P, _>(
-            #[inline(always)]
-            |pool| {
-                if zone.spare(false) < frames {
-                    None
-                } else {
-                    pool.take_short(frames as u16, lifetime, short)
-                }
-            },
-        )?;
-        self.note_taken(frames);
-        Some(taken.start)
     }
 
     #[inline(never)]

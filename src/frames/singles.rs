@@ -53,7 +53,8 @@ impl<P: Platform> Frames<P> {
             #[inline(always)]
             |cache| {
                 if cache.node == node {
-                    cache.stacks[lifetime as usize].pop(state, ceiling)
+                    cache.stacks[lifetime as usize]
+                        .pop(state, |address| ceiling.is_none_or(|it| address < it))
                 } else {
                     None
                 }
@@ -72,7 +73,7 @@ impl<P: Platform> Frames<P> {
         slot.with_own::<P, _>(|cache| {
             let (is_home, stack) = (cache.node == node, &mut cache.stacks[lifetime as usize]);
             let fill =
-                |to: &mut PhysAddr| stack.pop(state, None).map(|entry| *to = entry.address());
+                |to: &mut PhysAddr| stack.pop(state, |_| true).map(|entry| *to = entry.address());
             if is_home { addresses.iter_mut().map_while(fill).count() } else { 0 }
         })
     }
@@ -109,7 +110,7 @@ impl<P: Platform> Frames<P> {
                     self.zone_list().filter(|it| it.key.node == home && it.spare(false) > 0);
                 taken = zones.find_map(|zone| self.refill(stack, zone, lifetime))?;
             }
-            stack.pop(state, ceiling)
+            stack.pop(state, |address| ceiling.is_none_or(|it| address < it))
         });
         self.note_taken(taken.into());
         entry
@@ -159,6 +160,23 @@ impl<P: Platform> Frames<P> {
         client: Client,
     ) -> Option<()> {
         let lifetime = stretch.peek(Self::GRAIN.floor(address)).cached_as()?;
+        self.with_window_on(stretch, lifetime, |cache| {
+            let stack = &mut cache.stacks[lifetime as usize];
+            if stack.is_full() {
+                self.flush(stack, stack.depth() / 2);
+            }
+            cache.stash::<P>(Self::GRAIN, address, client).then_some(())
+        })
+    }
+
+    /// Moves this CPU's window to `stretch` and runs `work`, if frames from there belong in its cache.
+    #[inline]
+    pub(super) fn with_window_on(
+        &self,
+        stretch: &Stretch,
+        lifetime: Lifetime,
+        work: impl FnOnce(&mut CpuCache) -> Option<()>,
+    ) -> Option<()> {
         let (slot, node, zone) = (self.cache_of(P::Cpus::id())?, P::Cpus::node(), stretch.zone());
         // A cache must not hand out a remote or scarce frame, or keep one from the emergency reserve.
         let mut better = self.zone_list().take_while(|other| other.key < zone.key);
@@ -176,11 +194,7 @@ impl<P: Platform> Frames<P> {
                 return None;
             }
             cache.open(Self::GRAIN, stretch);
-            let stack = &mut cache.stacks[lifetime as usize];
-            if stack.is_full() {
-                self.flush(stack, stack.depth() / 2);
-            }
-            cache.stash::<P>(Self::GRAIN, address, client).then_some(())
+            work(cache)
         })
     }
 
@@ -213,6 +227,7 @@ impl<P: Platform> Frames<P> {
 
     pub(super) fn empty(&self, cache: &mut CpuCache) {
         cache.close();
+        self.clear_shelves(cache, |shelf| shelf.entries().len());
         for stack in &mut cache.stacks {
             let count = stack.entries().len();
             self.flush(stack, count);
@@ -229,6 +244,7 @@ impl<P: Platform> Frames<P> {
     pub(super) fn decay_caches(&self) {
         for slot in self.cache_slots() {
             slot.with_own::<P, _>(|cache| {
+                self.clear_shelves(cache, |shelf| shelf.age().div_ceil(2));
                 for stack in &mut cache.stacks {
                     let idle = stack.age();
                     self.flush(stack, idle.div_ceil(2));
@@ -239,7 +255,7 @@ impl<P: Platform> Frames<P> {
 
     pub(super) fn cached(&self) -> u64 {
         let count = |cache: &mut CpuCache| {
-            cache.stacks.iter_mut().map(|it| it.entries().len() as u64).sum()
+            cache.all_stacks().map(|(frames, stack)| frames * stack.entries().len() as u64).sum()
         };
         self.cache_slots().iter().map(|slot| slot.with_own::<P, u64>(count)).sum()
     }

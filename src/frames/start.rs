@@ -4,6 +4,7 @@ use core::ptr;
 
 use super::build::{Caches, Census};
 use super::config::{Bands, Config, mappable};
+use super::cpu_cache::Sizing;
 use super::descriptor::{Holding, Lifetime, State};
 use super::site::SiteSearch;
 use super::survey::Survey;
@@ -170,15 +171,15 @@ impl<P: Platform> Frames<P> {
         self.zone_list().map(|zone| zone.total.get()).sum()
     }
 
-    /// Caches hold at most about a thirty-second of memory, or 16 frames of a lifetime if that is more.
     /// There are none on a board, or if they would fill half of the longest range.
     fn caches_for(sorted: &[Region], config: &Config) -> Caches {
         let lengths = Spans::new(sorted, Self::GRAIN).map(|span| span.extent.len());
         let (frames, longest) = lengths.fold((0, 0), |(sum, most), it| (sum + it, it.max(most)));
-        let share = frames / (config.cpus * Lifetime::ALL.len() * 32) as u64;
-        let caches = Caches { count: config.cpus, depth: 1 << share.clamp(16, 128).ilog2() };
+        let caches =
+            Caches { count: config.cpus, sizing: Sizing::for_share(frames / config.cpus as u64) };
         let fits = caches.bytes() / Self::GRAIN.bytes() < longest / 2;
-        if fits && (share >= 16 || P::FRAME_SIZE >= 4096) { caches } else { Caches::default() }
+        let worthwhile = frames / config.cpus as u64 >= 2048 || P::FRAME_SIZE >= 4096;
+        if fits && worthwhile { caches } else { Caches::default() }
     }
 
     /// # Safety

@@ -128,17 +128,14 @@ impl<P: Platform> Frames<P> {
         let (cached, huge_reserve) = (FrameCount::new(self.cached()), FrameCount::new(reserved));
         let free = (sum(|zone| zone.free.get()) + purged + cached).min(total - huge_reserve);
         let slots = self.cache_slots();
-        let depth =
-            slots.first().map_or(0, |slot| slot.with_own::<P, _>(|it| it.stacks[0].depth()));
+        let each = slots.first().map_or(0, |slot| slot.with_own::<P, _>(|it| it.sizing().frames()));
         FrameStats {
             total,
             free,
             used: total - free - huge_reserve,
             huge_reserve,
             cached,
-            cache_capacity: FrameCount::new(
-                (slots.len() * super::cpu_cache::CpuCache::entries(depth)) as u64,
-            ),
+            cache_capacity: FrameCount::new(slots.len() as u64 * each),
             purged,
             metadata: Bytes::new(self.segment_list().map(|segment| segment.bytes).sum()),
             misuses,

@@ -319,29 +319,11 @@ impl Stretch {
         if ready { State(self.state(frame).load(Ordering::Relaxed)) } else { State::NONE }
     }
 
-    /// The word of any frame, if it is in this stretch and has been written.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn written_word(&self, frame: Frame) -> Option<&AtomicU32> {
-        let offset = frame.0.wrapping_sub(self.extent.start.0);
-        if offset >= self.words.1 as u64 {
-            return None;
-        }
-        // SAFETY: the frame is in the stretch, so its block has a kind and it has a word.
-        unsafe {
-            // Pairs as in `kind`.
-            let kind =
-                (*self.kinds.0.add(self.blocks_before(frame) as usize)).load(Ordering::Acquire);
-            if Kind(kind).has(Kind::READY) {
-                Some(&*self.words.0.add(offset as usize))
-            } else {
-                None
-            }
-        }
-    }
-
+    /// The tag of any frame of the stretch, written or not.
     #[inline(always)]
     pub(super) fn tag(&self, frame: Frame) -> Option<Tag> {
+        let ready = self.kind(frame).has(Kind::READY);
         // Pairs with the release in `retag`.
-        Tag::from_word(self.written_word(frame)?.load(Ordering::Acquire))
+        if ready { Tag::from_word(self.word(frame).load(Ordering::Acquire)) } else { None }
     }
 }

@@ -61,8 +61,12 @@ impl<P: Platform> Frames<P> {
         let mut cached = (0, 0);
         for slot in self.cache_slots() {
             slot.with_own::<P, _>(|cache| {
-                for entry in cache.stacks.iter_mut().flat_map(|stack| stack.entries()) {
-                    cached = tally(cached, Self::GRAIN.floor(entry.address()));
+                for (frames, stack) in cache.all_stacks() {
+                    let starts =
+                        stack.entries().iter().map(|entry| Self::GRAIN.floor(entry.address()));
+                    cached = starts
+                        .flat_map(|start| Extent::at(start, frames).frames())
+                        .fold(cached, tally);
                 }
             });
         }

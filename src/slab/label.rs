@@ -10,10 +10,9 @@
 //!
 //! `frame` counts from the start of the slab or span. `shelf` is a node's index, or a typed
 //! cache's shard.
-#![forbid(unsafe_code)]
 
 use super::Class;
-use crate::frames::{Frames, Tag};
+use crate::frames::{Frames, Tag, TagWindow};
 use crate::platform::Platform;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,14 +64,18 @@ impl Label {
         frames.tag_at(address).map(|tag| Self(tag.get()))
     }
 
-    /// A pointer to `address`, and its label, if that is of `class` and quick to find.
+    /// A pointer to `address` and its label, if it is in the window and in a slab of `class`.
+    ///
+    /// # Safety
+    /// The window is from a live `Frames<P>`.
     #[inline(always)]
-    pub(super) fn nearby<P: Platform>(
-        frames: &Frames<P>,
+    pub(super) unsafe fn in_window<P: Platform>(
+        window: &TagWindow,
         address: usize,
         class: Class,
     ) -> Option<(*mut u8, Self)> {
-        let (pointer, tag) = frames.tag_nearby(address, 63, class.index() as u32)?;
+        // SAFETY: the caller's promise.
+        let (pointer, tag) = unsafe { window.tag_at::<P>(address, 63, class.index() as u32) }?;
         Some((pointer, Self(tag.get())))
     }
 

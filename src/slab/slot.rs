@@ -3,15 +3,14 @@
 //! Only the slot's holder writes the byte, so plain loads and stores are enough: whatever passed the
 //! slot from one CPU to another (a lock here, or the user's own hand-over) also orders them.
 
-use core::alloc::Layout;
 use core::ptr::NonNull;
 
+use super::Label;
 use super::class::Divisor;
 use super::header::Slab;
-use super::{Class, Label};
 use crate::MisuseKind;
 use crate::arena::poison;
-use crate::frames::Frames;
+use crate::frames::{Frames, TagWindow};
 use crate::platform::Platform;
 use crate::sync::{AtomicU8, Ordering};
 
@@ -30,20 +29,22 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
-    /// The held slot that starts at `address`, if it is of the class of `layout`. This is every
-    /// check of [`Slot::find`] without a division or a look at the header, and without the reason.
-    /// It misses slots that are far from the last slab that was made.
+    /// The held slot that starts at `address`, if it is in the window and of the divisor's class. This
+    /// is every check of [`Slot::find`] without a division or a look at the header, and without the
+    /// reason.
     ///
     /// # Safety
-    /// No other CPU may release the slab at `address` meanwhile. None can if the block is live.
+    /// The window is from a live `Frames<P>`. No other CPU may release the slab at `address` meanwhile;
+    /// none can if the block is live.
     #[inline(always)]
     pub(super) unsafe fn find_fast<P: Platform>(
-        frames: &Frames<P>,
+        window: &TagWindow,
         address: usize,
-        layout: Layout,
-    ) -> Option<(Self, Class, Label)> {
-        let Divisor { class, reciprocal } = Divisor::of(layout)?;
-        let (block, label) = Label::nearby(frames, address, class)?;
+        divisor: Divisor,
+    ) -> Option<Self> {
+        let Divisor { class, reciprocal } = divisor;
+        // SAFETY: the caller's promise.
+        let (block, label) = unsafe { Label::in_window::<P>(window, address, class) }?;
         let product = label.offset_in_slab::<P>(address) as u64 * u64::from(reciprocal);
         if product as u32 >= reciprocal {
             return None;
@@ -53,7 +54,7 @@ impl Slot {
             let state = Slab::around::<P>(block, label).state((product >> 32) as usize);
             Self { block: NonNull::new_unchecked(block), state }
         };
-        slot.is_held().then_some((slot, class, label))
+        slot.is_held().then_some(slot)
     }
 
     /// The held slot that starts at `address`.

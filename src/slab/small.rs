@@ -8,13 +8,14 @@ use core::marker::PhantomData;
 use core::ptr::NonNull;
 use core::{iter, slice};
 
+use super::class::Divisor;
 use super::depot::{Depot, Surplus};
 use super::header::{Recipe, Slab, Want};
 use super::magazine::Magazine;
 use super::{Carver, Class, Label, Nodes, SlabStats, Slot, Use};
 use crate::Corruption;
 use crate::arena::poison;
-use crate::frames::{Effort, Errand, Frames};
+use crate::frames::{Effort, Errand, Frames, TagWindow};
 use crate::platform::{Cpus, Platform};
 use crate::sync::{Lock, Padded};
 use crate::{Bytes, CpuId};
@@ -25,6 +26,8 @@ const MOST_SLOTS: usize = 68;
 struct CpuCache {
     /// The shelf that the magazines draw on; [`Label::SHELVES`] before the CPU's node is known.
     home: usize,
+    /// On the slabs that it last drew on, which are of the home shelf.
+    window: TagWindow,
     magazines: [Magazine; Class::COUNT],
     /// The low bits of each magazine's requests at the last tick.
     seen: [u32; Class::COUNT],
@@ -142,7 +145,7 @@ impl<P: Platform> Small<P> {
         let slot = self.with_cpu(frames, |cpu| {
             self.move_home(frames, cpu, home, &mut surplus);
             let magazine = cpu.magazine(class);
-            self.with_shelf(home, class, |Shelf { depot, .. }| {
+            let slot = self.with_shelf(home, class, |Shelf { depot, .. }| {
                 // SAFETY: the slab was made for this depot, which is the magazine's.
                 unsafe {
                     if let Some(slab) = fresh {
@@ -151,7 +154,9 @@ impl<P: Platform> Small<P> {
                     magazine.refill(depot);
                 }
                 magazine.pop().ok_or_else(|| depot.want(home))
-            })
+            })?;
+            cpu.watch(frames, slot);
+            Ok(slot)
         });
         surplus.release(frames);
         slot
@@ -196,22 +201,26 @@ impl<P: Platform> Small<P> {
         address: usize,
         layout: Layout,
     ) -> bool {
-        // SAFETY: the block is live, or else the caller has broken its own contract.
-        let found = unsafe { Slot::find_fast(frames, address, layout) };
-        let Some((slot, class, label)) = found else { return false };
-        // It calls nothing, so it needs no stack frame. Poison is written outside the lock.
-        !poison::ENABLED
-            && self.with_cpu(
-                frames,
-                #[inline(always)]
-                |cpu| {
-                    // SAFETY: found just now; on the home shelf, the slot's depot is the magazine's.
-                    cpu.home == label.shelf() && unsafe { cpu.magazine(class).push(slot) } && {
-                        slot.mark_free();
-                        true
+        // Poison is written outside the lock.
+        let Some(divisor) = Divisor::of(layout).filter(|_| !poison::ENABLED) else { return false };
+        self.with_cpu(
+            frames,
+            #[inline(always)]
+            |cpu| {
+                // SAFETY: the block is live, or else the caller has broken its own contract. The window is
+                // on the home node, so the slot's depot is the magazine's.
+                unsafe {
+                    let Some(slot) = Slot::find_fast::<P>(&cpu.window, address, divisor) else {
+                        return false;
+                    };
+                    if !cpu.magazine(divisor.class).push(slot) {
+                        return false;
                     }
-                },
-            )
+                    slot.mark_free();
+                    true
+                }
+            },
+        )
     }
 
     /// # Safety
@@ -236,6 +245,7 @@ impl<P: Platform> Small<P> {
         if shelf == home {
             self.with_cpu(frames, |cpu| {
                 self.move_home(frames, cpu, home, &mut surplus);
+                cpu.watch(frames, slot);
                 let magazine = cpu.magazine(class);
                 // SAFETY: the slot's depot is the magazine's, and a flush leaves room.
                 while !unsafe { magazine.push(slot) } {
@@ -280,7 +290,7 @@ impl<P: Platform> Small<P> {
             for (class, magazine) in iter::zip(Class::all(), &mut cpu.magazines) {
                 self.flush(frames, magazine, class, cpu.home, usize::MAX, surplus);
             }
-            cpu.home = home;
+            (cpu.home, cpu.window) = (home, TagWindow::CLOSED);
         }
     }
 
@@ -380,10 +390,19 @@ impl<P: Platform> Small<P> {
 }
 
 impl CpuCache {
+    /// Moves the window to a slot of the home shelf. Once a batch is seldom enough to pay for that.
+    #[inline]
+    fn watch<P: Platform>(&mut self, frames: &Frames<P>, slot: Slot) {
+        if !self.window.contains(slot.block.addr().get()) {
+            self.window = frames.tag_window(slot.block.addr().get());
+        }
+    }
+
     /// Builds each cache where it stays. A debug build copies a value at every level that it passes
     /// through, which for one this large would take most of a 16 KiB boot stack.
     fn table(sizing: Sizing, nodes: Nodes, carver: &mut Carver) -> &'static [Padded<Lock<Self>>] {
         const BLANK: CpuCache = CpuCache {
+            window: TagWindow::CLOSED,
             home: 0,
             magazines: [Magazine::NONE; Class::COUNT],
             seen: [0; Class::COUNT],

@@ -117,8 +117,9 @@ impl<P: Platform> Model<P> {
         usable(&|_| true).into_iter().for_each(|frame| shadow[frame as usize] = Shadow::Free);
         let mut dormant = usable(&|it| it.kind() != RegionKind::AcpiReclaimable);
         dormant.retain(|&frame| shadow[frame as usize] == Shadow::Absent);
-        let machine =
-            Machine::exact_with(&regions, |config| config.cpus(2).bands(&[Self::at(band)]));
+        let machine = Machine::exact_with(&regions, |config| {
+            config.cpus(1 + band as usize % 2).bands(&[Self::at(band)])
+        });
         Self { machine: Rc::new(machine), shadow, live: BTreeMap::new(), dormant }
     }
 

@@ -196,3 +196,27 @@ fn the_totals_add_up_and_print() {
         machine.fragmentation().to_string().starts_with("1 huge pages free, 1 after compaction")
     );
 }
+
+#[test]
+fn a_short_run_that_was_freed_serves_the_next_request_that_it_suits() {
+    let machine = Machine::of_blocks(64);
+    let cached = || machine.stats().cached.get();
+    let take = |_| machine.request(3).alloc_raw().unwrap();
+    let runs: Vec<_> = (0..7).map(take).collect();
+    runs.iter().for_each(|&run| machine.give(run, 3));
+    // The first free opens the window, and a shelf holds four.
+    assert_eq!(
+        (cached(), machine.try_free(runs[4], 3)),
+        (12, Err(framewright::MisuseKind::Double))
+    );
+    assert_eq!((take(0), reports().len()), (runs[4], 1));
+    let three = machine.request(3);
+    let unsuited = [three.align(8192), three.below(runs[3]), three.lifetime(Lifetime::Movable)];
+    let _others = unsuited.map(|request| request.alloc().unwrap());
+    assert_eq!(cached(), 9);
+    machine.ram.fill(PhysRange::at(runs[3], 12288), 0xff);
+    assert_eq!(three.zeroed().alloc_raw(), Ok(runs[3]));
+    assert_eq!(machine.ram.bytes(PhysRange::at(runs[3], 12288)), [0; 12288]);
+    machine.validate().unwrap();
+    assert_eq!([(); 3].map(|()| (machine.tick(), cached()).1), [6, 3, 0]);
+}
