@@ -7,12 +7,13 @@
 
 use core::hint::select_unpredictable as select;
 
+use super::cpu_cache::Stack;
 use super::descriptor::{BLOCK, Block, BlockIndex, Kind, Lifetime, State};
 use super::free_map::{FreeMap, Hole};
 use super::pool::{Pool, Taken};
 use super::shape::Shape;
 use super::table::Stretch;
-use crate::extent::{Extent, Frame};
+use crate::extent::{Extent, Frame, Grain};
 use crate::sync::Ordering;
 
 /// The least bound of each bin. Bin 0 stands for no free frame, and such a block is on no list.
@@ -291,14 +292,15 @@ impl<'a> Pool<'a, '_> {
         start
     }
 
-    /// Takes up to `most` single frames from the fullest blocks of one lifetime, and passes them to
-    /// `emit` as extents, with their stretch and whether they are clean. Returns how many it took.
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    /// Moves up to `most` single frames from the fullest blocks of one lifetime to `stack`, and counts
+    /// them.
+    #[inline(never)]
     pub(super) fn take_singles(
         &mut self,
         lifetime: Lifetime,
         most: u32,
-        mut emit: impl FnMut(&'a Stretch, Extent, bool),
+        grain: Grain,
+        stack: &mut Stack,
     ) -> u32 {
         let mut taken = 0;
         while taken < most {
@@ -313,16 +315,16 @@ impl<'a> Pool<'a, '_> {
             let first = words.trailing_zeros();
             if count == 64 && *map.word(first) == u64::MAX {
                 *map.word(first) = 0;
-                emit(stretch, Extent::at(base + u64::from(first * 64), 64), clean);
+                stack.fill(grain, stretch, base + u64::from(first * 64), clean, 64, |index| index);
             } else {
-                for _ in 0..count {
+                stack.fill(grain, stretch, base, clean, count, |_| {
                     let at = words.trailing_zeros() % 8;
                     let word = map.word(at);
-                    let frame = base + u64::from(at * 64 + word.trailing_zeros());
+                    let offset = at * 64 + word.trailing_zeros();
                     *word &= word.wrapping_sub(1);
-                    words &= !(u32::from(*word == 0) << at);
-                    emit(stretch, Extent::at(frame, 1), clean);
-                }
+                    words &= words.wrapping_sub(u32::from(*word == 0));
+                    offset
+                });
             }
             block.free -= count as u16;
             block.others = block.bound().min(loose_bound(block.free));

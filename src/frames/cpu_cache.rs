@@ -7,7 +7,7 @@ use core::{ptr, slice};
 
 use super::descriptor::{BLOCK, Client, Kind, Lifetime, State};
 use super::table::Stretch;
-use crate::extent::{Extent, Grain};
+use crate::extent::{Frame, Grain};
 use crate::platform::Platform;
 use crate::sync::{self, AtomicU8, Lock, Ordering, Padded};
 use crate::{NodeId, PhysAddr};
@@ -89,21 +89,36 @@ impl Stack {
         }
     }
 
-    /// Adds frames that have left the pool.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn fill(&mut self, grain: Grain, stretch: &Stretch, frames: Extent, clean: bool) {
-        let count = frames.len() as usize;
-        assert!(count * size_of::<Entry>() <= self.limit.addr() - self.top.addr());
-        let bits = grain.address(frames.start).get() | u64::from(clean);
-        let state =
-            stretch.states.start().wrapping_add((frames.start - stretch.extent.start) as usize);
+    /// Adds `count` frames of `stretch` that have left the pool, each at its `offset` from `base`.
+    #[inline(always)]
+    pub(super) fn fill(
+        &mut self,
+        grain: Grain,
+        stretch: &Stretch,
+        base: Frame,
+        clean: bool,
+        count: u32,
+        mut offset: impl FnMut(u32) -> u32,
+    ) {
+        let top = self.top;
+        assert!(count as usize * size_of::<Entry>() <= self.limit.addr() - top.addr());
+        let bits = grain.address(base).get() | u64::from(clean);
+        // The stretch may begin after `base`.
+        let states = stretch
+            .states
+            .start()
+            .wrapping_add(base.0.wrapping_sub(stretch.extent.start.0) as usize);
         // SAFETY: there is room.
         unsafe {
-            for i in 0..count {
-                let bits = bits + i as u64 * grain.bytes();
-                self.top.add(i).write(Entry { bits, state: state.wrapping_add(i) });
+            for index in 0..count {
+                let offset = offset(index);
+                let (bits, state) = (
+                    bits + (u64::from(offset) << grain.shift()),
+                    states.wrapping_add(offset as usize),
+                );
+                top.add(index as usize).write(Entry { bits, state });
             }
-            self.top = self.top.add(count);
+            self.top = top.add(count as usize);
         }
     }
 

@@ -48,7 +48,7 @@ impl FreeMap {
     /// Bit `i` tells whether word `i` has a free frame.
     #[inline(always)]
     pub(super) fn summary(&self) -> u32 {
-        (0..8).fold(0, |summary, i| summary | u32::from(self.0[i] != 0) << i)
+        self.0.iter().rev().fold(0, |summary, &word| 2 * summary + u32::from(word != 0))
     }
 
     /// Inverts a range that is not empty, and is all set or all clear.

@@ -139,14 +139,7 @@ impl<P: Platform> Frames<P> {
                     batch.div_ceil(4),
                 );
             }
-            let taken = pool.take_singles(
-                source.0,
-                source.1,
-                #[inline(always)]
-                |stretch, frames, clean| {
-                    stack.fill(Self::GRAIN, stretch, frames, clean);
-                },
-            );
+            let taken = pool.take_singles(source.0, source.1, Self::GRAIN, stack);
             (taken > 0).then_some(taken)
         })
     }
