@@ -12,11 +12,13 @@ use crate::setup::{self, Target};
 
 const DENY_WARNINGS: [&str; 3] = ["--", "--deny", "warnings"];
 
-/// Checks the library on every target with no features and with all, then each of `builds`.
+/// Checks the library on every target with all features and on two with none, then each of `builds`.
 pub fn run(builds: &[Build]) -> Result<()> {
     setup::sysroot(Target::value_variants())?;
     for &target in Target::value_variants() {
-        for features in ["--no-default-features", "--all-features"] {
+        // Features differ between targets only by word size and compare-and-swap.
+        let extreme = ["x86_64-unknown-none", "thumbv6m-none-eabi"].contains(&target.triple());
+        for features in &["--all-features", "--no-default-features"][..1 + usize::from(extreme)] {
             eprintln!("Linting the library for {} with {features}", target.triple());
             let mut clippy = cross_cargo("clippy", Path::new(""), target)?;
             show(clippy.args(["--package", "framewright", features]).args(DENY_WARNINGS))?;
