@@ -36,7 +36,6 @@ pub enum MisuseKind {
 
 impl MisuseKind {
     #[inline]
-    #[allow(dead_code)]
     pub(crate) const fn at(self, address: u64) -> Misuse {
         Misuse { kind: self, address }
     }

@@ -43,7 +43,6 @@ pub(crate) mod poison;
 #[cfg(target_has_atomic = "32")]
 mod pool;
 mod range;
-#[allow(dead_code)]
 mod spans;
 mod stats;
 mod words;
@@ -57,6 +56,5 @@ pub use owned::Arena;
 #[cfg(target_has_atomic = "32")]
 pub use pool::{Holder, PoolError, PoolGuard, PoolOffset, SharedPool};
 pub use range::usable_size_for;
-#[allow(unused_imports)]
-pub(crate) use spans::{Freed, Resized, Span, Spans};
+pub(crate) use spans::{Resized, Span, Spans};
 pub use stats::{BankStats, Chunk, Stats};

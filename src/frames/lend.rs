@@ -13,7 +13,7 @@ use super::shape::Shape;
 use super::site::SiteSearch;
 use crate::extent::{Extent, Frame};
 use crate::platform::{Cpus, Platform};
-use crate::sync::{AtomicU32, Ordering};
+use crate::sync::{AtomicU8, AtomicU32, Ordering};
 use crate::{MisuseKind, NodeId, PhysAddr};
 
 /// How hard to try.
@@ -28,12 +28,15 @@ pub(crate) enum Effort {
     Full,
 }
 
-/// A range of the direct map whose tags are read with one comparison and one load. It holds for as long
-/// as its allocator is not rebased.
+/// A copy of what finding a tag needs from one stretch, in virtual addresses. It holds for as long as its
+/// allocator is not rebased.
 #[derive(Clone, Copy)]
 pub(crate) struct TagWindow {
     start: *mut u8,
-    bytes: usize,
+    frames: usize,
+    /// The frames of the first block that lie before `start`.
+    lead: usize,
+    kinds: *const AtomicU8,
     words: *const AtomicU32,
 }
 
@@ -41,11 +44,12 @@ pub(crate) struct TagWindow {
 unsafe impl Send for TagWindow {}
 
 impl TagWindow {
-    pub(crate) const CLOSED: Self = Self { start: ptr::null_mut(), bytes: 0, words: ptr::null() };
+    pub(crate) const CLOSED: Self =
+        Self { start: ptr::null_mut(), frames: 0, lead: 0, kinds: ptr::null(), words: ptr::null() };
 
     #[inline(always)]
-    pub(crate) fn contains(&self, address: usize) -> bool {
-        address.wrapping_sub(self.start.addr()) < self.bytes
+    pub(crate) fn contains<P: Platform>(&self, address: usize) -> bool {
+        address.wrapping_sub(self.start.addr()) / P::FRAME_SIZE < self.frames
     }
 
     /// A pointer to `address` and its frame's tag, if it is inside and the tag has `bits` under `mask`.
@@ -60,14 +64,21 @@ impl TagWindow {
         mask: u32,
         bits: u32,
     ) -> Option<(*mut u8, Tag)> {
-        let offset = address.wrapping_sub(self.start.addr());
-        if offset >= self.bytes {
+        if !self.contains::<P>(address) {
             return None;
         }
-        // SAFETY: every frame inside has a word that has been written. Pairs with the release in `retag`.
-        let word = unsafe { (*self.words.add(offset / P::FRAME_SIZE)).load(Ordering::Acquire) };
+        let index = address.wrapping_sub(self.start.addr()) / P::FRAME_SIZE;
+        // SAFETY: the frame is in the stretch, so its block has a kind and it has a word. The loads pair
+        // with the releases that set `READY`, and in `retag`.
+        let word = unsafe {
+            let kind = &*self.kinds.add((self.lead + index) / BLOCK as usize);
+            if !Kind(kind.load(Ordering::Acquire)).has(Kind::READY) {
+                return None;
+            }
+            (*self.words.add(index)).load(Ordering::Acquire)
+        };
         let matches = word & Tag::new(mask).word() == Tag::new(bits).word();
-        matches.then(|| (self.start.wrapping_add(offset), Tag::in_word(word)))
+        matches.then(|| (self.start.with_addr(address), Tag::in_word(word)))
     }
 }
 
@@ -94,27 +105,19 @@ impl<P: Platform> Frames<P> {
         self.stretch_at(frame)?.tag(frame)
     }
 
-    /// A window on the tagged frame at `address`, and on its neighbours as far as their descriptors have
-    /// been written. Takes bounded time.
+    /// A window on the mapped part of the stretch around `address`.
     #[cold]
     pub(crate) fn tag_window(&self, address: usize) -> TagWindow {
-        const REACH: u64 = 256 * BLOCK;
-        let frame = self.frame_at(address);
-        let Some(stretch) = self.stretch_at(frame) else { return TagWindow::CLOSED };
-        let near =
-            Extent::new(Frame(frame.0.saturating_sub(REACH)), (frame + REACH).min(self.ceiling()));
-        let near = near.clip(stretch.extent);
-        let written = |piece: &Extent| stretch.kind(piece.start).has(Kind::READY);
-        let lowest =
-            Extent::new(near.start, frame + 1).blocks_downward().take_while(written).last();
-        let highest = Extent::new(frame, near.end).by_block().take_while(written).last();
-        let (Some(Extent { start, .. }), Some(Extent { end, .. })) = (lowest, highest) else {
+        let Some(stretch) = self.stretch_at(self.frame_at(address)) else {
             return TagWindow::CLOSED;
         };
+        let mapped = stretch.extent.clip(Extent::new(Frame(0), self.ceiling()));
         TagWindow {
-            start: self.in_direct_map(Self::GRAIN.address(start)),
-            bytes: ((end - start) as usize).saturating_mul(P::FRAME_SIZE),
-            words: stretch.words.start().wrapping_add((start - stretch.extent.start) as usize),
+            start: self.in_direct_map(Self::GRAIN.address(mapped.start)),
+            frames: mapped.len() as usize,
+            lead: mapped.start.offset() as usize,
+            kinds: stretch.kinds.start(),
+            words: stretch.words.start(),
         }
     }
 

@@ -26,7 +26,7 @@ const MOST_SLOTS: usize = 68;
 struct CpuCache {
     /// The shelf that the magazines draw on; [`Label::SHELVES`] before the CPU's node is known.
     home: usize,
-    /// On the slabs that it last drew on, which are of the home shelf.
+    /// On the stretch that it last drew on, whose slabs are all of the home shelf.
     window: TagWindow,
     magazines: [Magazine; Class::COUNT],
     /// The low bits of each magazine's requests at the last tick.
@@ -393,7 +393,7 @@ impl CpuCache {
     /// Moves the window to a slot of the home shelf. Once a batch is seldom enough to pay for that.
     #[inline]
     fn watch<P: Platform>(&mut self, frames: &Frames<P>, slot: Slot) {
-        if !self.window.contains(slot.block.addr().get()) {
+        if !self.window.contains::<P>(slot.block.addr().get()) {
             self.window = frames.tag_window(slot.block.addr().get());
         }
     }

@@ -67,8 +67,6 @@ unsafe impl Send for Spans {}
 impl Spans {
     /// Sizes are rounded up to this, and blocks are aligned to it.
     pub(crate) const GRANULE: usize = GRANULE;
-    /// The largest span, in bytes.
-    pub(crate) const MAX_SPAN: usize = MAX_SIZE;
 
     pub(crate) const fn new() -> Self {
         Self {

@@ -182,7 +182,7 @@ fn the_size_for_a_layout_is_enough_up_to_the_largest_span() {
             assert!(tier.spans.allocate(layout(size, align)).is_some(), "{size} by {align}");
         }
     }
-    for huge in [layout(Spans::MAX_SPAN, 1), layout(1, 1 << (usize::BITS - 2))] {
+    for huge in [layout(super::MAX_SIZE, 1), layout(1, 1 << (usize::BITS - 2))] {
         let mut tier = Tier::new();
         tier.grow(4096);
         assert_eq!((Span::size_for(huge), tier.spans.allocate(huge)), (None, None));
