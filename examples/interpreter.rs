@@ -113,7 +113,7 @@ impl Interpreter<'_> {
         }
         let handle = self.heap.alloc(pair).or_else(|full| {
             self.collect();
-            self.heap.alloc(full.value)
+            self.heap.alloc(full.into_inner())
         })?;
         self.stack.truncate(self.stack.len() - 2);
         Ok(Value::Pair(handle))

@@ -19,6 +19,7 @@ mod misuse;
 pub mod observe;
 pub mod paging;
 pub mod platform;
+mod refusal;
 mod slab;
 pub mod sweep;
 mod sync;
@@ -32,12 +33,13 @@ pub use frames::Stress;
 pub use frames::{
     AllocError, BlockStats, ClaimError, CompactGoal, Compacted, Config, Dma, Fragmentation,
     FrameStats, Frames, HoldError, InitError, Lifetime, Move, Purge, Request, Run, SharedRun,
-    ZoneStats,
+    TooManyReclaimers, ZoneStats,
 };
 pub use heap::{HeapStats, TierStats};
 pub use memory::{Memory, Report};
 pub use misuse::{Misuse, MisuseKind};
-pub use slab::{Cache, Object, Refused, SlabStats, Vacant};
+pub use refusal::{Refused, ResizeError};
+pub use slab::{Cache, Object, SlabStats, Vacant};
 
 /// Compiles the examples in the manual.
 #[cfg(doctest)]

@@ -4,7 +4,7 @@
 use core::alloc::Layout;
 use core::fmt;
 
-use crate::{Bytes, Capabilities, Corruption, Misuse};
+use crate::{Bytes, Capabilities, Corruption};
 
 /// Why a range did not become a heap. The range was not written to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,6 +12,7 @@ use crate::{Bytes, Capabilities, Corruption, Misuse};
 #[non_exhaustive]
 pub enum InitError {
     /// The range cannot hold the control block and one block.
+    #[non_exhaustive]
     TooSmall {
         /// The smallest range that works.
         needed: Bytes,
@@ -20,6 +21,7 @@ pub enum InitError {
     },
     /// The range is more than one arena can manage. A [`Heap`](super::Heap) takes it as several
     /// banks.
+    #[non_exhaustive]
     TooLarge {
         /// The largest range that works.
         limit: Bytes,
@@ -81,35 +83,6 @@ impl fmt::Display for OutOfMemory {
 
 impl core::error::Error for OutOfMemory {}
 
-/// Why a block was not resized. It is as it was.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
-#[non_exhaustive]
-pub enum ResizeError {
-    /// There is not enough free memory where the block would have to be.
-    NoRoom,
-    /// The pointer and size are not those of a live block.
-    Misuse(Misuse),
-}
-
-impl From<Misuse> for ResizeError {
-    #[inline]
-    fn from(misuse: Misuse) -> Self {
-        Self::Misuse(misuse)
-    }
-}
-
-impl fmt::Display for ResizeError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoRoom => f.write_str("no room to resize the block"),
-            Self::Misuse(misuse) => misuse.fmt(f),
-        }
-    }
-}
-
-impl core::error::Error for ResizeError {}
-
 pub(super) const fn corrupt_at(address: usize) -> Corruption {
     Corruption::new("an arena's chunks and lists disagree", address as u64)
 }
@@ -119,7 +92,7 @@ pub(super) const fn corrupt_at(address: usize) -> Corruption {
 /// Its time, and whether an interrupt handler may call it, depend on the program's logger.
 #[cfg(feature = "defmt-1")]
 #[inline]
-pub fn log_misuse(misuse: Misuse) {
+pub fn log_misuse(misuse: crate::Misuse) {
     defmt::error!("heap misuse: {} at {=u64:#x}", misuse.kind, misuse.address);
 }
 

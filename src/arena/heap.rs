@@ -14,9 +14,9 @@ use critical_section::Mutex;
 
 use super::control::{Control, GRANULE, Geometry, Range};
 use super::range::{Keeper, count};
-use super::{Bank, BankStats, InitError, OutOfMemory, ResizeError, Stats, words};
-use crate::Corruption;
-use crate::{Bytes, Capabilities, Misuse, MisuseKind};
+use super::{Bank, BankStats, InitError, OutOfMemory, Stats, words};
+use crate::unwind::without_unwinding;
+use crate::{Bytes, Capabilities, Corruption, Misuse, MisuseKind, ResizeError};
 
 /// The global allocator of a board, locked by `critical-section`.
 ///
@@ -67,12 +67,10 @@ impl Keeper for Heap {
     }
 }
 
-/// `GlobalAlloc` must not unwind, and a panic that reaches an `extern "C"` function aborts.
-#[allow(improper_ctypes_definitions)]
 #[inline]
-extern "C" fn call_hook<T>(hook: Option<fn(T)>, event: T) {
+fn call_hook<T>(hook: Option<fn(T)>, event: T) {
     if let Some(hook) = hook {
-        hook(event);
+        without_unwinding(move || hook(event));
     }
 }
 

@@ -48,7 +48,7 @@ mod stats;
 mod words;
 
 pub use bank::{Bank, Buffer};
-pub use error::{InitError, OutOfMemory, ResizeError};
+pub use error::{InitError, OutOfMemory};
 #[cfg(feature = "defmt-1")]
 pub use error::{log_misuse, log_out_of_memory};
 pub use heap::{Demand, Heap};

@@ -8,9 +8,9 @@ use core::ptr::NonNull;
 
 use super::control::{GRANULE, Geometry, Range};
 use super::range::Keeper;
-use super::{Chunk, InitError, OutOfMemory, ResizeError, Stats};
+use super::{Chunk, InitError, OutOfMemory, Stats};
 use crate::Corruption;
-use crate::{Bytes, Capabilities, Misuse};
+use crate::{Bytes, Capabilities, Misuse, ResizeError};
 
 /// A heap on one range, with no lock.
 ///
@@ -29,7 +29,7 @@ use crate::{Bytes, Capabilities, Misuse};
 /// let mut memory = [MaybeUninit::uninit(); 1024];
 /// let mut arena = Arena::new(&mut memory)?;
 /// let layout = Layout::new::<[u8; 800]>();
-/// let block = arena.allocate(layout)?.cast();
+/// let block = arena.alloc(layout)?.cast();
 /// unsafe {
 ///     arena.free(block, layout)?;
 ///     assert_eq!(arena.free(block, layout).unwrap_err().kind, MisuseKind::Double);
@@ -99,19 +99,19 @@ impl<'a> Arena<'a> {
     ///
     /// No free block was found.
     #[inline]
-    pub fn allocate(&mut self, layout: Layout) -> Result<NonNull<[u8]>, OutOfMemory> {
+    pub fn alloc(&mut self, layout: Layout) -> Result<NonNull<[u8]>, OutOfMemory> {
         // SAFETY: `&mut self` is exclusive use.
         let block = unsafe { self.range.allocate(self, layout) };
         block.ok_or(OutOfMemory::new(layout, Capabilities::empty()))
     }
 
-    /// As [`allocate`](Self::allocate), and zeroes the block's whole usable length.
+    /// As [`alloc`](Self::alloc), and zeroes the block's whole usable length.
     ///
     /// # Errors
     ///
     /// No free block was found.
-    pub fn allocate_zeroed(&mut self, layout: Layout) -> Result<NonNull<[u8]>, OutOfMemory> {
-        let block = self.allocate(layout)?;
+    pub fn alloc_zeroed(&mut self, layout: Layout) -> Result<NonNull<[u8]>, OutOfMemory> {
+        let block = self.alloc(layout)?;
         // SAFETY: the block was just allocated.
         unsafe { block.cast::<u8>().write_bytes(0, block.len()) };
         Ok(block)
@@ -177,7 +177,7 @@ impl<'a> Arena<'a> {
                 outcome => return outcome,
             }
             let grown = Layout::from_size_align(new_size, layout.align()).ok();
-            let moved = grown.and_then(|it| self.allocate(it).ok()).ok_or(ResizeError::NoRoom)?;
+            let moved = grown.and_then(|it| self.alloc(it).ok()).ok_or(ResizeError::NoRoom)?;
             block.copy_to_nonoverlapping(moved.cast(), layout.size());
             self.free(block, layout)?;
             Ok(moved)

@@ -13,8 +13,8 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::control::{Geometry, Range};
-use super::{Arena, InitError, OutOfMemory, ResizeError, poison};
-use crate::{Bytes, Capabilities, Misuse};
+use super::{Arena, InitError, OutOfMemory, poison};
+use crate::{Bytes, Capabilities, Misuse, ResizeError};
 
 /// Every mapping is aligned to this, so a block aligned to no more is aligned in all of them.
 const ALIGN: usize = 4096;
@@ -52,6 +52,7 @@ pub enum PoolError {
     /// The range holds no pool, or one that is still being created.
     NotAPool,
     /// The pool has another layout: it was made by another release, or differs in `poison`.
+    #[non_exhaustive]
     Version {
         /// The pool's layout version.
         found: u32,
@@ -59,6 +60,7 @@ pub enum PoolError {
         expected: u32,
     },
     /// The pool was made by a program with pointers of another width.
+    #[non_exhaustive]
     WordSize {
         /// That width.
         bits: u32,
@@ -302,16 +304,16 @@ pub struct PoolGuard<'a> {
 }
 
 impl PoolGuard<'_> {
-    /// As [`Arena::allocate`].
+    /// As [`Arena::alloc`].
     ///
     /// # Errors
     ///
     /// No free block was found, or the alignment is above 4,096, which other mappings would break.
-    pub fn allocate(&mut self, layout: Layout) -> Result<NonNull<[u8]>, OutOfMemory> {
+    pub fn alloc(&mut self, layout: Layout) -> Result<NonNull<[u8]>, OutOfMemory> {
         if layout.align() > ALIGN {
             return Err(OutOfMemory::new(layout, Capabilities::empty()));
         }
-        self.arena.allocate(layout)
+        self.arena.alloc(layout)
     }
 
     /// As [`Arena::free`]. Any process may free a block.

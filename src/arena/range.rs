@@ -13,8 +13,8 @@ use core::ptr::NonNull;
 
 use super::chunks::{Chunks, Extent, granules_for};
 use super::control::{GRANULE, Range};
-use super::{ResizeError, poison};
-use crate::{Misuse, MisuseKind};
+use super::poison;
+use crate::{Misuse, MisuseKind, ResizeError};
 
 /// The bytes that a block for `layout` really has, in an [`Arena`](super::Arena), a
 /// [`Heap`](super::Heap) or a shared pool: its size rounded up to 8, and at least 8.

@@ -155,3 +155,17 @@ impl Error for AllocError {}
 impl Error for InitError {}
 impl Error for ClaimError {}
 impl Error for HoldError {}
+
+/// A reclaimer was not added, because there are eight already.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
+#[non_exhaustive]
+pub struct TooManyReclaimers;
+
+impl fmt::Display for TooManyReclaimers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("there are eight reclaimers already: let one of them call the others")
+    }
+}
+
+impl Error for TooManyReclaimers {}

@@ -58,7 +58,7 @@ use self::control::Control;
 use self::cpu_cache::CacheSlot;
 pub use self::descriptor::Lifetime;
 pub(crate) use self::descriptor::Tag;
-pub use self::error::{AllocError, ClaimError, HoldError, InitError};
+pub use self::error::{AllocError, ClaimError, HoldError, InitError, TooManyReclaimers};
 pub(crate) use self::hoard::{Errand, Hoard, HoardKind};
 pub(crate) use self::lend::{Effort, TagWindow};
 pub use self::purge::Purge;

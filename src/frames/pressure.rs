@@ -5,7 +5,7 @@ use core::hint;
 
 use super::hoard::Errand;
 use super::search::{Found, Want};
-use super::{AllocError, Frames, Move};
+use super::{AllocError, Frames, Move, TooManyReclaimers};
 use crate::extent::{Extent, Frame};
 use crate::platform::{Cpus, Platform};
 use crate::{CpuId, FrameCount, PhysAddr};
@@ -35,12 +35,10 @@ pub(super) struct Reclaimers {
 impl Reclaimers {
     pub(super) const NONE: Self = Self { calls: [None; 8], running_on: [None; 8] };
 
-    fn add(&mut self, reclaimer: Reclaimer) -> bool {
-        self.calls
-            .iter_mut()
-            .find(|call| call.is_none())
-            .map(|call| *call = Some(reclaimer))
-            .is_some()
+    fn add(&mut self, reclaimer: Reclaimer) -> Result<(), TooManyReclaimers> {
+        let vacant = self.calls.iter_mut().find(|call| call.is_none());
+        *vacant.ok_or(TooManyReclaimers)? = Some(reclaimer);
+        Ok(())
     }
 
     pub(super) fn inherit(&mut self, early: &Self) {
@@ -59,8 +57,7 @@ impl<F: FnMut()> Drop for Finally<F> {
 
 impl<P: Platform> Frames<P> {
     /// Registers a function that gives memory back, such as a page cache's or a collector's. It is
-    /// told how many frames would help, and returns about how many it freed. Returns `false`, and does
-    /// nothing, if there are eight already.
+    /// told how many frames would help, and returns about how many it freed.
     ///
     /// A request that would fail calls the reclaimers in the order they were added, with no lock held,
     /// and tries again: at most 32 times, asking for twice as much each time, and only while they
@@ -73,8 +70,14 @@ impl<P: Platform> Frames<P> {
     /// `try_lock`. It must not unwind.
     ///
     /// Takes constant time. An interrupt handler may call it.
-    #[must_use = "a ninth reclaimer is refused"]
-    pub fn add_reclaimer(&self, reclaimer: fn(FrameCount) -> FrameCount) -> bool {
+    ///
+    /// # Errors
+    ///
+    /// If there are eight already.
+    pub fn add_reclaimer(
+        &self,
+        reclaimer: fn(FrameCount) -> FrameCount,
+    ) -> Result<(), TooManyReclaimers> {
         self.change_control(|control| control.reclaimers.add(reclaimer))
     }
 

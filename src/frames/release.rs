@@ -14,8 +14,8 @@ impl<P: Platform> Frames<P> {
     /// Frees the run of `frames` at `start`, or gives up one reference to it if it is shared.
     ///
     /// Takes bounded time, plus a byte written for each 512 frames. While a
-    /// [huge-page reserve](Self::set_huge_reserve) is short, it also tops that up. An interrupt handler
-    /// may call it.
+    /// [huge-page reserve](Self::set_huge_reserve) is short, a free that no CPU's cache takes also tops
+    /// that up. An interrupt handler may call it.
     ///
     /// # Errors
     ///

@@ -25,7 +25,7 @@ bitflags::bitflags! {
 const LARGEST_ALIGNMENT: u64 = 1 << 52;
 
 /// A request for one run of contiguous frames, made by [`Frames::request`]. It can be kept, and
-/// served many times.
+/// served many times, but not sent to another CPU: it may hold a callback.
 ///
 /// # Time and context
 ///

@@ -145,7 +145,7 @@ impl<'a, P: Platform> Dma<'a, P> {
 
     /// The address to give the device.
     #[must_use]
-    pub fn phys(&self) -> PhysAddr {
+    pub fn start(&self) -> PhysAddr {
         self.0.start
     }
 

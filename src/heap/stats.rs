@@ -5,7 +5,7 @@ use core::fmt;
 
 use crate::Bytes;
 
-/// The memory that one tier of the heap holds.
+/// The memory that one tier of the heap holds. Its method takes constant time, in any context.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
 #[non_exhaustive]
@@ -26,7 +26,8 @@ impl TierStats {
     }
 }
 
-/// The heap's figures. `Display` gives a table, in bytes.
+/// The heap's figures. `Display` gives a table, in bytes. Its methods take constant time, in any
+/// context.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
 #[non_exhaustive]

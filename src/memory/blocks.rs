@@ -4,10 +4,9 @@ use core::alloc::Layout;
 use core::ptr::NonNull;
 
 use super::Memory;
-use crate::arena::ResizeError;
 use crate::heap::{Resized, usable_size_for};
 use crate::platform::Platform;
-use crate::{Misuse, MisuseKind};
+use crate::{Misuse, MisuseKind, ResizeError};
 
 impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// The fewest usable bytes that a successful request for `layout` gets. Asking for that many
@@ -26,14 +25,15 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     ///
     /// # Errors
     ///
-    /// If no live block starts there. The misuse is also counted and passed to the hook.
+    /// If no live block starts there. This is not counted as a misuse.
     ///
     /// # Safety
     ///
     /// The block is from this allocator, and is not freed or resized meanwhile.
     pub unsafe fn usable_size(&self, block: NonNull<u8>) -> Result<usize, Misuse> {
+        let address = block.addr().get();
         // SAFETY: the caller's promise.
-        unsafe { self.measure(block.addr().get(), None) }
+        unsafe { self.measure(address, None) }.map_err(|kind| kind.at(address as u64))
     }
 
     /// Resizes a block without moving it, and returns it with its new usable length.
@@ -156,14 +156,13 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
 
     /// # Safety
     /// The block is the caller's.
-    unsafe fn measure(&self, address: usize, layout: Option<Layout>) -> Result<usize, Misuse> {
-        let size = match self.heap() {
+    unsafe fn measure(&self, address: usize, layout: Option<Layout>) -> Result<usize, MisuseKind> {
+        match self.heap() {
             _ if self.boot.holds(address) => self.boot.usable_size(address, layout),
             // SAFETY: the caller's promise.
             Some(heap) => unsafe { heap.usable_size(&self.frames, address, layout) },
             None => Err(MisuseKind::Foreign),
-        };
-        size.map_err(|kind| self.refuse(kind, address))
+        }
     }
 
     /// In place only.
@@ -177,11 +176,11 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         old: Option<Layout>,
         new: Layout,
     ) -> Result<Resized, Misuse> {
-        if address & (new.align() - 1) != 0 {
-            // SAFETY: the caller's promise.
-            return Ok(Resized { old: unsafe { self.measure(address, old) }?, new: None });
-        }
         let resized = match self.heap() {
+            _ if address & (new.align() - 1) != 0 => {
+                // SAFETY: the caller's promise.
+                unsafe { self.measure(address, old) }.map(|old| Resized { old, new: None })
+            }
             _ if self.boot.holds(address) => self.boot.resize(address, old, new),
             // SAFETY: the caller's promise.
             Some(heap) => unsafe { heap.resize(&self.frames, address, old, new) },

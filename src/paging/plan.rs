@@ -56,6 +56,7 @@ pub struct Page {
 #[non_exhaustive]
 pub enum PlanError {
     /// An address or the length is not a multiple of the smallest page.
+    #[non_exhaustive]
     Unaligned {
         /// The smallest page.
         base: Bytes,

@@ -7,10 +7,9 @@ use core::ptr::NonNull;
 
 use super::raw_cache::RawCache;
 use super::{Object, SlabStats, Vacant};
-use crate::Corruption;
-use crate::Misuse;
 use crate::frames::Frames;
 use crate::platform::Platform;
+use crate::{Corruption, Misuse, Refused};
 
 /// A named cache of objects of type `T`, of any size and alignment. It needs frames, and no heap.
 ///
@@ -139,39 +138,5 @@ impl<P: Platform> Frames<P> {
 
     pub(crate) fn validate_caches(&self) -> Result<(), Corruption> {
         RawCache::all(self).try_for_each(RawCache::validate)
-    }
-}
-
-/// A [`Cache`] had no room. Holds the value that was to go in it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Refused<T>(T);
-
-const REFUSED: &str = "out of memory: the cache could get no frames";
-
-impl<T> Refused<T> {
-    /// The value. Takes constant time, in any context.
-    pub fn into_inner(self) -> T {
-        self.0
-    }
-}
-
-impl<T> fmt::Debug for Refused<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Refused").finish_non_exhaustive()
-    }
-}
-
-impl<T> fmt::Display for Refused<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(REFUSED)
-    }
-}
-
-impl<T> core::error::Error for Refused<T> {}
-
-#[cfg(feature = "defmt-1")]
-impl<T> defmt::Format for Refused<T> {
-    fn format(&self, f: defmt::Formatter<'_>) {
-        defmt::write!(f, "{=str}", REFUSED);
     }
 }

@@ -26,7 +26,7 @@ mod slot;
 mod small;
 mod stats;
 
-pub use cache::{Cache, Refused};
+pub use cache::Cache;
 pub(crate) use carver::Carver;
 pub(crate) use class::Class;
 pub(crate) use label::{Label, Use};

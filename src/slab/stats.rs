@@ -7,7 +7,7 @@ use crate::{Bytes, FrameCount};
 
 /// One size class of the heap, or one typed cache.
 ///
-/// `Display` gives one row of a table, and [`SlabStats::HEADING`] names its columns.
+/// `Display` gives one row of the table in a [`Report`](crate::Report).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
 #[non_exhaustive]
@@ -34,7 +34,7 @@ pub struct SlabStats {
 
 impl SlabStats {
     /// The line that goes above the rows.
-    pub const HEADING: &'static str =
+    pub(crate) const HEADING: &'static str =
         "name                 size     used   cached    slots   slabs  frames   requests failures";
 
     pub(super) fn new(name: Option<&'static str>, size: usize) -> Self {

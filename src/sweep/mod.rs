@@ -24,9 +24,9 @@
 mod directory;
 mod handle;
 mod pool;
-mod report;
 mod slab;
+mod stats;
 
 pub use handle::Handle;
 pub use pool::Pool;
-pub use report::{NoRoom, PoolStats};
+pub use stats::PoolStats;

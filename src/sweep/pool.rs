@@ -12,10 +12,10 @@ use core::{fmt, mem};
 
 use super::directory::Directory;
 use super::slab::{List, Slab};
-use super::{Handle, NoRoom, PoolStats};
-use crate::Bytes;
+use super::{Handle, PoolStats};
 use crate::frames::{Effort, Frames};
 use crate::platform::Platform;
+use crate::{Bytes, Refused};
 
 /// The slabs that one allocation sweeps, in search of a free slot, before it takes a new slab.
 const SWEEPS_PER_ALLOC: usize = 4;
@@ -77,11 +77,12 @@ impl<'a, T, P: Platform> Pool<'a, T, P> {
     ///
     /// # Errors
     ///
-    /// [`NoRoom`], which gives the value back.
+    /// Gives the value back if every slot is taken and there are no frames for another slab. Collect,
+    /// and try again.
     #[inline]
-    pub fn alloc(&mut self, value: T) -> Result<Handle<T>, NoRoom<T>> {
+    pub fn alloc(&mut self, value: T) -> Result<Handle<T>, Refused<T>> {
         let Some(slab) = self.open.top().or_else(|| self.refill()) else {
-            return Err(NoRoom { value, needed: Bytes::of(Slab::<T, P>::BYTES) });
+            return Err(Refused(value));
         };
         let object = slab.insert(value);
         if slab.is_full() {

@@ -2,7 +2,8 @@
 
 use std::ptr::NonNull;
 
-use framewright::arena::{Arena, InitError, ResizeError};
+use framewright::ResizeError;
+use framewright::arena::{Arena, InitError};
 
 use crate::ram::{KIB, MIB, Ram, aligned, bytes, exhaust, give, is_painted, paint, take};
 
@@ -22,8 +23,10 @@ fn a_tiny_or_odd_range_is_refused_or_works_and_is_never_overrun() {
             }
             Err(error) => {
                 assert!(size < 128);
-                let (needed, available) = (128.into(), (size as u64).into());
-                assert_eq!(error, InitError::TooSmall { needed, available });
+                let InitError::TooSmall { needed, available, .. } = error else {
+                    panic!("{error}")
+                };
+                assert_eq!((needed.get(), available.get()), (128, size as u64));
             }
         }
         let outside = ram.bytes().iter().enumerate().filter(|(index, _)| !range.contains(index));
@@ -61,7 +64,7 @@ fn huge_requests_fail_and_change_nothing() {
     // The second and third would pass for small sizes if they were cut to 32 bits of granules.
     let sizes = [12 << 30, (1 << 35) + 8, (1 << 32) + 8, isize::MAX as u64];
     for size in sizes.into_iter().filter_map(|size| usize::try_from(size).ok()) {
-        assert_eq!(arena.allocate(bytes(size)).unwrap_err().size.get(), size as u64);
+        assert_eq!(arena.alloc(bytes(size)).unwrap_err().size.get(), size as u64);
         for size in [size, usize::MAX] {
             // SAFETY: the block is live.
             let outcome = unsafe { arena.resize(block, bytes(100), size) };
@@ -69,7 +72,7 @@ fn huge_requests_fail_and_change_nothing() {
         }
     }
     // On 32 bits an address this aligned exists, but not in so small a part of the space.
-    assert!(arena.allocate(aligned(1, 1 << (usize::BITS - 2))).is_err());
+    assert!(arena.alloc(aligned(1, 1 << (usize::BITS - 2))).is_err());
     let after = arena.stats();
     assert_eq!((after.used, after.largest_free), (before.used, before.largest_free));
     assert!(is_painted(block, 100, 3));
@@ -81,7 +84,7 @@ fn sizes_need_not_be_multiples_of_their_alignment() {
     let mut ram = Ram::new(16 * KIB);
     let mut arena = Arena::new(&mut ram.bytes()[3..]).unwrap();
     for (size, align) in [(1068, 8), (1, 4096), (24, 16), (96, 64)] {
-        let block = arena.allocate(aligned(size, align)).unwrap();
+        let block = arena.alloc(aligned(size, align)).unwrap();
         assert_eq!((block.addr().get() % align, block.len()), (0, size.next_multiple_of(8)));
     }
     assert_eq!(arena.stats().used.get(), 1072 + 8 + 24 + 96, "padding stays free");
@@ -93,7 +96,7 @@ fn a_moving_resize_keeps_the_prefix_the_alignment_and_the_neighbours() {
     let mut arena = ram.arena();
     let layout = aligned(100, 128);
     let blocks = [0, 1, 2].map(|seed| {
-        let block = arena.allocate(layout).unwrap().cast();
+        let block = arena.alloc(layout).unwrap().cast();
         paint(block, 100, seed);
         block
     });
@@ -118,12 +121,12 @@ fn a_freed_block_can_be_had_again_in_a_full_heap() {
     for layout in [bytes(20_001), aligned(20_001, 4096), bytes(1)] {
         let mut ram = Ram::new(64 * KIB);
         let mut arena = ram.arena();
-        let block = arena.allocate(layout).unwrap();
+        let block = arena.alloc(layout).unwrap();
         exhaust(&mut arena, 256);
         exhaust(&mut arena, 1);
         assert_eq!(arena.stats().free.get(), 0);
         give(&mut arena, block.cast(), layout.size());
-        assert_eq!(arena.allocate(layout), Ok(block));
+        assert_eq!(arena.alloc(layout), Ok(block));
     }
 }
 
@@ -166,7 +169,7 @@ fn the_figures_add_up_on_an_odd_range_from_empty_to_full() {
     loop {
         let stats = arena.stats();
         assert_eq!((stats.used + stats.free + stats.overhead).get(), 1027);
-        if arena.allocate(bytes(5)).is_err() {
+        if arena.alloc(bytes(5)).is_err() {
             assert_eq!((stats.free.get(), stats.largest_free.get()), (0, 0));
             break;
         }
@@ -178,13 +181,13 @@ fn the_figures_add_up_on_an_odd_range_from_empty_to_full() {
 fn the_control_block_leaves_room_for_one_block_of_each_size() {
     let mut ram = Ram::new(16 * KIB);
     let mut arena = ram.arena();
-    assert!((16..=512).step_by(16).all(|size| arena.allocate(bytes(size)).is_ok()));
+    assert!((16..=512).step_by(16).all(|size| arena.alloc(bytes(size)).is_ok()));
 }
 
 #[test]
 fn a_zeroed_block_is_zero_over_its_usable_length() {
     let mut ram = Ram::new(KIB);
-    let block: NonNull<[u8]> = ram.arena().allocate_zeroed(bytes(97)).unwrap();
+    let block: NonNull<[u8]> = ram.arena().alloc_zeroed(bytes(97)).unwrap();
     // SAFETY: the block was zeroed.
     assert_eq!(unsafe { block.as_ref() }, [0; 104]);
 }

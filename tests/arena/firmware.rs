@@ -6,7 +6,8 @@ use std::sync::{Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use framewright::arena::{Bank, Buffer, Heap, InitError, OutOfMemory, ResizeError, Stats};
+use framewright::ResizeError;
+use framewright::arena::{Bank, Buffer, Heap, InitError, OutOfMemory, Stats};
 use framewright::{Capabilities, Misuse, MisuseKind};
 
 use crate::ram::{Dice, KIB, Ram, bytes, is_painted, offset, paint};

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use framewright::MisuseKind::{Double, Foreign, Interior, WrongSize};
-use framewright::arena::ResizeError;
+use framewright::ResizeError;
 
 use crate::ram::{KIB, MIB, Ram, bytes, give, is_painted, offset, paint, take};
 

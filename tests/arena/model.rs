@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::ptr::NonNull;
 
 use framewright::MisuseKind;
-use framewright::arena::{Arena, ResizeError, usable_size_for};
+use framewright::ResizeError;
+use framewright::arena::{Arena, usable_size_for};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -108,9 +109,9 @@ impl Shadow<'_> {
         unsafe { self.arena.free(block.start, block.layout) }.unwrap();
     }
 
-    fn allocate(&mut self, layout: Layout, seed: usize) {
+    fn alloc(&mut self, layout: Layout, seed: usize) {
         let promised = self.arena.stats().largest_free.get() as usize;
-        match self.arena.allocate(layout) {
+        match self.arena.alloc(layout) {
             Ok(got) => self.admit(got, layout, seed),
             Err(_) => {
                 let needed = usable_size_for(layout) + layout.align().saturating_sub(8);
@@ -159,7 +160,7 @@ impl Shadow<'_> {
 
     fn run(&mut self, step: Step, seed: usize) -> Option<()> {
         match step {
-            Step::Allocate { size, align } => self.allocate(aligned(size, align), seed),
+            Step::Allocate { size, align } => self.alloc(aligned(size, align), seed),
             Step::Free { pick } => self.free(self.pick(pick)?),
             Step::Resize { pick, size, may_move } => {
                 self.resize(self.pick(pick)?, size, may_move, seed);
@@ -180,7 +181,7 @@ fn check(size: usize, skew: usize, open: usize, steps: Vec<Step>) {
     let new = arena.stats();
     let first = base + arena.chunks().next().unwrap().offset.get() as usize;
     let end = first + new.free.get() as usize;
-    let ballast = (end - first).checked_sub(open).map(|size| arena.allocate(bytes(size)).unwrap());
+    let ballast = (end - first).checked_sub(open).map(|size| arena.alloc(bytes(size)).unwrap());
     let ballast_len = ballast.map_or(0, NonNull::len);
     let granules = first + ballast_len..end;
     let mut shadow = Shadow { arena, granules, live: BTreeMap::new(), peak: 0 };
@@ -212,7 +213,7 @@ fn check(size: usize, skew: usize, open: usize, steps: Vec<Step>) {
         unsafe { shadow.arena.free(ballast.cast(), bytes(ballast_len)) }.unwrap();
     }
     assert_eq!(shadow.arena.stats().largest_free, new.free);
-    assert!(shadow.arena.allocate(bytes(end - first)).is_ok());
+    assert!(shadow.arena.alloc(bytes(end - first)).is_ok());
     shadow.arena.validate().unwrap();
 }
 

@@ -12,7 +12,7 @@ fn churn(arena: &mut Arena<'_>, limit: usize, steps: usize) -> Vec<usize> {
     for _ in 0..steps {
         if live.is_empty() || dice.below(9) < 5 {
             let layout = aligned(1 + dice.below(limit), 1 << dice.below(6));
-            let block = arena.allocate(layout).ok().map(NonNull::cast::<u8>);
+            let block = arena.alloc(layout).ok().map(NonNull::cast::<u8>);
             placed.push(block.map_or(0, |block| block.addr().get()));
             live.extend(block.map(|block| (block, layout.size())));
         } else {
@@ -69,7 +69,7 @@ fn a_heap_of_one_bank_places_blocks_as_an_arena_does() {
         let (ours, theirs, layout) = unsafe {
             if live.len() < 12 {
                 let layout = aligned(size, 1 << dice.below(7));
-                (arena.allocate(layout).ok(), heap.alloc(layout), layout)
+                (arena.alloc(layout).ok(), heap.alloc(layout), layout)
             } else {
                 let (ours, theirs, old) = live.swap_remove(dice.below(12));
                 if size % 2 == 0 {

@@ -83,7 +83,7 @@ struct Message {
 const HEADER: usize = size_of::<Message>();
 
 fn push(pool: &SharedPool, guard: &mut PoolGuard<'_>, len: usize) {
-    let block = guard.allocate(aligned(HEADER + len, 8)).unwrap().cast::<u8>();
+    let block = guard.alloc(aligned(HEADER + len, 8)).unwrap().cast::<u8>();
     // SAFETY: the block is new.
     unsafe { block.cast().write(Message { next: guard.root(), sender: me(), len }) };
     paint(offset(block, HEADER as isize), len, len);
@@ -110,7 +110,7 @@ fn converse(pool: &SharedPool, seed: u8, is_over: &mut dyn FnMut(usize) -> bool)
     while !is_over(received) {
         // A block of its own lives across the other's turns, and is painted without the lock.
         let size = 1 + dice.below(3000);
-        let private = pool.lock(me()).allocate(bytes(size)).unwrap().cast();
+        let private = pool.lock(me()).alloc(bytes(size)).unwrap().cast();
         paint(private, size, seed.into());
         thread::yield_now();
         let mut guard = pool.lock(me());
@@ -181,8 +181,9 @@ fn attach_refuses_what_is_no_pool_or_another_kind_of_pool() {
         assert_eq!((attach(start, 4 * KIB), attach(start, 8 * KIB)), (Ok(()), Ok(())));
         assert_eq!(attach(start, 0), Err(PoolError::NotAPool));
         assert_eq!(attach(offset(start, 8), KIB), Err(PoolError::Misaligned));
-        let short = InitError::TooSmall { needed: 4096.into(), available: 2048.into() };
-        assert_eq!(attach(start, 2 * KIB), Err(PoolError::Size(short)));
+        let short = attach(start, 2 * KIB).unwrap_err();
+        assert!(matches!(short, PoolError::Size(InitError::TooSmall { .. })));
+        assert_eq!(short.to_string(), "a heap needs at least 4 KiB; the range has 2 KiB");
 
         let with_word = |index: usize, value: u32| {
             let word = start.cast::<u32>().add(index);
@@ -193,7 +194,9 @@ fn attach_refuses_what_is_no_pool_or_another_kind_of_pool() {
         };
         assert!(matches!(with_word(1, 99), Err(PoolError::Version { found: 99, .. })));
         let bits = 96 - usize::BITS;
-        assert_eq!(with_word(2, bits), Err(PoolError::WordSize { bits }));
+        assert!(
+            matches!(with_word(2, bits), Err(PoolError::WordSize { bits: found, .. }) if found == bits)
+        );
         assert_eq!(with_word(8, 1 << 20), Err(PoolError::NotAPool), "more granules than fit");
     }
 }
@@ -205,10 +208,10 @@ fn a_pool_resizes_refuses_bad_requests_and_resets_from_any_state() {
     let pool = unsafe { SharedPool::create(ram.start(), 16 * KIB) }.unwrap();
     let mut guard = pool.lock(me());
     let new = guard.stats();
-    assert!(guard.allocate(aligned(8, 8192)).is_err());
+    assert!(guard.alloc(aligned(8, 8192)).is_err());
     assert_eq!(pool.offset_of(ram.start()), None);
     assert_eq!(pool.pointer_to(PoolOffset::new(NonZeroU32::new(16 << 10).unwrap())), None);
-    let block = guard.allocate(bytes(100)).unwrap().cast();
+    let block = guard.alloc(bytes(100)).unwrap().cast();
     push(&pool, &mut guard, 10);
     // SAFETY: each block is live until it is moved, and the damaged pool is only validated.
     unsafe {

@@ -75,12 +75,12 @@ pub fn bytes(size: usize) -> Layout {
 
 #[track_caller]
 pub fn take(arena: &mut Arena<'_>, size: usize) -> NonNull<u8> {
-    arena.allocate(bytes(size)).unwrap().cast()
+    arena.alloc(bytes(size)).unwrap().cast()
 }
 
 /// Allocates blocks of `size` until one is refused.
 pub fn exhaust(arena: &mut Arena<'_>, size: usize) -> Vec<NonNull<u8>> {
-    std::iter::from_fn(|| arena.allocate(bytes(size)).ok().map(NonNull::cast)).collect()
+    std::iter::from_fn(|| arena.alloc(bytes(size)).ok().map(NonNull::cast)).collect()
 }
 
 /// Frees a block that the test does not use again.

@@ -108,10 +108,8 @@ fn a_single_owner_is_rebased_and_promoted_with_all_it_handed_out() {
         let (run, single) =
             (early.request(700).alloc_raw().unwrap(), early.alloc().unwrap().into_raw());
         early.set_emergency_reserve(5);
-        assert!(
-            early.set_huge_reserve(2 * MIB, 1) == Ok(1)
-                && early.add_reclaimer(|_| panic!("reclaim"))
-        );
+        assert_eq!(early.set_huge_reserve(2 * MIB, 1), Ok(1));
+        early.add_reclaimer(|_| panic!("reclaim")).unwrap();
         let before = early.stats();
         // SAFETY: the copy stands for the same RAM at a new address, and the old one is wiped.
         unsafe {

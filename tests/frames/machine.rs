@@ -1,54 +1,22 @@
 //! A pretend machine: sparse RAM, and CPUs that a test can switch between.
 
-use std::cell::{Cell, RefCell};
 use std::iter;
 use std::ops::{Deref, Range};
 
-use framewright::platform::{Cpus, Hosted, Platform};
+use framewright::platform::Platform;
 use framewright::{
-    Bytes, CompactGoal, Compacted, Config, CpuId, Frames, InitError, Misuse, MisuseKind, Move,
-    NodeId, PhysAddr, PhysRange, Run, map::Region,
+    Bytes, CompactGoal, Compacted, Config, Frames, InitError, MisuseKind, Move, PhysAddr,
+    PhysRange, Run, map::Region,
 };
 use memmap2::{MmapOptions, MmapRaw};
 
+pub use crate::host::*;
+
 pub const FRAME: u64 = 4096;
-
-thread_local! {
-    static CPU: Cell<(usize, u16)> = const { Cell::new((0, 0)) };
-    pub static MAY_BLOCK: Cell<bool> = const { Cell::new(true) };
-    static REPORTS: RefCell<Vec<Misuse>> = const { RefCell::new(Vec::new()) };
-}
-
-pub struct TestCpus;
-
-impl Cpus for TestCpus {
-    fn id() -> CpuId {
-        CpuId::new(CPU.get().0)
-    }
-
-    fn node() -> NodeId {
-        NodeId::new(CPU.get().1)
-    }
-
-    fn may_block() -> bool {
-        MAY_BLOCK.get()
-    }
-}
-
-pub type Smp = Hosted<TestCpus>;
-
-pub fn run_on(cpu: usize, node: u16) {
-    CPU.set((cpu, node));
-}
 
 /// What this thread's misuse hook has heard since the last call.
 pub fn reports() -> Vec<(MisuseKind, PhysAddr)> {
     REPORTS.take().iter().map(|misuse| (misuse.kind, misuse.address.into())).collect()
-}
-
-/// Fewer under Miri.
-pub const fn rounds(count: usize) -> usize {
-    if cfg!(miri) { count / 200 + 2 } else { count }
 }
 
 pub fn at(frame: u64) -> PhysAddr {
@@ -111,7 +79,7 @@ impl<P: Platform> Machine<P> {
     /// Only the first `mapped` bytes exist, so touching anything higher crashes the test.
     pub fn unstarted(mapped: Bytes) -> Self {
         let frames = Frames::new();
-        frames.on_misuse(|misuse| REPORTS.with_borrow_mut(|reports| reports.push(misuse)));
+        frames.on_misuse(record);
         Self { frames, ram: Ram::new(mapped), _metadata: None }
     }
 

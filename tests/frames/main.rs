@@ -2,6 +2,8 @@
 
 mod compaction;
 mod growth;
+#[path = "../support/host.rs"]
+mod host;
 mod idle;
 mod machine;
 mod maps;

@@ -30,7 +30,7 @@ fn with_full_page_cache(blocks: u64) -> &'static Machine {
 #[test]
 fn reclaimers_are_asked_for_more_each_round_until_the_request_is_served() {
     let machine = with_full_page_cache(4);
-    assert!(machine.add_reclaimer(evict));
+    machine.add_reclaimer(evict).unwrap();
     let _frame = machine.alloc().unwrap();
     assert_eq!(HEARD.take(), [1]);
     PAGE_CACHE.with_borrow_mut(|pages| pages.sort_by_key(|page| page.start().get() / FRAME % 2));
@@ -42,7 +42,7 @@ fn reclaimers_are_asked_for_more_each_round_until_the_request_is_served() {
 #[test]
 fn no_reclaimer_runs_for_a_request_that_cannot_wait_or_can_never_be_served() {
     let machine = with_full_page_cache(1);
-    assert!(machine.add_reclaimer(evict));
+    machine.add_reclaimer(evict).unwrap();
     assert!(machine.request(1).no_wait().alloc().is_err() && machine.request(513).alloc().is_err());
     MAY_BLOCK.set(false);
     assert!(machine.alloc().is_err());
@@ -54,15 +54,11 @@ fn no_reclaimer_runs_for_a_request_that_cannot_wait_or_can_never_be_served() {
 fn reclaim_is_bounded_and_stops_without_progress() {
     for (claims, calls) in [((|_| FrameCount::new(0)) as fn(_) -> _, 1), (|wanted| wanted, 32)] {
         let machine = with_full_page_cache(1);
-        assert!(
-            machine.add_reclaimer(|_| evict(FrameCount::new(0))) && machine.add_reclaimer(claims)
-        );
+        machine.add_reclaimer(|_| evict(FrameCount::new(0))).unwrap();
+        machine.add_reclaimer(claims).unwrap();
         assert!(machine.alloc().is_err());
         assert_eq!(HEARD.take().len(), calls);
-        assert_eq!(
-            iter::repeat_with(|| machine.add_reclaimer(evict)).take_while(|&added| added).count(),
-            6
-        );
+        assert_eq!(iter::from_fn(|| machine.add_reclaimer(evict).ok()).count(), 6);
         PAGE_CACHE.take();
     }
 }
@@ -75,7 +71,8 @@ fn a_reclaimer_that_allocates_is_not_entered_again_but_the_next_one_is() {
         drop(MACHINE.get().unwrap().alloc().unwrap());
         wanted
     };
-    assert!(machine.add_reclaimer(needs_a_buffer) && machine.add_reclaimer(evict));
+    machine.add_reclaimer(needs_a_buffer).unwrap();
+    machine.add_reclaimer(evict).unwrap();
     assert!(machine.alloc().is_ok());
     assert_eq!(HEARD.take(), [0, 1]);
     PAGE_CACHE.take();
@@ -200,7 +197,8 @@ fn stress_fails_the_nth_request_or_a_seeded_share_or_reclaims_on_each() {
     assert_eq!(machine.set_stress(Stress::FailNth(0)), Stress::Off);
     let share = |seed| failures(Stress::FailShare { per_million: 100_000, seed }, 2000);
     assert!(share(1) == share(1) && share(1) != share(2) && (150..250).contains(&share(3).len()));
-    assert!(machine.add_reclaimer(evict) && failures(Stress::ReclaimAlways, 5).is_empty());
+    machine.add_reclaimer(evict).unwrap();
+    assert!(failures(Stress::ReclaimAlways, 5).is_empty());
     assert!(machine.alloc().is_ok() && machine.request(1).no_wait().alloc().is_ok());
     assert_eq!(HEARD.take().len(), 6);
     machine.assert_all_free();

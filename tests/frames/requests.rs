@@ -80,8 +80,8 @@ fn dma_requests_fail_rather_than_use_a_bank_that_devices_cannot_reach() {
     let buffers: Vec<_> = iter::from_fn(|| machine.request(1).alloc_dma().ok()).collect();
     assert_eq!((buffers.len(), machine.free_frames()), (8, 32));
     for buffer in &buffers {
-        assert!(buffer.phys() >= at(32) && buffer.as_ptr().len() == 4096);
-        assert_eq!(Some(buffer.as_ptr().cast()), machine.to_virt(buffer.phys()));
+        assert!(buffer.start() >= at(32) && buffer.as_ptr().len() == 4096);
+        assert_eq!(Some(buffer.as_ptr().cast()), machine.to_virt(buffer.start()));
     }
     assert!(machine.ram.bytes(frames(32..40)).iter().all(|&byte| byte == 0));
 }

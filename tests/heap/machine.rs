@@ -1,51 +1,19 @@
 //! A pretend machine: RAM, CPUs and nodes that a test can switch between, and patterned blocks.
 
 use std::alloc::{GlobalAlloc, Layout};
-use std::cell::{Cell, RefCell};
 use std::ptr::NonNull;
 use std::slice;
 
-use framewright::platform::{Cpus, Hosted, Platform};
-use framewright::{
-    Cache, Config, CpuId, Frames, Memory, Misuse, MisuseKind, NodeId, PhysRange, map::Region,
-};
+use framewright::platform::Platform;
+use framewright::{Cache, Config, Frames, Memory, MisuseKind, PhysRange, map::Region};
+
+pub use crate::host::*;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 
 /// One size for each of slab, span, single frame and longer run.
 pub const TIERS: [usize; 4] = [100, 3000, 4096, 200_000];
-
-thread_local! {
-    static CPU: Cell<(usize, u16)> = const { Cell::new((0, 0)) };
-    static REPORTS: RefCell<Vec<Misuse>> = const { RefCell::new(Vec::new()) };
-}
-
-pub struct TestCpus;
-
-impl Cpus for TestCpus {
-    fn id() -> CpuId {
-        CpuId::new(CPU.get().0)
-    }
-
-    fn node() -> NodeId {
-        NodeId::new(CPU.get().1)
-    }
-
-    fn may_block() -> bool {
-        true
-    }
-}
-
-pub type Smp = Hosted<TestCpus>;
-
-pub fn run_on(cpu: usize, node: u16) {
-    CPU.set((cpu, node));
-}
-
-pub fn record(misuse: Misuse) {
-    REPORTS.with_borrow_mut(|reports| reports.push(misuse));
-}
 
 /// What this thread's hook has heard since the last call.
 pub fn reports() -> Vec<(MisuseKind, usize)> {
@@ -108,11 +76,6 @@ pub fn assert_all_returned<P: Platform>(memory: &Memory<P>) {
 
 pub fn layout(size: usize, align: usize) -> Layout {
     Layout::from_size_align(size, align).unwrap()
-}
-
-/// Fewer under Miri.
-pub const fn rounds(count: usize) -> usize {
-    if cfg!(miri) { count / 200 + 2 } else { count }
 }
 
 /// A live block, filled with a pattern that depends on its first address.

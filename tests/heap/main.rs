@@ -6,6 +6,8 @@ mod caches;
 #[cfg(feature = "allocator-api2-0_2")]
 mod collections;
 mod cpus;
+#[path = "../support/host.rs"]
+mod host;
 mod limits;
 mod machine;
 mod misuse;

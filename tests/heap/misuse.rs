@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::{self, NonNull};
 
 use framewright::MisuseKind::{self, Double, Foreign, Interior, WrongSize};
-use framewright::arena::ResizeError;
+use framewright::ResizeError;
 use framewright::{Memory, Object};
 
 use crate::machine::*;
@@ -27,7 +27,7 @@ fn assert_refused(memory: &Memory<Smp>, pointer: *mut u8, layout: Layout, kind: 
             assert_eq!(memory.usable_size(block).unwrap_err().kind, kind);
         }
     }
-    let calls = if kind == WrongSize { 3 } else { 6 };
+    let calls = if kind == WrongSize { 3 } else { 5 };
     assert_eq!(reports(), vec![(kind, pointer.addr()); calls], "{layout:?}");
     assert_eq!(memory.frames().stats().misuses, counted + calls as u64);
     assert_eq!(state(), before);

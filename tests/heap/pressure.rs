@@ -88,7 +88,7 @@ fn a_reclaimer_that_frees_one_block_but_no_frame_lets_the_request_succeed() {
     };
     let memory = smp(MIB);
     MEMORY.set(Some(memory));
-    assert!(memory.frames().add_reclaimer(one_block));
+    memory.frames().add_reclaimer(one_block).unwrap();
     for size in [64, 3000] {
         let mut blocks = exhaust(memory, size);
         HOARD.set(vec![blocks.swap_remove(20)]);

@@ -60,6 +60,6 @@ fn the_report_has_a_row_for_each_zone_tier_class_and_cache_in_use() {
         report.contains("heap + 1 caches + 7 other") && !report.contains("heap-112"),
         "{report}"
     );
-    let mut table = report.lines().skip_while(|line| *line != SlabStats::HEADING);
-    assert!(table.clone().count() == 3 && table.all(|line| line.len() == SlabStats::HEADING.len()));
+    let table: Vec<_> = report.lines().skip_while(|line| !line.starts_with("name ")).collect();
+    assert!(table.len() == 3 && table.iter().all(|line| line.len() == table[0].len()));
 }

@@ -147,7 +147,7 @@ fn a_plan_may_end_at_the_top_of_the_address_space_but_not_pass_it() {
 fn unaligned_ranges_are_refused_with_the_size_they_need() {
     for (virt, phys, length) in [(4096, 0, 16384), (0, 4096, 16384), (0, 0, 4096)] {
         let error = Plan::new(virt, PhysRange::at(phys, length), PageSizes::AARCH64_16K);
-        assert_eq!(error, Err(PlanError::Unaligned { base: 16 * KIB }));
+        assert!(matches!(error, Err(PlanError::Unaligned { base, .. }) if base == 16 * KIB));
         assert!(error.unwrap_err().to_string().contains("16 KiB"));
     }
 }

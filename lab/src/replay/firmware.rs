@@ -48,7 +48,7 @@ impl Firmware {
 
 impl Machine for Firmware {
     fn alloc(&mut self, layout: Layout) -> Option<NonNull<u8>> {
-        self.arena.allocate(layout).ok().map(NonNull::cast)
+        self.arena.alloc(layout).ok().map(NonNull::cast)
     }
 
     unsafe fn resize(

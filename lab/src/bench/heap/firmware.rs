@@ -10,7 +10,7 @@ use crate::bench::timing::Stop;
 
 impl Heap for Arena<'static> {
     fn alloc(&mut self, layout: Layout) -> Option<NonNull<u8>> {
-        self.allocate(layout).ok().map(NonNull::cast)
+        self.alloc(layout).ok().map(NonNull::cast)
     }
 
     unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {

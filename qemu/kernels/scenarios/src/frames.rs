@@ -142,9 +142,9 @@ fn frames_for_dma_are_zeroed_low_and_within_a_boundary() {
         buffers.extend(iter::from_fn(|| request.alloc_dma().ok()));
         assert!(buffers.len() > 400, "only {} buffers", buffers.len());
         for buffer in buffers.drain(..) {
-            let (first, last) = (buffer.phys().get(), buffer.phys().get() + 5 * FRAME - 1);
+            let (first, last) = (buffer.start().get(), buffer.start().get() + 5 * FRAME - 1);
             assert!(last < ceiling.get() && first >> 16 == last >> 16, "at {first:#x}");
-            let words = machine::paging::to_virt::<[u64; 5 * 512]>(buffer.phys());
+            let words = machine::paging::to_virt::<[u64; 5 * 512]>(buffer.start());
             assert_eq!(buffer.as_ptr().as_ptr().addr(), words.addr());
             // SAFETY: the buffer is owned and mapped.
             let words = unsafe { &mut *words };

@@ -13,7 +13,7 @@ use core::{iter, slice};
 
 use allocator_api2::alloc::Allocator;
 use fastrand::Rng;
-use framewright::arena::ResizeError;
+use framewright::ResizeError;
 
 use crate::harness::free_frames;
 use crate::pattern::{Block, FRAME, random_size};

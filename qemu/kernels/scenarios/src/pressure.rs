@@ -59,7 +59,7 @@ fn every_frame() -> Vec<Run<'static, Machine>> {
 }
 
 fn pressure_a_page_cache_gives_way_to_the_heap_and_to_huge_pages() {
-    assert!(FRAMES.add_reclaimer(evict));
+    FRAMES.add_reclaimer(evict).unwrap();
     with_a_full_page_cache(|| {
         assert_eq!((FRAMES.stats().free.get(), RECLAIMS.load(Relaxed)), (0, 0));
         let mut rng = Rng::with_seed(9);
@@ -75,7 +75,7 @@ fn pressure_a_handler_gets_a_critical_frame_when_nothing_else_is_left() {
     static DONE: AtomicBool = AtomicBool::new(false);
 
     FRAMES.set_emergency_reserve(8);
-    assert!(FRAMES.add_reclaimer(evict));
+    FRAMES.add_reclaimer(evict).unwrap();
     with_a_full_page_cache(|| {
         timer::start(timer::Pace::Calm, || {
             if !DONE.swap(true, Relaxed) {
@@ -106,7 +106,7 @@ fn pressure_a_reclaimer_that_allocates_does_not_deadlock() {
         evicted
     }
 
-    assert!(FRAMES.add_reclaimer(write_back));
+    FRAMES.add_reclaimer(write_back).unwrap();
     with_a_full_page_cache(|| {
         let _blocks: Vec<_> =
             (0..90).map(|n| Block::new(TIER_SIZES[n % 3], 8, 3).unwrap()).collect();
@@ -115,7 +115,7 @@ fn pressure_a_reclaimer_that_allocates_does_not_deadlock() {
 }
 
 fn pressure_no_reclaimer_runs_with_interrupts_masked() {
-    assert!(FRAMES.add_reclaimer(evict));
+    FRAMES.add_reclaimer(evict).unwrap();
     with_a_full_page_cache(|| {
         arch::mask_interrupts();
         assert!(FRAMES.alloc().is_err() && Block::new(100_000, 8, 0).is_none());
@@ -139,7 +139,7 @@ fn pressure_a_huge_request_fails_cleanly_under_the_page_table_lock() {
     }
     frames.sort_unstable();
     *MAPPED.lock() = frames;
-    assert!(FRAMES.add_reclaimer(evict));
+    FRAMES.add_reclaimer(evict).unwrap();
 
     let page_table_lock = MAPPED.lock();
     assert!(FRAMES.request_page(2 * MIB).alloc().is_err() && Block::new(2 << 20, 8, 0).is_none());
@@ -257,7 +257,7 @@ fn pressure_stress_modes_fail_and_reclaim_as_asked() {
         FRAMES.set_stress(Stress::FailNth(nth));
         (1..=5).for_each(|step| assert_eq!(attempt(step), step != nth, "{step} when {nth} fails"));
     }
-    assert!(FRAMES.add_reclaimer(evict));
+    FRAMES.add_reclaimer(evict).unwrap();
     FRAMES.set_stress(Stress::ReclaimAlways);
     assert!((1..=5).all(attempt) && RECLAIMS.load(Relaxed) >= 5);
 

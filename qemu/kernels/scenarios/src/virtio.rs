@@ -64,7 +64,7 @@ fn dma_reaches_a_virtio_block_device() {
     let request = FRAMES.request(16).below(4 * GIB).boundary(64 * KIB);
     let memory = [(); 2].map(|()| request.alloc_dma().unwrap());
     let [out, back] = memory.each_ref().map(|memory| {
-        assert!(memory.phys().get() < 4 << 30);
+        assert!(memory.start().get() < 4 << 30);
         // SAFETY: each buffer is owned, zeroed and this long.
         unsafe { memory.as_ptr().cast::<[u8; LENGTH]>().as_mut() }
     });

@@ -1,4 +1,4 @@
-//! What a pool tells its user: its figures, and a refusal.
+//! A pool's figures.
 #![forbid(unsafe_code)]
 
 use core::fmt;
@@ -29,35 +29,5 @@ impl fmt::Display for PoolStats {
         let Self { objects, slots, slabs, unswept, held, allocated } = self;
         write!(f, "{objects} of {slots} slots used in {slabs} slabs ({unswept} unswept), ")?;
         write!(f, "{held} held, {allocated} allocated since the last sweep")
-    }
-}
-
-/// Every slot is taken and there are no frames for another slab. Collect, and try again.
-#[non_exhaustive]
-pub struct NoRoom<T> {
-    /// The object that was to be stored.
-    pub value: T,
-    /// The size of a slab, which is also its alignment.
-    pub needed: Bytes,
-}
-
-impl<T> fmt::Debug for NoRoom<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("NoRoom").field("needed", &self.needed).finish_non_exhaustive()
-    }
-}
-
-impl<T> fmt::Display for NoRoom<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the pool is full, and there is no memory for another slab of {}", self.needed)
-    }
-}
-
-impl<T> core::error::Error for NoRoom<T> {}
-
-#[cfg(feature = "defmt-1")]
-impl<T> defmt::Format for NoRoom<T> {
-    fn format(&self, f: defmt::Formatter<'_>) {
-        defmt::write!(f, "the pool is full; no memory for another slab of {}", self.needed);
     }
 }
