@@ -50,6 +50,18 @@ impl NodeId {
 pub struct CpuId(usize);
 
 impl CpuId {
+    /// Its place in a table of `mask + 1` entries, a power of two. A larger id folds in its higher
+    /// bytes, where APIC ids and affinity levels tell clusters apart.
+    #[inline(always)]
+    pub(crate) const fn slot(self, mask: usize) -> usize {
+        let id = self.0;
+        if id <= mask {
+            return id;
+        }
+        crate::hint::cold_path();
+        (id ^ id >> 8 ^ id >> 16) & mask
+    }
+
     /// Wraps the kernel's number for the CPU.
     #[must_use]
     pub const fn new(id: usize) -> Self {

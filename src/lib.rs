@@ -13,6 +13,7 @@ mod corruption;
 mod extent;
 mod frames;
 mod heap;
+mod hint;
 pub mod map;
 mod memory;
 mod misuse;

@@ -28,10 +28,11 @@ const MIN_SIZE: usize = 128;
 
 /// Chunks of up to this many granules are parked, in a range that has shelves.
 const SHELVES: usize = 64;
-/// The most chunks that are parked on one shelf.
-pub(super) const SHELF_DEPTH: u32 = 16;
-/// Full shelves are an eighth of a range of this size. A smaller one merges every chunk at once.
+/// A smaller range merges every chunk at once.
 const SHELVED_SIZE: usize = 2 << 20;
+/// A shelf holds a chunk for each so many bytes of the range. Full shelves are then an eighth of it.
+const SIZE_PER_PARKED: usize = 128 << 10;
+const MOST_PARKED: usize = 128;
 
 /// The parked chunks of one length.
 #[repr(C)]
@@ -52,9 +53,11 @@ pub(super) struct Geometry {
     pub(super) bins: u16,
     pub(super) precision: u8,
     pub(super) shelves: u8,
+    /// The most chunks on one shelf.
+    pub(super) shelf_depth: u16,
     /// Bytes of the range before the control block, and after the last granule.
-    pub(super) lead: u16,
-    pub(super) trail: u16,
+    pub(super) lead: u8,
+    pub(super) trail: u8,
 }
 
 impl Geometry {
@@ -93,8 +96,9 @@ impl Geometry {
             bins: bins as u16,
             precision: precision as u8,
             shelves: shelves as u8,
-            lead: lead as u16,
-            trail: (size - lead - end) as u16,
+            shelf_depth: (size / SIZE_PER_PARKED).min(MOST_PARKED) as u16,
+            lead: lead as u8,
+            trail: (size - lead - end) as u8,
         })
     }
 

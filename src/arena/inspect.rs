@@ -5,7 +5,7 @@
 use core::iter;
 
 use super::chunks::Extent;
-use super::control::{GRANULE, Range, SHELF_DEPTH};
+use super::control::{GRANULE, Range};
 use super::lists::BACK;
 use super::{Stats, poison};
 use crate::Bytes;
@@ -133,7 +133,7 @@ impl Range {
         let mut parked = 0;
         for (len, shelf) in (1..).map_while(|len| Some((len, self.shelf(len)?))) {
             let (mut link, mut chunk) = (0, shelf.top.get());
-            for _ in 0..shelf.depth.get().min(SHELF_DEPTH) {
+            for _ in 0..shelf.depth.get().min(self.geometry().shelf_depth.into()) {
                 // SAFETY: a link is followed only after the bitmap has vouched for it.
                 unsafe {
                     let start = self.granule(chunk);
@@ -147,7 +147,7 @@ impl Range {
                 }
                 parked += 1;
             }
-            if chunk != 0 || shelf.depth.get() > SHELF_DEPTH {
+            if chunk != 0 || shelf.depth.get() > self.geometry().shelf_depth.into() {
                 return Err(self.corrupt(link));
             }
         }

@@ -15,7 +15,7 @@ use core::hint::select_unpredictable;
 
 use super::bins::{Occupancy, bin_of};
 use super::chunks::{Chunks, Extent, fit};
-use super::control::{Control, GRANULE, Range, SHELF_DEPTH, Shelf};
+use super::control::{Control, GRANULE, Range, Shelf};
 use super::poison;
 
 /// Where `back` lies in a chunk.
@@ -131,7 +131,7 @@ impl Range {
         // SAFETY: the chunk is ours again, and has room for two links.
         unsafe {
             match self.shelf(used.len()) {
-                Some(shelf) if shelf.depth.get() < SHELF_DEPTH => {
+                Some(shelf) if shelf.depth.get() < self.geometry().shelf_depth.into() => {
                     let chunk = self.offset(used.start) as u32;
                     shelf.depth.set(shelf.depth.get() + 1);
                     self.store(chunk, shelf.top.replace(chunk));

@@ -7,11 +7,11 @@
 
 use core::hint::select_unpredictable as select;
 
-use super::cpu_cache::Stack;
 use super::descriptor::{BLOCK, Block, BlockIndex, Kind, Lifetime, State};
 use super::free_map::{FreeMap, Hole};
 use super::pool::{Pool, Taken};
 use super::shape::Shape;
+use super::stack::Stack;
 use super::table::Stretch;
 use crate::extent::{Extent, Frame, Grain};
 use crate::sync::Ordering;

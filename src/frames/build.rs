@@ -5,9 +5,10 @@
 //!   written here                                   written as blocks come into use
 //! ```
 
-use super::cpu_cache::{CacheSlot, CpuCache, Entry, Sizing, Stack};
+use super::cpu_cache::{CacheSlot, CpuCache, Sizing};
 use super::descriptor::{Block, BlockIndex, Kind};
 use super::free_map::FreeMap;
+use super::stack::{Entry, Stack};
 use super::survey::Survey;
 use super::table::{Array, Count, Dormant, Link, Lists, Segment, Stretch, Zone, ZoneKey};
 use crate::extent::{Extent, Frame};

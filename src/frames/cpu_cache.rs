@@ -3,159 +3,18 @@
 //!
 //! A cached frame is out of the pool and its state is `NONE`, so a second free of it is seen.
 
-use core::{ptr, slice};
+use core::ptr::{self, NonNull};
+use core::slice;
 
 use super::descriptor::{BLOCK, Client, Kind, Lifetime, State};
+use super::stack::{Entry, Stack};
 use super::table::Stretch;
-use crate::extent::{Frame, Grain};
+use crate::extent::Grain;
 use crate::platform::Platform;
 use crate::sync::{self, AtomicU8, Lock, Ordering, Padded};
 use crate::{NodeId, PhysAddr};
 
 pub(super) type CacheSlot = Padded<Lock<CpuCache>>;
-
-/// A cached frame, or the first of a shelved run.
-#[derive(Clone, Copy)]
-pub(super) struct Entry {
-    /// Its address, with the flags below.
-    bits: u64,
-    state: *const AtomicU8,
-}
-
-impl Entry {
-    /// It holds only zeroes.
-    const CLEAN: u64 = 1;
-    /// It was here at the last tick.
-    const AGED: u64 = 2;
-
-    #[inline(always)]
-    pub(super) fn address(self) -> PhysAddr {
-        PhysAddr::new(self.bits & !(Self::CLEAN | Self::AGED))
-    }
-
-    #[inline(always)]
-    pub(super) fn is_clean(self) -> bool {
-        self.bits & Self::CLEAN != 0
-    }
-}
-
-/// Entries from `bottom` to `top` are written, and there is room up to `limit`.
-pub(super) struct Stack {
-    top: *mut Entry,
-    bottom: *mut Entry,
-    limit: *mut Entry,
-}
-
-impl Stack {
-    /// The oldest first.
-    #[inline(always)]
-    pub(super) fn entries(&mut self) -> &mut [Entry] {
-        // SAFETY: the invariant of the type.
-        unsafe {
-            slice::from_raw_parts_mut(self.bottom, self.top.offset_from_unsigned(self.bottom))
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn depth(&self) -> usize {
-        (self.limit.addr() - self.bottom.addr()) / size_of::<Entry>()
-    }
-
-    #[inline(always)]
-    pub(super) fn is_full(&self) -> bool {
-        self.top == self.limit
-    }
-
-    /// Hands out the newest entry, if it `fits`.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn pop(
-        &mut self,
-        state: State,
-        fits: impl FnOnce(PhysAddr) -> bool,
-    ) -> Option<Entry> {
-        if self.top == self.bottom {
-            return None;
-        }
-        // SAFETY: the stack is not empty, and an entry's state lives as long as the allocator.
-        unsafe {
-            let top = self.top.sub(1);
-            let entry = *top;
-            if !fits(entry.address()) {
-                return None;
-            }
-            self.top = top;
-            (*entry.state).store(state.0, Ordering::Relaxed);
-            Some(entry)
-        }
-    }
-
-    /// Adds `count` frames of `stretch` that have left the pool, each at its `offset` from `base`.
-    #[inline(always)]
-    pub(super) fn fill(
-        &mut self,
-        grain: Grain,
-        stretch: &Stretch,
-        base: Frame,
-        clean: bool,
-        count: u32,
-        mut offset: impl FnMut(u32) -> u32,
-    ) {
-        let top = self.top;
-        assert!(count as usize * size_of::<Entry>() <= self.limit.addr() - top.addr());
-        let bits = grain.address(base).get() | u64::from(clean);
-        // The stretch may begin after `base`.
-        let states = stretch
-            .states
-            .start()
-            .wrapping_add(base.0.wrapping_sub(stretch.extent.start.0) as usize);
-        // SAFETY: there is room.
-        unsafe {
-            for index in 0..count {
-                let offset = offset(index);
-                let (bits, state) = (
-                    bits + (u64::from(offset) << grain.shift()),
-                    states.wrapping_add(offset as usize),
-                );
-                top.add(index as usize).write(Entry { bits, state });
-            }
-            self.top = top.add(count as usize);
-        }
-    }
-
-    /// Forgets the oldest `count` entries.
-    #[inline]
-    pub(super) fn discard(&mut self, count: usize) {
-        self.entries().copy_within(count.., 0);
-        self.top = self.top.wrapping_sub(count);
-    }
-
-    /// Counts the entries that were here at the last call, which are the oldest.
-    pub(super) fn age(&mut self) -> usize {
-        let aged = self.entries().iter().filter(|entry| entry.bits & Entry::AGED != 0).count();
-        self.entries().iter_mut().for_each(|entry| entry.bits |= Entry::AGED);
-        aged
-    }
-
-    /// Takes back a held frame, if there is room and `release` gives it up.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn push(
-        &mut self,
-        address: PhysAddr,
-        state: &AtomicU8,
-        release: impl FnOnce() -> bool,
-    ) -> bool {
-        let top = self.top;
-        if top == self.limit || !release() {
-            return false;
-        }
-        // SAFETY: there is room.
-        unsafe {
-            top.write(Entry { bits: address.get(), state });
-            self.top = top.add(1);
-        }
-        true
-    }
-}
 
 /// A copy of what a free needs from one stretch, so that it follows no pointer to find it.
 struct Window {
@@ -163,11 +22,12 @@ struct Window {
     frames: u64,
     /// Where the kind of block 0 of the address space would be.
     kinds: *const AtomicU8,
-    states: *const AtomicU8,
+    states: NonNull<AtomicU8>,
 }
 
 impl Window {
-    const CLOSED: Self = Self { start: 0, frames: 0, kinds: ptr::null(), states: ptr::null() };
+    const CLOSED: Self =
+        Self { start: 0, frames: 0, kinds: ptr::null(), states: NonNull::dangling() };
 
     /// The state of the frame at `address`, if `frames` from there are inside and it has been written.
     #[inline(always)]
@@ -183,7 +43,11 @@ impl Window {
         unsafe {
             // Pairs with the release that sets `READY`.
             let kind = Kind((*self.kinds.wrapping_add(block)).load(Ordering::Acquire));
-            if kind.has(Kind::READY) { Some(&*self.states.add(index as usize)) } else { None }
+            if kind.has(Kind::READY) {
+                Some(self.states.add(index as usize).as_ref())
+            } else {
+                None
+            }
         }
     }
 }
@@ -191,20 +55,22 @@ impl Window {
 /// How much one CPU may cache.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Sizing {
-    /// Single frames of each lifetime.
+    /// The most single frames of each lifetime.
     pub(super) depth: usize,
     /// Runs of 2 frames, and of each further length, have a shelf.
     pub(super) shelves: usize,
 }
 
 impl Sizing {
+    const MOST_DEPTH: u64 = 8192;
     const SHELF_DEPTH: usize = 4;
     const MOST_SHELVES: usize = 63;
 
     /// For a CPU whose share of memory is `frames`: a thirty-second of that in single frames, or 16 of a
     /// lifetime if that is more, and a sixty-fourth in runs.
     pub(super) fn for_share(frames: u64) -> Self {
-        let depth = 1 << (frames / (32 * Lifetime::ALL.len() as u64)).clamp(16, 128).ilog2();
+        let depth =
+            1 << (frames / (32 * Lifetime::ALL.len() as u64)).clamp(16, Self::MOST_DEPTH).ilog2();
         let fits = |&shelves: &usize| Self { depth: 0, shelves }.frames() <= frames / 64;
         Self { depth, shelves: (1..=Self::MOST_SHELVES).take_while(fits).count() }
     }
@@ -218,6 +84,14 @@ impl Sizing {
         (self.depth * Lifetime::ALL.len()
             + Self::SHELF_DEPTH * self.shelves * (self.shelves + 3) / 2) as u64
     }
+}
+
+/// Why a run did not go on a shelf.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Unshelved {
+    /// It might have, had the window been on its stretch.
+    OutsideWindow,
+    Refused,
 }
 
 pub(super) struct CpuCache {
@@ -240,7 +114,8 @@ impl CpuCache {
         let mut stack = |depth| {
             let bottom = entries;
             entries = bottom.wrapping_add(depth);
-            Stack { top: bottom, bottom, limit: entries }
+            // SAFETY: the caller's promise; each stack gets a part of its own.
+            unsafe { Stack::new(bottom, depth) }
         };
         for index in 0..sizing.shelves {
             // SAFETY: the caller's promise.
@@ -257,7 +132,7 @@ impl CpuCache {
     }
 
     pub(super) fn sizing(&self) -> Sizing {
-        Sizing { depth: self.stacks[0].depth(), shelves: self.shelf_count.into() }
+        Sizing { depth: self.stacks[0].room(), shelves: self.shelf_count.into() }
     }
 
     #[inline(always)]
@@ -288,14 +163,12 @@ impl CpuCache {
     pub(super) unsafe fn relocate(&mut self, moved: impl Fn(*mut u8) -> *mut u8) {
         self.shelves = moved(self.shelves.cast()).cast();
         for (_, stack) in self.all_stacks() {
-            for pointer in [&mut stack.top, &mut stack.bottom, &mut stack.limit] {
-                *pointer = moved(pointer.cast()).cast();
-            }
+            // SAFETY: the caller's promise.
+            unsafe { stack.relocate(&moved) };
         }
     }
 
     /// Takes back the run at `address` if it has the state `short`, and there is room on a shelf for it.
-    /// `None` if only the window is in the way.
     #[inline(always)]
     pub(super) fn shelve(
         &mut self,
@@ -303,17 +176,16 @@ impl CpuCache {
         address: PhysAddr,
         frames: u64,
         short: State,
-    ) -> Option<bool> {
+    ) -> Result<(), Unshelved> {
         let state = self.window.state_at(grain, address, frames);
-        let Some(shelf) = self.shelf(frames) else { return Some(false) };
-        let state = state?;
-        Some(
-            state.load(Ordering::Relaxed) == short.0
-                && shelf.push(address, state, || {
-                    state.store(State::NONE.0, Ordering::Relaxed);
-                    true
-                }),
-        )
+        let shelf = self.shelf(frames).ok_or(Unshelved::Refused)?;
+        let state = state.ok_or(Unshelved::OutsideWindow)?;
+        let shelved = state.load(Ordering::Relaxed) == short.0
+            && shelf.push(address, state, || {
+                state.store(State::NONE.0, Ordering::Relaxed);
+                true
+            });
+        if shelved { Ok(()) } else { Err(Unshelved::Refused) }
     }
 
     /// From now on, frees of frames in `stretch` come here.
@@ -323,7 +195,7 @@ impl CpuCache {
             start: grain.address(stretch.extent.start).get(),
             frames: stretch.extent.len(),
             kinds: stretch.kinds.start().wrapping_sub((stretch.extent.start.0 / BLOCK) as usize),
-            states: stretch.states.start(),
+            states: NonNull::from(&*stretch.states).cast(),
         };
     }
 

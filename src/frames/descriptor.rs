@@ -370,13 +370,25 @@ impl Tag {
         self.0 | Self::MARK
     }
 
-    #[inline(always)]
-    pub(super) const fn in_word(word: u32) -> Self {
-        Self(word & !Self::MARK)
+    pub(crate) const fn pattern(self) -> TagPattern {
+        TagPattern(self.word())
     }
 
     #[inline(always)]
     pub(super) const fn from_word(word: u32) -> Option<Self> {
-        if word & Self::MARK == 0 { None } else { Some(Self::in_word(word)) }
+        if word & Self::MARK == 0 { None } else { Some(Self(word & !Self::MARK)) }
+    }
+}
+
+/// Some bits of a tag, in the form that is quickest to compare with a frame's word.
+#[derive(Clone, Copy)]
+pub(crate) struct TagPattern(u32);
+
+impl TagPattern {
+    /// The other bits of the tag in `word`, if there is one and its bits under `mask` are these.
+    #[inline(always)]
+    pub(super) const fn strip(self, mask: u32, word: u32) -> Option<Tag> {
+        let rest = word ^ self.0;
+        if rest & (mask | Tag::MARK) == 0 { Some(Tag(rest)) } else { None }
     }
 }

@@ -6,7 +6,7 @@
 use core::ptr::{self, NonNull};
 
 use super::Frames;
-use super::descriptor::{BLOCK, Client, Holding, Kind, Lifetime, State, Tag};
+use super::descriptor::{BLOCK, Client, Holding, Kind, Lifetime, State, Tag, TagPattern};
 use super::pressure::Means;
 use super::search::{Found, Want};
 use super::shape::Shape;
@@ -14,7 +14,7 @@ use super::site::SiteSearch;
 use crate::extent::{Extent, Frame};
 use crate::platform::{Cpus, Platform};
 use crate::sync::{AtomicU8, AtomicU32, Ordering};
-use crate::{MisuseKind, NodeId, PhysAddr};
+use crate::{MisuseKind, NodeId};
 
 /// How hard to try.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,9 +32,12 @@ pub(crate) enum Effort {
 /// allocator is not rebased.
 #[derive(Clone, Copy)]
 pub(crate) struct TagWindow {
-    start: *mut u8,
+    /// Address 0, with the right to reach every mapped frame. Adding to it is the quickest way there.
+    zero: *mut u8,
+    /// The virtual address of the first frame, in frames.
+    first: usize,
     frames: usize,
-    /// The frames of the first block that lie before `start`.
+    /// The frames of the first block that lie before `first`.
     lead: usize,
     kinds: *const AtomicU8,
     words: *const AtomicU32,
@@ -44,15 +47,22 @@ pub(crate) struct TagWindow {
 unsafe impl Send for TagWindow {}
 
 impl TagWindow {
-    pub(crate) const CLOSED: Self =
-        Self { start: ptr::null_mut(), frames: 0, lead: 0, kinds: ptr::null(), words: ptr::null() };
+    pub(crate) const CLOSED: Self = Self {
+        zero: ptr::null_mut(),
+        first: 0,
+        frames: 0,
+        lead: 0,
+        kinds: ptr::null(),
+        words: ptr::null(),
+    };
 
     #[inline(always)]
     pub(crate) fn contains<P: Platform>(&self, address: usize) -> bool {
-        address.wrapping_sub(self.start.addr()) / P::FRAME_SIZE < self.frames
+        (address / P::FRAME_SIZE).wrapping_sub(self.first) < self.frames
     }
 
-    /// A pointer to `address` and its frame's tag, if it is inside and the tag has `bits` under `mask`.
+    /// A pointer to `address` and the rest of its frame's tag, if it is inside and the tag's bits under
+    /// `mask` are those of `pattern`.
     ///
     /// # Safety
     ///
@@ -62,12 +72,12 @@ impl TagWindow {
         &self,
         address: usize,
         mask: u32,
-        bits: u32,
+        pattern: &TagPattern,
     ) -> Option<(*mut u8, Tag)> {
         if !self.contains::<P>(address) {
             return None;
         }
-        let index = address.wrapping_sub(self.start.addr()) / P::FRAME_SIZE;
+        let index = (address / P::FRAME_SIZE).wrapping_sub(self.first);
         // SAFETY: the frame is in the stretch, so its block has a kind and it has a word. The loads pair
         // with the releases that set `READY`, and in `retag`.
         let word = unsafe {
@@ -77,8 +87,7 @@ impl TagWindow {
             }
             (*self.words.add(index)).load(Ordering::Acquire)
         };
-        let matches = word & Tag::new(mask).word() == Tag::new(bits).word();
-        matches.then(|| (self.start.with_addr(address), Tag::in_word(word)))
+        Some((self.zero.wrapping_add(address), pattern.strip(mask, word)?))
     }
 }
 
@@ -113,7 +122,8 @@ impl<P: Platform> Frames<P> {
         };
         let mapped = stretch.extent.clip(Extent::new(Frame(0), self.ceiling()));
         TagWindow {
-            start: self.in_direct_map(Self::GRAIN.address(mapped.start)),
+            zero: self.pointer(0),
+            first: self.in_direct_map(Self::GRAIN.address(mapped.start)).addr() / P::FRAME_SIZE,
             frames: mapped.len() as usize,
             lead: mapped.start.offset() as usize,
             kinds: stretch.kinds.start(),
@@ -135,13 +145,13 @@ impl<P: Platform> Frames<P> {
         let (phase, ceiling) = (self.frame_at(0).0 & (align - 1), self.ceiling());
         let shape =
             Shape { align, phase, ceiling, ..Shape::anywhere((frames as u64).min(Frame::END.0)) };
-        let want = Want { node, ..Want::anywhere(shape, state) };
         if effort == Effort::ForGood && align == 1 {
             let mut search = SiteSearch::new(Self::GRAIN, shape.frames, [Extent::default(); 3]);
             return self
                 .take_site(&mut search)
                 .map(|site| Found { start: site.start, clean: false });
         }
+        let want = Want { node, ..Want::anywhere(shape, state) };
         let found = if state == State::HEAP_SINGLE && align == 1 {
             self.take_single(&want)
         } else {
@@ -179,7 +189,8 @@ impl<P: Platform> Frames<P> {
                         .store(tag((frame - start) as usize).word(), Ordering::Release);
                 }
             }
-            // With one node, new objects come from where the last slab did.
+            // With one node, new objects come from where the last slab or span did. Flushes and the
+            // frees of medium blocks look there first.
             if !ptr::eq(self.likely.raw(), stretch) && self.nodes().nth(1).is_none() {
                 // SAFETY: it is one of this allocator's stretches.
                 unsafe { self.likely.set(stretch) };
@@ -212,8 +223,27 @@ impl<P: Platform> Frames<P> {
         }
     }
 
+    /// A plain run of one frame, if this CPU's cache has one.
+    #[inline(always)]
+    pub(crate) fn take_cached_frame(&self) -> Option<NonNull<u8>> {
+        let ceiling = self.ceiling();
+        let mapped = |address| Self::GRAIN.floor(address) < ceiling;
+        let entry = self.pop(Lifetime::Unmovable, State::HEAP_SINGLE, mapped)?;
+        NonNull::new(self.in_direct_map(entry.address()))
+    }
+
+    /// Frees a plain run of one frame into this CPU's cache. `false` means that nothing happened.
+    ///
+    /// # Safety
+    ///
+    /// As for `give_plain`.
+    #[inline(always)]
+    pub(crate) unsafe fn give_cached_frame(&self, address: usize) -> bool {
+        self.stash(self.to_physical(address), Client::Heap)
+    }
+
     /// Takes at least one frame.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn take_plain(
         &self,
         frames: usize,
@@ -253,7 +283,7 @@ impl<P: Platform> Frames<P> {
     /// # Safety
     ///
     /// If a plain run starts there, it is the caller's, and nothing uses it any more.
-    #[inline]
+    #[inline(never)]
     pub(crate) unsafe fn give_plain(
         &self,
         address: usize,
@@ -263,13 +293,8 @@ impl<P: Platform> Frames<P> {
         if frames == 1 && self.stash(start, Client::Heap) {
             Ok(())
         } else {
-            self.give_run(start, frames)
+            self.release(start, frames as u64, Client::Heap)
         }
-    }
-
-    #[inline(never)]
-    fn give_run(&self, start: PhysAddr, frames: usize) -> Result<(), MisuseKind> {
-        self.release(start, frames as u64, Client::Heap)
     }
 
     /// Shrinks a plain run, or grows it if the frames after it are free. `new` is at least 1.
@@ -295,7 +320,7 @@ impl<P: Platform> Frames<P> {
             // The neighbour may be free, but in this CPU's cache.
             let unheld = stretch.peek(busy) == State::NONE && stretch.tag(busy).is_none();
             let slot = self.cache_of(P::Cpus::id()).filter(|_| unheld).ok_or(busy)?;
-            slot.with_own::<P, _>(|cache| self.empty(cache));
+            self.drain_cache(slot);
             take()
         });
         if taken.is_ok() {

@@ -40,6 +40,7 @@ mod share;
 mod shelves;
 mod singles;
 mod site;
+mod stack;
 mod start;
 mod stats;
 #[cfg(feature = "stress")]
@@ -57,7 +58,7 @@ pub use self::config::Config;
 use self::control::Control;
 use self::cpu_cache::CacheSlot;
 pub use self::descriptor::Lifetime;
-pub(crate) use self::descriptor::Tag;
+pub(crate) use self::descriptor::{Tag, TagPattern};
 pub use self::error::{AllocError, ClaimError, HoldError, InitError, TooManyReclaimers};
 pub(crate) use self::hoard::{Errand, Hoard, HoardKind};
 pub(crate) use self::lend::{Effort, TagWindow};
@@ -203,11 +204,9 @@ impl<P: Platform> Frames<P> {
     }
 
     /// The lowest stretch that ends after `frame`.
-    #[inline(never)]
+    #[inline(always)]
     fn stretch_from(&self, frame: Frame) -> Option<&Stretch> {
-        let candidates =
-            self.segment_list().filter_map(|segment| segment.stretches_from(frame).first());
-        candidates.min_by_key(|stretch| stretch.extent.start)
+        self.segments.get()?.stretch_from(frame)
     }
 
     #[inline(always)]
@@ -217,13 +216,8 @@ impl<P: Platform> Frames<P> {
     }
 
     /// Each part of `extent` that lies in a stretch, in ascending order.
-    fn parts(&self, mut extent: Extent) -> impl Iterator<Item = (&Stretch, Extent)> {
-        iter::from_fn(move || {
-            let stretch = if extent.is_empty() { None } else { self.stretch_from(extent.start) }?;
-            let part = extent.clip(stretch.extent);
-            extent.start = stretch.extent.end;
-            (!part.is_empty()).then_some((stretch, part))
-        })
+    fn parts(&self, extent: Extent) -> impl Iterator<Item = (&Stretch, Extent)> {
+        Segment::parts(self.segments.get(), extent)
     }
 }
 

@@ -124,7 +124,7 @@ impl<P: Platform> Frames<P> {
     pub fn drain_cpu(&self, cpu: CpuId) {
         self.send(Errand::DrainCpu(cpu));
         if let Some(slot) = self.cache_of(cpu) {
-            slot.with_own::<P, _>(|cache| self.empty(cache));
+            self.drain_cache(slot);
         }
     }
 

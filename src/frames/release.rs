@@ -6,6 +6,7 @@ use super::descriptor::{Client, Holding, Kind, State};
 use super::pool::Pool;
 use super::table::Stretch;
 use crate::extent::{Extent, Frame};
+use crate::hint::cold_path;
 use crate::platform::Platform;
 use crate::sync;
 use crate::{FrameCount, Misuse, MisuseKind, PhysAddr};
@@ -33,8 +34,11 @@ impl<P: Platform> Frames<P> {
         frames: impl Into<FrameCount>,
     ) -> Result<(), Misuse> {
         let frames = frames.into().get();
-        if frames == 1 && self.stash(start, Client::User) {
-            return Ok(());
+        if frames == 1 {
+            if self.stash(start, Client::User) {
+                return Ok(());
+            }
+            cold_path();
         }
         self.free_uncached(start, frames).map_err(|kind| kind.at(start.get()))
     }

@@ -6,8 +6,10 @@ use super::descriptor::{Client, Lifetime, State};
 use super::pressure::Means;
 use super::search::{Found, Want};
 use super::shape::Shape;
+use super::stack::Entry;
 use super::{AllocError, Dma, Frames, Move, Run};
-use crate::extent::Extent;
+use crate::extent::{Extent, Frame};
+use crate::hint::cold_path;
 use crate::platform::{Cpus, Platform};
 use crate::{Bytes, Capabilities, FrameCount, NodeId, PhysAddr};
 
@@ -59,22 +61,7 @@ impl<P: Platform> Frames<P> {
     /// If there is no free frame, even in the caches.
     #[inline(always)]
     pub fn alloc(&self) -> Result<Run<'_, P>, AllocError> {
-        let lifetime = Lifetime::Unmovable;
-        let cached = if self.is_stressed() {
-            None
-        } else {
-            self.pop(lifetime, State::pinned(lifetime), None)
-        };
-        let start = match cached {
-            Some(entry) => entry.address(),
-            None => self.alloc_uncached()?,
-        };
-        Ok(Run::new(self, start, FrameCount::new(1)))
-    }
-
-    #[inline(never)]
-    fn alloc_uncached(&self) -> Result<PhysAddr, AllocError> {
-        self.request(1).serve_uncached(State::pinned(Lifetime::Unmovable))
+        self.request(1).alloc()
     }
 
     /// Begins a request for exactly that many contiguous frames.
@@ -205,7 +192,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     /// If the request is absurd, or no range satisfies it.
     #[inline(always)]
     pub fn alloc(self) -> Result<Run<'a, P>, AllocError> {
-        Ok(Run::new(self.frames, self.serve(self.state(false))?, self.count))
+        Ok(Run::new(self.frames, self.serve(false)?, self.count))
     }
 
     /// Allocates the run as a plain address, for [`Frames::free`].
@@ -218,7 +205,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     /// As for [`alloc`](Self::alloc).
     #[inline(always)]
     pub fn alloc_raw(self) -> Result<PhysAddr, AllocError> {
-        self.serve(self.state(true))
+        self.serve(true)
     }
 
     /// Fills `addresses` with as many runs, as [`alloc_raw`](Self::alloc_raw) would. Single frames come
@@ -230,7 +217,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     pub fn alloc_batch(self, addresses: &mut [PhysAddr]) -> Result<(), AllocError> {
         let (state, mut done) = (self.state(true), 0);
         while done < addresses.len() {
-            addresses[done] = self.serve(state).inspect_err(|_| {
+            addresses[done] = self.serve(true).inspect_err(|_| {
                 for &address in &addresses[..done] {
                     let _ = self.frames.release(address, self.count.get(), Client::User);
                 }
@@ -293,20 +280,28 @@ impl<'a, P: Platform> Request<'a, '_, P> {
         }
     }
 
+    /// Nothing but a length, an alignment and a lifetime. The optimiser can tell from the calls made.
     #[inline(always)]
-    fn serve(&self, state: State) -> Result<PhysAddr, AllocError> {
-        if self.is_plain() {
-            if self.count.get() == 1 {
-                if let Some(entry) = self.frames.pop(self.lifetime, state, None) {
-                    return Ok(entry.address());
-                }
-            } else if self.lifetime == Lifetime::Unmovable
-                && let Some(start) = self.frames.take_short(self.count.get())
-            {
-                return Ok(start);
+    fn is_bare(&self) -> bool {
+        (self.boundary, self.below, self.node) == (None, None, None)
+            && self.capabilities.is_empty()
+            && self.flags.is_empty()
+            && self.mover.is_none()
+    }
+
+    #[inline(always)]
+    fn serve(&self, raw: bool) -> Result<PhysAddr, AllocError> {
+        if self.count.get() == 1 && self.is_plain() {
+            match self.frames.pop(self.lifetime, self.state(raw), |_| true) {
+                Some(entry) => return Ok(entry.address()),
+                None => cold_path(),
             }
         }
-        self.serve_uncached(state)
+        if self.is_bare() {
+            self.frames.serve_bare(self.count, self.align, self.lifetime, raw)
+        } else {
+            self.serve_uncached(self.state(raw))
+        }
     }
 
     #[inline]
@@ -348,6 +343,26 @@ impl<'a, P: Platform> Request<'a, '_, P> {
 }
 
 impl<P: Platform> Frames<P> {
+    /// Takes its request in registers, so that the fast path before it saves none.
+    #[inline(never)]
+    fn serve_bare(
+        &self,
+        count: FrameCount,
+        align: Bytes,
+        lifetime: Lifetime,
+        raw: bool,
+    ) -> Result<PhysAddr, AllocError> {
+        let request = self.request(count).align(align).lifetime(lifetime);
+        let state = request.state(raw);
+        let start = match (count.get(), lifetime) {
+            _ if !request.is_plain() => None,
+            (1, _) => self.refill_and_pop(lifetime, state, Frame::END).map(Entry::address),
+            (frames, Lifetime::Unmovable) => self.take_short(frames),
+            _ => None,
+        };
+        start.map_or_else(|| request.serve_uncached(state), Ok)
+    }
+
     #[inline(never)]
     fn serve(
         &self,
@@ -380,9 +395,8 @@ impl<P: Platform> Frames<P> {
     /// One frame for this CPU, with no constraint but a ceiling: from its cache if that suits.
     #[inline(never)]
     pub(super) fn take_single(&self, want: &Want) -> Option<Found> {
-        let last = Self::GRAIN.floor(PhysAddr::new(u64::MAX));
-        let ceiling = Some(Self::GRAIN.address(want.shape.ceiling.min(last)));
-        let entry = self.pop(want.lifetime, want.state, ceiling);
+        let ceiling = want.shape.ceiling;
+        let entry = self.pop(want.lifetime, want.state, |it| Self::GRAIN.floor(it) < ceiling);
         match entry.or_else(|| self.refill_and_pop(want.lifetime, want.state, ceiling)) {
             Some(entry) => {
                 Some(Found { start: Self::GRAIN.floor(entry.address()), clean: entry.is_clean() })

@@ -4,9 +4,10 @@
 
 use super::Frames;
 use super::control::Alerts;
-use super::cpu_cache::{CpuCache, Stack};
+use super::cpu_cache::{CpuCache, Unshelved};
 use super::descriptor::{Lifetime, State};
 use super::search::{Found, Want};
+use super::stack::Stack;
 use crate::PhysAddr;
 use crate::extent::Extent;
 use crate::platform::{Cpus, Platform};
@@ -14,7 +15,7 @@ use crate::platform::{Cpus, Platform};
 impl<P: Platform> Frames<P> {
     /// An unmovable run with no constraint: from a shelf, or from an obvious place in the most
     /// preferred zone.
-    #[inline(never)]
+    #[inline]
     pub(super) fn take_short(&self, frames: u64) -> Option<PhysAddr> {
         let short = State::short(frames)?;
         match self.unshelve(frames, short, |_| true) {
@@ -84,8 +85,13 @@ impl<P: Platform> Frames<P> {
             },
         );
         match shelved {
-            Some(Some(true)) => true,
-            outcome => self.merge_short(start, frames, short, outcome == Some(None)),
+            Some(Ok(())) => true,
+            outcome => self.merge_short(
+                start,
+                frames,
+                short,
+                outcome == Some(Err(Unshelved::OutsideWindow)),
+            ),
         }
     }
 
@@ -117,7 +123,7 @@ impl<P: Platform> Frames<P> {
             for entry in &shelf.entries()[..count] {
                 self.give_exact(Extent::at(Self::GRAIN.floor(entry.address()), frames));
             }
-            shelf.discard(count);
+            shelf.discard(0..count);
         }
     }
 }

@@ -4,9 +4,11 @@ use core::slice;
 
 use super::Frames;
 use super::control::Alerts;
-use super::cpu_cache::{CacheSlot, CpuCache, Entry, Stack};
+use super::cpu_cache::{CacheSlot, CpuCache};
 use super::descriptor::{Client, Lifetime, State};
+use super::stack::{BATCH, Entry, Stack};
 use super::table::{Stretch, Zone};
+use crate::extent::{Extent, Frame};
 use crate::platform::{Cpus, Platform};
 use crate::sync::Ordering;
 use crate::{CpuId, NodeId, PhysAddr};
@@ -18,11 +20,9 @@ impl<P: Platform> Frames<P> {
         self.cache_mask.load(Ordering::Relaxed) + 1
     }
 
-    /// Folds in the higher bytes, where APIC ids and affinity levels tell clusters apart.
     #[inline(always)]
     pub(crate) fn cpu_slot(&self, cpu: CpuId) -> usize {
-        let id = cpu.get();
-        (id ^ id >> 8 ^ id >> 16) & self.cache_mask.load(Ordering::Relaxed)
+        cpu.slot(self.cache_mask.load(Ordering::Relaxed))
     }
 
     pub(super) fn cache_slots(&self) -> &[CacheSlot] {
@@ -46,15 +46,14 @@ impl<P: Platform> Frames<P> {
         &self,
         lifetime: Lifetime,
         state: State,
-        ceiling: Option<PhysAddr>,
+        fits: impl FnOnce(PhysAddr) -> bool,
     ) -> Option<Entry> {
         let node = P::Cpus::node();
         self.cache_of(P::Cpus::id())?.with_own::<P, _>(
             #[inline(always)]
             |cache| {
                 if cache.node == node {
-                    cache.stacks[lifetime as usize]
-                        .pop(state, |address| ceiling.is_none_or(|it| address < it))
+                    cache.stacks[lifetime as usize].pop(state, fits)
                 } else {
                     None
                 }
@@ -98,7 +97,7 @@ impl<P: Platform> Frames<P> {
         &self,
         lifetime: Lifetime,
         state: State,
-        ceiling: Option<PhysAddr>,
+        ceiling: Frame,
     ) -> Option<Entry> {
         let (slot, node) = (self.cache_of(P::Cpus::id())?, P::Cpus::node());
         let (home, mut taken) = (self.home_of(node)?, 0);
@@ -110,7 +109,7 @@ impl<P: Platform> Frames<P> {
                     self.zone_list().filter(|it| it.key.node == home && it.spare(false) > 0);
                 taken = zones.find_map(|zone| self.refill(stack, zone, lifetime))?;
             }
-            stack.pop(state, |address| ceiling.is_none_or(|it| address < it))
+            stack.pop(state, |address| Self::GRAIN.floor(address) < ceiling)
         });
         self.note_taken(taken.into());
         entry
@@ -130,7 +129,7 @@ impl<P: Platform> Frames<P> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn refill(&self, stack: &mut Stack, zone: &Zone, lifetime: Lifetime) -> Option<u32> {
         zone.lock::<P, _>(|pool| {
-            let batch = zone.spare(false).min(stack.depth() as u64 / 2) as u32;
+            let batch = zone.spare(false).min(stack.batch() as u64) as u32;
             let mut source = (lifetime, batch);
             if batch > 0 && !pool.has_singles(lifetime) && !pool.break_next(lifetime) {
                 // Few, since each may pin a block that could otherwise be emptied.
@@ -140,6 +139,7 @@ impl<P: Platform> Frames<P> {
                 );
             }
             let taken = pool.take_singles(source.0, source.1, Self::GRAIN, stack);
+            stack.note_refill(taken);
             (taken > 0).then_some(taken)
         })
     }
@@ -156,7 +156,9 @@ impl<P: Platform> Frames<P> {
         self.with_window_on(stretch, lifetime, |cache| {
             let stack = &mut cache.stacks[lifetime as usize];
             if stack.is_full() {
-                self.flush(stack, stack.depth() / 2);
+                let count = stack.note_overflow();
+                self.flush(stack, count);
+                stack.shrink(stack.batch());
             }
             cache.stash::<P>(Self::GRAIN, address, client).then_some(())
         })
@@ -191,58 +193,82 @@ impl<P: Platform> Frames<P> {
         })
     }
 
-    /// Returns the oldest `count` frames of a stack to their pools.
+    /// Returns `count` frames of a stack to their pools.
     #[inline(never)]
     fn flush(&self, stack: &mut Stack, count: usize) {
         let frame_of = |entry: &Entry| Self::GRAIN.floor(entry.address());
-        let mut left = &stack.entries()[..count];
+        let gone = stack.surplus(count);
+        let mut left = &stack.entries()[gone.clone()];
         while let Some(stretch) = left.first().and_then(|entry| self.stretch_at(frame_of(entry))) {
             stretch.zone().lock::<P, _>(|pool| {
-                let (start, frames) = (stretch.extent.start.0, stretch.extent.len());
-                let mut own =
-                    left.iter().map(frame_of).take_while(|it| it.0.wrapping_sub(start) < frames);
-                let Some(mut first) = own.next() else { return };
-                let (mut bits, mut count, mut done) = (1 << (first.0 % 64), 1, 0);
-                for frame in own {
+                while let Some(first) = left.first().map(frame_of)
+                    && stretch.extent.contains(first)
+                {
                     // Frames that share a word of a free map go back together.
-                    if frame.0 ^ first.0 >= 64 {
-                        pool.give_singles(stretch, first, bits, count);
-                        (first, bits, done, count) = (frame, 0, done + count, 0);
-                    }
-                    (bits, count) = (bits | 1 << (frame.0 % 64), count + 1);
+                    let word = Extent::at(Frame(first.0 & !63), 64).clip(stretch.extent);
+                    let places = left.iter().map(|it| frame_of(it).0.wrapping_sub(word.start.0));
+                    let (bits, count) = places
+                        .take_while(|&place| place < word.end - word.start)
+                        .fold((0, 0), |(bits, count), place| (bits | 1 << (place % 64), count + 1));
+                    pool.give_singles(stretch, first, bits << (word.start.0 % 64), count as u16);
+                    left = &left[count..];
                 }
-                pool.give_singles(stretch, first, bits, count);
-                left = &left[usize::from(done + count)..];
             });
         }
-        stack.discard(count);
+        stack.discard(gone);
     }
 
-    pub(super) fn empty(&self, cache: &mut CpuCache) {
+    fn empty(&self, cache: &mut CpuCache) {
         cache.close();
         self.clear_shelves(cache, |shelf| shelf.entries().len());
         for stack in &mut cache.stacks {
             let count = stack.entries().len();
             self.flush(stack, count);
+            stack.shrink(usize::MAX);
         }
     }
 
-    pub(super) fn drain_caches(&self) {
-        for slot in self.cache_slots() {
+    /// Returns up to `count` frames of one stack, masking interrupts for two batches at a time.
+    fn trim(&self, slot: &CacheSlot, lifetime: usize, count: usize) {
+        for done in (0..count).step_by(2 * BATCH) {
+            slot.with_own::<P, _>(|cache| {
+                let stack = &mut cache.stacks[lifetime];
+                let step = (count - done).min(2 * BATCH).min(stack.entries().len());
+                self.flush(stack, step);
+                stack.shrink(step);
+            });
+        }
+    }
+
+    pub(super) fn drain_cache(&self, slot: &CacheSlot) {
+        let deep = slot.with_own::<P, _>(|cache| {
+            let counts = cache.stacks.each_mut().map(|stack| stack.entries().len());
+            let is_deep = counts.iter().any(|&count| count > 2 * BATCH);
+            if !is_deep {
+                self.empty(cache);
+            }
+            is_deep.then_some(counts)
+        });
+        if let Some(counts) = deep {
+            counts.into_iter().enumerate().for_each(|(index, count)| self.trim(slot, index, count));
             slot.with_own::<P, _>(|cache| self.empty(cache));
         }
     }
 
-    /// Returns half of the frames that went unused since the last call.
+    pub(super) fn drain_caches(&self) {
+        self.cache_slots().iter().for_each(|slot| self.drain_cache(slot));
+    }
+
+    /// Returns half as many frames as went unused since the last call.
     pub(super) fn decay_caches(&self) {
         for slot in self.cache_slots() {
-            slot.with_own::<P, _>(|cache| {
+            let idle = slot.with_own::<P, _>(|cache| {
                 self.clear_shelves(cache, |shelf| shelf.age().div_ceil(2));
-                for stack in &mut cache.stacks {
-                    let idle = stack.age();
-                    self.flush(stack, idle.div_ceil(2));
-                }
+                cache.stacks.each_mut().map(Stack::age)
             });
+            for (index, idle) in idle.into_iter().enumerate() {
+                self.trim(slot, index, idle.div_ceil(2));
+            }
         }
     }
 

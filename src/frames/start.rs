@@ -89,10 +89,14 @@ impl<P: Platform> Frames<P> {
     #[must_use]
     pub fn metadata_needed(regions: &mut [Region], config: &Config) -> Bytes {
         map::sort(regions);
-        let (spans, bands) = (Spans::new(regions, Self::GRAIN), config.to_bands(Self::GRAIN));
-        let bands = &bands.unwrap_or(Bands::NONE);
+        let bands = config.to_bands(Self::GRAIN).unwrap_or(Bands::NONE);
+        Self::bytes_for(regions, &bands, Self::caches_for(regions, config))
+    }
+
+    fn bytes_for(sorted: &[Region], bands: &Bands, caches: Caches) -> Bytes {
+        let spans = Spans::new(sorted, Self::GRAIN);
         let survey = Survey { spans, window: Extent::ALL, bands, existing: &|_| None };
-        Bytes::new(Census::of(&survey, Self::caches_for(regions, config)).bytes())
+        Bytes::new(Census::of(&survey, caches).bytes())
     }
 
     /// Adds hot-plugged RAM, or RAM that the first map left out. Frames that the allocator already has
@@ -175,8 +179,9 @@ impl<P: Platform> Frames<P> {
     fn caches_for(sorted: &[Region], config: &Config) -> Caches {
         let lengths = Spans::new(sorted, Self::GRAIN).map(|span| span.extent.len());
         let (frames, longest) = lengths.fold((0, 0), |(sum, most), it| (sum + it, it.max(most)));
-        let caches =
-            Caches { count: config.cpus, sizing: Sizing::for_share(frames / config.cpus as u64) };
+        // Their tables must lie in one range, so a map of many small ones gets smaller caches.
+        let share = frames.min(longest.saturating_mul(32)) / config.cpus as u64;
+        let caches = Caches { count: config.cpus, sizing: Sizing::for_share(share) };
         let fits = caches.bytes() / Self::GRAIN.bytes() < longest / 2;
         let worthwhile = frames / config.cpus as u64 >= 2048 || P::FRAME_SIZE >= 4096;
         if fits && worthwhile { caches } else { Caches::default() }
@@ -190,13 +195,15 @@ impl<P: Platform> Frames<P> {
         if !config.origin.addr().is_multiple_of(P::FRAME_SIZE) {
             return Err(InitError::MisalignedDirectMap);
         }
-        let needed = Self::metadata_needed(regions, config);
+        map::sort(regions);
+        let caches = Self::caches_for(regions, config);
+        let needed = || Self::bytes_for(regions, &bands, caches);
         if !Spans::new(regions, Self::GRAIN).any(|span| span.awaits.is_empty()) {
             return Err(InitError::NoMemory);
         }
         let mut growth = Growth { bands, ..Growth::new() };
         if let Some(supplied) = config.metadata {
-            let available = Bytes::of(supplied.len());
+            let (needed, available) = (needed(), Bytes::of(supplied.len()));
             if available < needed {
                 return Err(InitError::MetadataDoesNotFit { needed, available });
             }
@@ -206,10 +213,11 @@ impl<P: Platform> Frames<P> {
         self.ceiling.store(config.ceiling(Self::GRAIN).0 as usize, Ordering::Relaxed);
         self.cache_mask.store(config.cpus - 1, Ordering::Relaxed);
         // SAFETY: the caller's promise.
-        unsafe { self.extend(&mut growth, regions, Self::caches_for(regions, config)) }?;
+        unsafe { self.extend(&mut growth, regions, caches) }?;
         match (self.total(), config.metadata) {
             (0, Some(_)) => Err(InitError::NoMemory),
             (0, None) => {
+                let needed = needed();
                 let available = (needed.get() - 1) / Self::GRAIN.bytes() * Bytes::of(P::FRAME_SIZE);
                 Err(InitError::MetadataDoesNotFit { needed, available })
             }
@@ -228,7 +236,9 @@ impl<P: Platform> Frames<P> {
         sorted: &[Region],
         mut caches: Caches,
     ) -> Result<(), InitError> {
-        let existing = |frame| self.stretch_from(frame).map(|stretch| stretch.extent);
+        // The windows ascend, so what an earlier one added is never in the way.
+        let older = self.segments.get();
+        let existing = |frame| Some(older?.stretch_from(frame)?.extent);
         let (spans, bands) = (Spans::new(sorted, Self::GRAIN), &growth.bands.clone());
         let mut survey = Survey { spans, window: Extent::ALL, bands, existing: &existing };
         let (spared, mut refusal) = (self.spared(sorted), None);
@@ -237,16 +247,24 @@ impl<P: Platform> Frames<P> {
             if !census.is_within_limits() {
                 return Err(InitError::TooMuchMemory);
             }
+            let frames = census.bytes().div_ceil(Self::GRAIN.bytes());
+            let mut search = SiteSearch::new(Self::GRAIN, frames, spared);
             // SAFETY: the caller's promise.
-            let more = match unsafe { self.add_segment(growth, &survey, &census, spared) } {
+            let more = match unsafe { self.add_segment(growth, &survey, &census, &mut search) } {
                 Ok(()) => {
+                    if let Some(older) = older {
+                        self.fill_holes(older, &survey);
+                    }
                     caches = Caches::default();
-                    survey.advance()
+                    survey.advance(search.longest / frames)
                 }
                 Err(error) => {
                     // The figures of the first attempt are those of the whole map.
                     let error = *refusal.get_or_insert(error);
-                    survey.halve().then_some(true).ok_or(error)?
+                    survey
+                        .narrow(frames.div_ceil(search.longest.max(1)))
+                        .then_some(true)
+                        .ok_or(error)?
                 }
             };
             if !more {
@@ -274,12 +292,12 @@ impl<P: Platform> Frames<P> {
         growth: &mut Growth,
         survey: &Survey<'_>,
         census: &Census,
-        spared: [Extent; 3],
+        search: &mut SiteSearch,
     ) -> Result<(), InitError> {
         if !census.is_empty() {
             let (memory, site) = match growth.take_supplied(census.bytes()) {
                 Some(memory) => (memory, Extent::default()),
-                None => self.carve(survey, census.bytes(), spared)?,
+                None => self.carve(survey, census.bytes(), search)?,
             };
             // SAFETY: the memory is large enough, and is set aside for good: a site in the new RAM is
             // withheld below, before anything can be allocated from there.
@@ -293,20 +311,19 @@ impl<P: Platform> Frames<P> {
                 }
             }
         }
-        // What is still absent lies in the small holes of older stretches.
+        Ok(())
+    }
+
+    /// Brings online what the survey has in the small holes of `older` and the segments before it.
+    fn fill_holes(&self, older: &Segment, survey: &Survey<'_>) {
         for span in survey.spans().filter(|span| span.awaits.is_empty()) {
             let key = ZoneKey::new(span.node, span.capabilities, 0);
-            let newest = self.segments.get().filter(|_| !census.is_empty());
-            for (stretch, part) in self.parts(span.extent) {
-                let is_new = newest.is_some_and(|it| {
-                    it.stretches.as_ptr_range().contains(&ptr::from_ref(stretch))
-                });
-                if !is_new && stretch.zone().key.is_kin(key) {
+            for (stretch, part) in Segment::parts(Some(older), span.extent) {
+                if stretch.zone().key.is_kin(key) {
                     self.online(stretch, part);
                 }
             }
         }
-        Ok(())
     }
 
     /// Finds memory for metadata in the surveyed RAM, and returns it with its frames. Failing that it
@@ -315,9 +332,8 @@ impl<P: Platform> Frames<P> {
         &self,
         survey: &Survey<'_>,
         bytes: u64,
-        spared: [Extent; 3],
+        search: &mut SiteSearch,
     ) -> Result<(*mut u8, Extent), InitError> {
-        let mut search = SiteSearch::new(Self::GRAIN, bytes.div_ceil(Self::GRAIN.bytes()), spared);
         let memory = |site: Extent| self.in_direct_map(Self::GRAIN.address(site.start));
         for span in survey.new_spans().filter(|span| span.awaits.is_empty()) {
             search.offer(
@@ -329,7 +345,7 @@ impl<P: Platform> Frames<P> {
         if let Some(site) = search.best() {
             return Ok((memory(site), site));
         }
-        let Some(site) = self.take_site(&mut search) else {
+        let Some(site) = self.take_site(search) else {
             let available = search.longest * Bytes::of(P::FRAME_SIZE);
             return Err(InitError::MetadataDoesNotFit { needed: Bytes::new(bytes), available });
         };

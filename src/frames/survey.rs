@@ -1,7 +1,7 @@
 //! Plans the zones and stretches for a clean map, by passing over it as often as needed.
 #![forbid(unsafe_code)]
 
-use core::iter;
+use core::{iter, mem};
 
 use super::config::Bands;
 use super::table::ZoneKey;
@@ -88,19 +88,39 @@ impl Survey<'_> {
 
     /// The keys of the new zones, in order of preference.
     pub(super) fn zones(&self) -> impl Iterator<Item = ZoneKey> {
-        let mut last = None;
+        let (mut found, mut next) = (self.keys_above(None), 0);
         iter::from_fn(move || {
-            let keys = self.stretches().map(|stretch| stretch.key);
-            last = Some(keys.filter(|&key| Some(key) > last).min()?);
-            last
+            if next == found.len() {
+                (found, next) = (self.keys_above(found[next - 1]), 0);
+            }
+            let key = found[next]?;
+            next += 1;
+            Some(key)
         })
     }
 
-    /// Narrows the window to about half its spans, or half of its only one. False if it cannot.
-    pub(super) fn halve(&mut self) -> bool {
+    /// The lowest keys above `floor` in ascending order: as many as most machines have, in one pass.
+    fn keys_above(&self, floor: Option<ZoneKey>) -> [Option<ZoneKey>; 4] {
+        let mut found = [None; 4];
+        for key in self.stretches().map(|it| it.key).filter(|&key| Some(key) > floor) {
+            let mut carried = Some(key);
+            for place in &mut found {
+                match (*place, carried) {
+                    (Some(lower), Some(key)) if lower < key => {}
+                    _ if *place == carried => break,
+                    _ => carried = mem::replace(place, carried),
+                }
+            }
+        }
+        found
+    }
+
+    /// Narrows the window to the first of so many `parts` of its spans, or to half of its only one.
+    /// False if it cannot.
+    pub(super) fn narrow(&mut self, parts: u64) -> bool {
         let count = self.spans().count();
         if count > 1 {
-            self.keep_spans(count / 2);
+            self.keep_spans((count as u64 / parts.max(2)) as usize);
             return true;
         }
         let Some(Span { extent, .. }) = self.spans().next() else { return false };
@@ -108,14 +128,14 @@ impl Survey<'_> {
         self.window.end > extent.start
     }
 
-    /// Moves on to what follows the window, and takes twice as many spans. False at the map's end.
-    pub(super) fn advance(&mut self) -> bool {
+    /// Moves on to what follows the window, and takes so many `times` its spans. False at the map's end.
+    pub(super) fn advance(&mut self, times: u64) -> bool {
         let count = self.spans().count();
         self.window = Extent::new(self.window.end, Frame::END);
         while self.spans.clone().next().is_some_and(|span| span.extent.end <= self.window.start) {
             self.spans.next();
         }
-        self.keep_spans(2 * count);
+        self.keep_spans(count * times.clamp(1, 2) as usize);
         self.spans().next().is_some()
     }
 

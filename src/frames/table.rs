@@ -10,7 +10,7 @@
 //! pointer in them points into the same segment, except `next`, and holds for as long as the
 //! allocator lives.
 
-use core::slice;
+use core::{iter, slice};
 
 use super::bins::Bins;
 use super::descriptor::{BLOCK, Block, BlockIndex, Kind, State, Tag};
@@ -99,6 +99,28 @@ impl Segment {
     #[inline]
     pub(super) fn stretches_from(&self, frame: Frame) -> &[Stretch] {
         &self.stretches[self.stretches.partition_point(|stretch| stretch.extent.end <= frame)..]
+    }
+
+    /// The lowest stretch that ends after `frame`, here or in an older segment.
+    #[inline(never)]
+    pub(super) fn stretch_from(&self, frame: Frame) -> Option<&Stretch> {
+        let segments = iter::successors(Some(self), |segment| segment.next.get());
+        let candidates = segments.filter_map(|segment| segment.stretches_from(frame).first());
+        candidates.min_by_key(|stretch| stretch.extent.start)
+    }
+
+    /// Each part of `extent` that lies in a stretch of `newest` or an older segment, in ascending order.
+    #[inline]
+    pub(super) fn parts(
+        newest: Option<&Self>,
+        mut extent: Extent,
+    ) -> impl Iterator<Item = (&Stretch, Extent)> {
+        iter::from_fn(move || {
+            let stretch = newest.filter(|_| !extent.is_empty())?.stretch_from(extent.start)?;
+            let part = extent.clip(stretch.extent);
+            extent.start = stretch.extent.end;
+            (!part.is_empty()).then_some((stretch, part))
+        })
     }
 }
 

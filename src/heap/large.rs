@@ -47,8 +47,8 @@ impl<P: Platform> Large<P> {
     }
 
     #[inline]
-    fn tally(&self, frames: &Frames<P>, gained: usize, lost: usize) {
-        let slot = frames.cpu_slot(P::Cpus::id()) & (self.tallies.len() - 1);
+    fn tally(&self, gained: usize, lost: usize) {
+        let slot = P::Cpus::id().slot(self.tallies.len() - 1);
         self.tallies[slot].with_own::<P, _>(|it| *it = it.wrapping_add(gained).wrapping_sub(lost));
     }
 
@@ -61,8 +61,10 @@ impl<P: Platform> Large<P> {
         effort: Effort,
     ) -> Option<NonNull<[u8]>> {
         let count = frames_for::<P>(layout.size());
-        let start = frames.take_plain(count, layout.align(), zeroed, effort)?;
-        self.tally(frames, count, 0);
+        let is_one_frame = count == 1 && layout.align() <= P::FRAME_SIZE && !zeroed;
+        let cached = if is_one_frame { frames.take_cached_frame() } else { None };
+        let start = cached.or_else(|| frames.take_plain(count, layout.align(), zeroed, effort))?;
+        self.tally(count, 0);
         Some(NonNull::slice_from_raw_parts(start, count * P::FRAME_SIZE))
     }
 
@@ -84,6 +86,20 @@ impl<P: Platform> Large<P> {
             return Err(MisuseKind::WrongSize);
         }
         Ok(count)
+    }
+
+    /// Frees a block of one frame into this CPU's cache. `false` means that nothing happened.
+    ///
+    /// # Safety
+    /// The user has finished with the block.
+    #[inline(always)]
+    pub(super) unsafe fn free_cached(&self, frames: &Frames<P>, address: usize) -> bool {
+        // SAFETY: the caller's promise.
+        let freed = !poison::ENABLED && unsafe { frames.give_cached_frame(address) };
+        if freed {
+            self.tally(0, 1);
+        }
+        freed
     }
 
     /// # Safety
@@ -109,7 +125,7 @@ impl<P: Platform> Large<P> {
                 None => frames.give_plain(address, count)?,
             }
         }
-        self.tally(frames, 0, count);
+        self.tally(0, count);
         Ok(())
     }
 
@@ -149,7 +165,7 @@ impl<P: Platform> Large<P> {
         // SAFETY: the caller's promise, and the run was just checked to have that length.
         let resized = new == old || unsafe { frames.resize_plain(address, old, new) };
         if resized {
-            self.tally(frames, new, old);
+            self.tally(new, old);
         }
         Ok(Resized { old: old * P::FRAME_SIZE, new: resized.then(|| new * P::FRAME_SIZE) })
     }

@@ -3,10 +3,12 @@
 use core::alloc::Layout;
 use core::ptr::NonNull;
 
-use super::route::{Route, chunk_size};
+use super::route::{Route, chunk_size, usable_size_for};
 use super::{Heap, Resized};
 use crate::MisuseKind;
+use crate::arena::Spans;
 use crate::frames::{Effort, Frames};
+use crate::hint::prefetch;
 use crate::platform::Platform;
 use crate::slab::{Class, Label, Slot, Use};
 
@@ -16,6 +18,14 @@ enum Place {
     Slot(Slot, Class, Label),
     Span(Label),
     Elsewhere,
+}
+
+/// A free chunk keeps its links in its first line. Fetching those of this block and the next one
+/// overlaps their misses with the checks.
+#[inline(always)]
+fn prefetch_edges(address: usize, size: usize) {
+    prefetch(address);
+    prefetch(address.wrapping_add(Spans::usable_size_for(size)));
 }
 
 impl<P: Platform> Heap<P> {
@@ -34,12 +44,10 @@ impl<P: Platform> Heap<P> {
         zeroed: bool,
     ) -> Option<NonNull<[u8]>> {
         let block = match Route::of::<P>(layout) {
-            Route::Run => {
-                return self
-                    .large
-                    .alloc(frames, layout, zeroed, Effort::Full)
-                    .or_else(|| self.fail(layout));
-            }
+            Route::Run => match self.large.alloc(frames, layout, zeroed, Effort::Quick) {
+                None => None,
+                block => return block,
+            },
             Route::Slot(class) => self.alloc_slot(frames, class, Effort::Quick),
             Route::Chunk => self.medium.alloc(frames, layout),
         };
@@ -61,14 +69,17 @@ impl<P: Platform> Heap<P> {
         Some(NonNull::slice_from_raw_parts(block, class.size()))
     }
 
-    /// For a slot or a chunk when the pool has no frames for a slab or a span. The heap looks through
+    /// For a request that the pool has no frames at hand for. The heap looks through
     /// its own memory before it lets the frames reclaim, and again afterwards, since reclaimers may
     /// free objects without freeing a whole frame.
     #[cold]
     #[inline(never)]
     fn alloc_scarce(&self, frames: &Frames<P>, layout: Layout) -> Option<NonNull<[u8]>> {
         let in_a_span = || {
-            let layout = Layout::from_size_align(chunk_size(layout), layout.align()).ok()?;
+            // A block must be as long in a span as it would be in its own tier.
+            let size = chunk_size(layout);
+            let suits = Spans::usable_size_for(size) >= usable_size_for::<P>(layout);
+            let layout = Layout::from_size_align(size, layout.align()).ok().filter(|_| suits)?;
             self.medium.alloc_without_growing(frames, layout)
         };
         let own_tier = |effort| match Class::of(layout) {
@@ -78,9 +89,9 @@ impl<P: Platform> Heap<P> {
         in_a_span()
             .or_else(|| {
                 frames.drain();
-                match Class::of(layout) {
-                    Some(_) => own_tier(Effort::Quick),
-                    None => self.medium.alloc(frames, layout),
+                match Route::of::<P>(layout) {
+                    Route::Chunk => self.medium.alloc(frames, layout),
+                    _ => own_tier(Effort::Quick),
                 }
             })
             .or_else(|| own_tier(Effort::Full))
@@ -103,14 +114,9 @@ impl<P: Platform> Heap<P> {
     /// # Safety
     /// The user has finished with the block.
     #[inline(always)]
-    pub(crate) unsafe fn free_slot(
-        &self,
-        frames: &Frames<P>,
-        address: usize,
-        layout: Layout,
-    ) -> bool {
+    pub(crate) unsafe fn free_slot(&self, address: usize, layout: Layout) -> bool {
         // SAFETY: the caller's promise.
-        unsafe { self.small.try_free(frames, address, layout) }
+        unsafe { self.small.try_free(address, layout) }
     }
 
     /// # Safety
@@ -149,6 +155,11 @@ impl<P: Platform> Heap<P> {
     ) -> Result<(), MisuseKind> {
         // SAFETY: the caller's promise, and each tier gets what `place` found for it.
         unsafe {
+            let size = layout.map_or(0, |layout| layout.size());
+            if size == P::FRAME_SIZE && self.large.free_cached(frames, address) {
+                return Ok(());
+            }
+            prefetch_edges(address, size);
             match Self::place(frames, address, layout)? {
                 Place::Slot(slot, class, label) => {
                     self.small.free(frames, slot, class, label.shelf());
@@ -199,6 +210,7 @@ impl<P: Platform> Heap<P> {
     ) -> Result<Resized, MisuseKind> {
         // SAFETY: the caller's promise, and each tier gets what `place` found for it.
         unsafe {
+            prefetch_edges(address, old.map_or(0, |layout| layout.size()));
             match Self::place(frames, address, old)? {
                 Place::Slot(_, class, _) => {
                     let stays = Class::of(new) == Some(class);

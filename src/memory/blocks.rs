@@ -132,7 +132,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     pub(super) unsafe fn give_cached(&self, address: usize, layout: Layout) -> bool {
         let Some(heap) = self.heap() else { return false };
         // SAFETY: the caller's promise.
-        unsafe { heap.free_slot(&self.frames, address, layout) }
+        unsafe { heap.free_slot(address, layout) }
     }
 
     /// Without a layout, the size goes unchecked.

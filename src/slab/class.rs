@@ -22,45 +22,31 @@ const SIZES: [u16; Class::COUNT] = {
 };
 const _: () = assert!(SIZES[Class::COUNT - 1] as usize == Class::LARGEST);
 
-/// A class with `2^32 / size`, rounded up. For an offset below `2^17`, the high half of their
-/// product is the slot's index, and the low half is below this only at a slot's first byte.
-#[derive(Clone, Copy)]
-pub(super) struct Divisor {
-    pub(super) class: Class,
-    pub(super) reciprocal: u32,
-}
-
 /// Indexed by the offset of a request's last byte, in units of 8.
-const BY_SIZE: [Divisor; Class::LARGEST / 8] = {
-    let mut table = [Divisor { class: Class(0), reciprocal: 0 }; Class::LARGEST / 8];
+const BY_SIZE: [Class; Class::LARGEST / 8] = {
+    let mut table = [Class(0); Class::LARGEST / 8];
     let (mut index, mut class) = (0, 0);
     while index < table.len() {
         if index * 8 >= SIZES[class] as usize {
             class += 1;
         }
-        let reciprocal = u32::MAX / SIZES[class] as u32 + 1;
-        table[index] = Divisor { class: Class(class as u8), reciprocal };
+        table[index] = Class(class as u8);
         index += 1;
     }
     table
 };
 
-impl Divisor {
-    #[inline(always)]
-    pub(super) fn of(layout: Layout) -> Option<Self> {
-        let last_byte = layout.size().wrapping_sub(1) | (layout.align() - 1);
-        if last_byte < Class::LARGEST { Some(BY_SIZE[last_byte / 8]) } else { None }
-    }
-}
-
 impl Class {
+    pub(super) const FIRST: Self = Self(0);
     pub(crate) const COUNT: usize = 40;
     pub(crate) const LARGEST: usize = 1024;
+    pub(super) const LEAST_RECIPROCAL: u32 = Self(Self::COUNT as u8 - 1).reciprocal();
 
     /// `None` for a layout that is empty, too large or too strictly aligned.
     #[inline(always)]
     pub(crate) fn of(layout: Layout) -> Option<Self> {
-        Divisor::of(layout).map(|divisor| divisor.class)
+        let last_byte = layout.size().wrapping_sub(1) | (layout.align() - 1);
+        if last_byte < Self::LARGEST { Some(BY_SIZE[last_byte / 8]) } else { None }
     }
 
     #[inline]
@@ -73,13 +59,19 @@ impl Class {
     }
 
     #[inline(always)]
-    pub(super) fn index(self) -> usize {
-        usize::from(self.0)
+    pub(super) const fn index(self) -> usize {
+        self.0 as usize
     }
 
     #[inline]
     pub(crate) fn size(self) -> usize {
         usize::from(SIZES[self.index()])
+    }
+
+    /// `2^32 / size`, rounded up. For an offset below `2^17`, the high half of their product is the
+    /// slot's index, and the low half is below `LEAST_RECIPROCAL` only at a slot's first byte.
+    pub(super) const fn reciprocal(self) -> u32 {
+        u32::MAX / SIZES[self.index()] as u32 + 1
     }
 
     /// The strictest alignment that a request in this class can have.
@@ -105,12 +97,11 @@ mod tests {
     #[test]
     fn the_reciprocal_divides_every_offset_exactly() {
         for class in Class::all() {
-            let layout = Layout::from_size_align(class.size(), 1).unwrap();
-            let reciprocal = Divisor::of(layout).unwrap().reciprocal;
+            let reciprocal = class.reciprocal();
             for offset in (0..1 << 17).step_by(if cfg!(miri) { 4099 } else { 1 }) {
                 let product = offset as u64 * u64::from(reciprocal);
                 assert_eq!((product >> 32) as usize, offset / class.size());
-                assert_eq!((product as u32) < reciprocal, offset % class.size() == 0);
+                assert_eq!((product as u32) < Class::LEAST_RECIPROCAL, offset % class.size() == 0);
             }
         }
     }

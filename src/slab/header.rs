@@ -161,14 +161,15 @@ impl Slab {
         address: usize,
     ) -> Self {
         // SAFETY: the caller's promise.
-        unsafe { Self::around::<P>(frames.pointer(address), label) }
+        unsafe { Self::around(frames.pointer(address), label.offset_in_slab::<P>(address), label) }
     }
 
     /// # Safety
-    /// `label` is that of the slab frame at `inside`, which may reach the whole slab.
+    /// `label` is that of the slab frame at `inside`, which is at `offset` in the slab and may reach
+    /// all of it.
     #[inline(always)]
-    pub(super) unsafe fn around<P: Platform>(inside: *mut u8, label: Label) -> Self {
-        let header = inside.map_addr(|it| it - label.offset_in_slab::<P>(it) + label.header());
+    pub(super) unsafe fn around(inside: *mut u8, offset: usize, label: Label) -> Self {
+        let header = inside.wrapping_sub(offset).wrapping_add(label.header());
         // SAFETY: the header is inside a tagged run, and none of those holds address 0.
         Self(unsafe { NonNull::new_unchecked(header.cast()) })
     }

@@ -12,7 +12,7 @@
 //! cache's shard.
 
 use super::Class;
-use crate::frames::{Frames, Tag, TagWindow};
+use crate::frames::{Frames, Tag, TagPattern, TagWindow};
 use crate::platform::Platform;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,7 +64,13 @@ impl Label {
         frames.tag_at(address).map(|tag| Self(tag.get()))
     }
 
-    /// A pointer to `address` and its label, if it is in the window and in a slab of `class`.
+    /// What the tags of all slabs of `class` have in common.
+    pub(super) const fn pattern(class: Class) -> TagPattern {
+        Tag::new(class.index() as u32).pattern()
+    }
+
+    /// A pointer to `address` and its label, less the class, if it is in the window and in a slab whose
+    /// class has that pattern.
     ///
     /// # Safety
     /// The window is from a live `Frames<P>`.
@@ -72,10 +78,10 @@ impl Label {
     pub(super) unsafe fn in_window<P: Platform>(
         window: &TagWindow,
         address: usize,
-        class: Class,
+        pattern: &TagPattern,
     ) -> Option<(*mut u8, Self)> {
         // SAFETY: the caller's promise.
-        let (pointer, tag) = unsafe { window.tag_at::<P>(address, 63, class.index() as u32) }?;
+        let (pointer, tag) = unsafe { window.tag_at::<P>(address, 63, pattern) }?;
         Some((pointer, Self(tag.get())))
     }
 

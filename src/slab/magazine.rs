@@ -3,18 +3,20 @@
 use core::ptr::NonNull;
 use core::slice;
 
-use super::Slot;
 use super::depot::{Depot, Surplus};
 use super::header::Slab;
+use super::slot::Gauge;
+use super::{Class, Slot};
 use crate::frames::Frames;
 use crate::platform::Platform;
 
 /// All of its slots, and its claim, come from one depot: that of its class on its CPU's shelf.
 pub(super) struct Magazine {
-    /// The first `len` are initialised, the oldest first.
-    slots: NonNull<Slot>,
-    len: u32,
-    capacity: u32,
+    /// Entries from `bottom` to `top` are initialised, the oldest first. There is room up to `limit`.
+    top: NonNull<Slot>,
+    bottom: NonNull<Slot>,
+    limit: NonNull<Slot>,
+    pub(super) gauge: Gauge,
     pub(super) requests: u64,
     claim: Option<Slab>,
 }
@@ -24,35 +26,53 @@ unsafe impl Send for Magazine {}
 
 impl Magazine {
     /// Has no room, and only holds the place of one from [`Magazine::new`].
-    pub(super) const NONE: Self =
-        Self { slots: NonNull::dangling(), len: 0, capacity: 0, requests: 0, claim: None };
+    pub(super) const NONE: Self = {
+        let none = NonNull::dangling();
+        Self {
+            top: none,
+            bottom: none,
+            limit: none,
+            gauge: Gauge::of(Class::FIRST),
+            requests: 0,
+            claim: None,
+        }
+    };
 
     /// # Safety
     /// `slots` has room for `capacity` entries, at least two, and is the magazine's own.
-    pub(super) unsafe fn new(slots: NonNull<Slot>, capacity: usize) -> Self {
-        Self { slots, len: 0, capacity: capacity as u32, requests: 0, claim: None }
+    pub(super) unsafe fn new(class: Class, slots: NonNull<Slot>, capacity: usize) -> Self {
+        // SAFETY: the caller's promise.
+        let limit = unsafe { slots.add(capacity) };
+        Self { top: slots, bottom: slots, limit, gauge: Gauge::of(class), ..Self::NONE }
     }
 
     pub(super) fn slots(&self) -> &[Slot] {
-        // SAFETY: that many are initialised.
-        unsafe { slice::from_raw_parts(self.slots.as_ptr(), self.len as usize) }
+        // SAFETY: the invariant of the type.
+        unsafe {
+            slice::from_raw_parts(self.bottom.as_ptr(), self.top.offset_from_unsigned(self.bottom))
+        }
     }
 
     pub(super) fn holds_memory(&self) -> bool {
-        self.len != 0 || self.claim.is_some()
+        self.top != self.bottom || self.claim.is_some()
     }
 
     /// Half, so that a full or an empty magazine is as far as can be from its next visit to the depot.
     pub(super) fn batch(&self) -> usize {
-        self.capacity as usize / 2
+        (self.limit.addr().get() - self.bottom.addr().get()) / size_of::<Slot>() / 2
     }
 
     #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<Slot> {
-        self.len = self.len.checked_sub(1)?;
+        if self.top == self.bottom {
+            return None;
+        }
         self.requests = self.requests.wrapping_add(1);
-        // SAFETY: the entry was below the length.
-        Some(unsafe { self.slots.add(self.len as usize).read() })
+        // SAFETY: the magazine is not empty.
+        unsafe {
+            self.top = self.top.sub(1);
+            Some(self.top.read())
+        }
     }
 
     /// `false` if there is no room.
@@ -61,13 +81,15 @@ impl Magazine {
     /// `slot` is from this magazine's depot, and nobody else has it.
     #[inline(always)]
     pub(super) unsafe fn push(&mut self, slot: Slot) -> bool {
-        let len = self.len;
-        if len == self.capacity {
+        let top = self.top;
+        if top == self.limit {
             return false;
         }
-        self.len = len + 1;
-        // SAFETY: the entry is below the capacity.
-        unsafe { self.slots.add(len as usize).write(slot) };
+        // SAFETY: there is room.
+        unsafe {
+            top.write(slot);
+            self.top = top.add(1);
+        }
         true
     }
 
@@ -76,10 +98,10 @@ impl Magazine {
     /// # Safety
     /// `depot` is this magazine's.
     pub(super) unsafe fn refill(&mut self, depot: &mut Depot) {
-        if self.len != 0 {
+        if self.top != self.bottom {
             return;
         }
-        let (table, batch, mut len) = (self.slots, self.batch(), 0);
+        let (table, batch, mut len) = (self.bottom, self.batch(), 0);
         // SAFETY: the claim is that depot's, and a batch fits in the empty table.
         unsafe {
             depot.take_batch(&mut self.claim, batch, |slot| {
@@ -88,8 +110,8 @@ impl Magazine {
             });
             // The fullest slab's slots go out first, in rising order.
             slice::from_raw_parts_mut(table.as_ptr(), len).reverse();
+            self.top = table.add(len);
         }
-        self.len = len as u32;
     }
 
     /// Returns the oldest `count` slots, and with the last of them the claim.
@@ -103,15 +125,15 @@ impl Magazine {
         frames: &Frames<P>,
         surplus: &mut Surplus,
     ) {
-        let count = count.min(self.len as usize);
+        let count = count.min(self.slots().len());
         // SAFETY: the slots and the claim are that depot's, and the copy stays below the length.
         unsafe {
             for &slot in &self.slots()[..count] {
                 depot.put(frames, slot, surplus);
             }
-            self.len -= count as u32;
-            self.slots.add(count).copy_to(self.slots, self.len as usize);
-            if self.len == 0 {
+            self.top = self.top.sub(count);
+            self.bottom.add(count).copy_to(self.bottom, self.slots().len());
+            if self.top == self.bottom {
                 depot.unclaim(&mut self.claim, surplus);
             }
         }

@@ -5,12 +5,11 @@
 
 use core::ptr::NonNull;
 
-use super::Label;
-use super::class::Divisor;
 use super::header::Slab;
+use super::{Class, Label};
 use crate::MisuseKind;
 use crate::arena::poison;
-use crate::frames::{Frames, TagWindow};
+use crate::frames::{Frames, TagPattern, TagWindow};
 use crate::platform::Platform;
 use crate::sync::{AtomicU8, Ordering};
 
@@ -21,6 +20,19 @@ const POISONED: u8 = 2;
 /// Under the header, or the tail.
 pub(super) const PHANTOM: u8 = 3;
 
+/// What tells the start of a slot of one class from any other address.
+#[derive(Clone, Copy)]
+pub(super) struct Gauge {
+    pattern: TagPattern,
+    reciprocal: u32,
+}
+
+impl Gauge {
+    pub(super) const fn of(class: Class) -> Self {
+        Self { pattern: Label::pattern(class), reciprocal: class.reciprocal() }
+    }
+}
+
 /// A slot that is out of its slab's free map, which keeps the slab alive.
 #[derive(Clone, Copy)]
 pub(crate) struct Slot {
@@ -29,7 +41,7 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
-    /// The held slot that starts at `address`, if it is in the window and of the divisor's class. This
+    /// The held slot that starts at `address`, if it is in the window and of the gauge's class. This
     /// is every check of [`Slot::find`] without a division or a look at the header, and without the
     /// reason.
     ///
@@ -40,18 +52,18 @@ impl Slot {
     pub(super) unsafe fn find_fast<P: Platform>(
         window: &TagWindow,
         address: usize,
-        divisor: Divisor,
+        gauge: &Gauge,
     ) -> Option<Self> {
-        let Divisor { class, reciprocal } = divisor;
         // SAFETY: the caller's promise.
-        let (block, label) = unsafe { Label::in_window::<P>(window, address, class) }?;
-        let product = label.offset_in_slab::<P>(address) as u64 * u64::from(reciprocal);
-        if product as u32 >= reciprocal {
+        let (block, label) = unsafe { Label::in_window::<P>(window, address, &gauge.pattern) }?;
+        let offset = label.offset_in_slab::<P>(address);
+        let product = offset as u64 * u64::from(gauge.reciprocal);
+        if product as u32 >= Class::LEAST_RECIPROCAL {
             return None;
         }
         // SAFETY: the label is a slab's, and every offset in a slab has a state byte.
         let slot = unsafe {
-            let state = Slab::around::<P>(block, label).state((product >> 32) as usize);
+            let state = Slab::around(block, offset, label).state((product >> 32) as usize);
             Self { block: NonNull::new_unchecked(block), state }
         };
         slot.is_held().then_some(slot)

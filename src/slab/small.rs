@@ -8,7 +8,6 @@ use core::marker::PhantomData;
 use core::ptr::NonNull;
 use core::{iter, slice};
 
-use super::class::Divisor;
 use super::depot::{Depot, Surplus};
 use super::header::{Recipe, Slab, Want};
 use super::magazine::Magazine;
@@ -16,6 +15,7 @@ use super::{Carver, Class, Label, Nodes, SlabStats, Slot, Use};
 use crate::Corruption;
 use crate::arena::poison;
 use crate::frames::{Effort, Errand, Frames, TagWindow};
+use crate::hint::prefetch;
 use crate::platform::{Cpus, Platform};
 use crate::sync::{Lock, Padded};
 use crate::{Bytes, CpuId};
@@ -71,6 +71,7 @@ impl Sizing {
 
 pub(crate) struct Small<P> {
     cpus: &'static [Padded<Lock<CpuCache>>],
+    cpu_mask: usize,
     shelves: &'static [Padded<Lock<Shelf>>],
     nodes: Nodes,
     capacity: usize,
@@ -84,18 +85,18 @@ impl<P: Platform> Small<P> {
             let depot = Depot::new(capacity.div_ceil(16) as u8);
             Padded(Lock::new(Shelf { depot, requests: 0, failures: 0 }))
         });
-        Self { cpus, shelves, nodes, capacity, platform: PhantomData }
+        Self { cpus, cpu_mask: cpus.len() - 1, shelves, nodes, capacity, platform: PhantomData }
     }
 
     #[inline(always)]
-    fn cpu(&self, frames: &Frames<P>, id: CpuId) -> &Lock<CpuCache> {
-        // SAFETY: the length is a power of two.
-        unsafe { self.cpus.get_unchecked(frames.cpu_slot(id) & (self.cpus.len() - 1)) }
+    fn cpu(&self, id: CpuId) -> &Lock<CpuCache> {
+        // SAFETY: a slot is at most the mask, which is below the length.
+        unsafe { self.cpus.get_unchecked(id.slot(self.cpu_mask)) }
     }
 
     #[inline(always)]
-    fn with_cpu<R>(&self, frames: &Frames<P>, work: impl FnOnce(&mut CpuCache) -> R) -> R {
-        self.cpu(frames, P::Cpus::id()).with_own::<P, R>(work)
+    fn with_cpu<R>(&self, work: impl FnOnce(&mut CpuCache) -> R) -> R {
+        self.cpu(P::Cpus::id()).with_own::<P, R>(work)
     }
 
     fn with_shelf<R>(&self, shelf: usize, class: Class, work: impl FnOnce(&mut Shelf) -> R) -> R {
@@ -105,7 +106,7 @@ impl<P: Platform> Small<P> {
     /// A slot from this CPU's magazine, if it has one.
     #[inline(always)]
     pub(crate) fn alloc_cached(&self, frames: &Frames<P>, class: Class) -> Option<NonNull<u8>> {
-        let slot = self.with_cpu(frames, |cpu| cpu.magazine(class).pop())?;
+        let slot = self.with_cpu(|cpu| cpu.magazine(class).pop())?;
         Some(slot.hand_out(frames, class.size()))
     }
 
@@ -142,7 +143,7 @@ impl<P: Platform> Small<P> {
         fresh: Option<Slab>,
     ) -> Result<Slot, Want> {
         let mut surplus = Surplus::default();
-        let slot = self.with_cpu(frames, |cpu| {
+        let slot = self.with_cpu(|cpu| {
             self.move_home(frames, cpu, home, &mut surplus);
             let magazine = cpu.magazine(class);
             let slot = self.with_shelf(home, class, |Shelf { depot, .. }| {
@@ -195,25 +196,22 @@ impl<P: Platform> Small<P> {
     /// # Safety
     /// The user has finished with the block.
     #[inline(always)]
-    pub(crate) unsafe fn try_free(
-        &self,
-        frames: &Frames<P>,
-        address: usize,
-        layout: Layout,
-    ) -> bool {
+    pub(crate) unsafe fn try_free(&self, address: usize, layout: Layout) -> bool {
         // Poison is written outside the lock.
-        let Some(divisor) = Divisor::of(layout).filter(|_| !poison::ENABLED) else { return false };
+        let Some(class) = Class::of(layout).filter(|_| !poison::ENABLED) else { return false };
+        prefetch(address);
         self.with_cpu(
-            frames,
             #[inline(always)]
             |cpu| {
                 // SAFETY: the block is live, or else the caller has broken its own contract. The window is
-                // on the home node, so the slot's depot is the magazine's.
+                // on the home node, so the slot's depot is the magazine's. A class's index is below the count.
                 unsafe {
-                    let Some(slot) = Slot::find_fast::<P>(&cpu.window, address, divisor) else {
+                    let magazine = cpu.magazines.get_unchecked_mut(class.index());
+                    let Some(slot) = Slot::find_fast::<P>(&cpu.window, address, &magazine.gauge)
+                    else {
                         return false;
                     };
-                    if !cpu.magazine(divisor.class).push(slot) {
+                    if !magazine.push(slot) {
                         return false;
                     }
                     slot.mark_free();
@@ -230,7 +228,7 @@ impl<P: Platform> Small<P> {
         // SAFETY: the caller's promise; on the home shelf, the slot's depot is the magazine's.
         unsafe {
             slot.retire(class.size());
-            if !self.with_cpu(frames, |cpu| cpu.home == shelf && cpu.magazine(class).push(slot)) {
+            if !self.with_cpu(|cpu| cpu.home == shelf && cpu.magazine(class).push(slot)) {
                 self.overflow(frames, slot, class, shelf);
             }
         }
@@ -243,7 +241,7 @@ impl<P: Platform> Small<P> {
     unsafe fn overflow(&self, frames: &Frames<P>, slot: Slot, class: Class, shelf: usize) {
         let (home, mut surplus) = (self.nodes.home::<P>(), Surplus::default());
         if shelf == home {
-            self.with_cpu(frames, |cpu| {
+            self.with_cpu(|cpu| {
                 self.move_home(frames, cpu, home, &mut surplus);
                 cpu.watch(frames, slot);
                 let magazine = cpu.magazine(class);
@@ -296,7 +294,7 @@ impl<P: Platform> Small<P> {
 
     pub(crate) fn run(&self, frames: &Frames<P>, errand: Errand) {
         if let Errand::DrainCpu(id) = errand {
-            return self.shrink(frames, self.cpu(frames, id), false);
+            return self.shrink(frames, self.cpu(id), false);
         }
         let gradually = matches!(errand, Errand::Tick);
         for cpu in self.cpus {
@@ -418,9 +416,10 @@ impl CpuCache {
             };
             cpu.home = if nodes.count() == 1 { 0 } else { Label::SHELVES };
             let slots = carver.uninit::<Slot>(capacity * Class::COUNT);
-            for (class, magazine) in cpu.magazines.iter_mut().enumerate() {
+            for (class, magazine) in iter::zip(Class::all(), &mut cpu.magazines) {
                 // SAFETY: each magazine gets its own part of that table.
-                *magazine = unsafe { Magazine::new(slots.add(class * capacity), capacity) };
+                *magazine =
+                    unsafe { Magazine::new(class, slots.add(class.index() * capacity), capacity) };
             }
         }
         // SAFETY: every entry is written, and the carver never hands the range out again.

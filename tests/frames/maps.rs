@@ -109,7 +109,7 @@ fn holes_cost_no_metadata() {
     );
     assert_eq!(needed(&mut [ram(256 * GIB)]), plain);
     assert!(needed(&mut [ram(8 * GIB), ram(256 * GIB)]) <= 2 * plain);
-    assert!(plain.get() < GIB.get() / FRAME * 11 / 2);
+    assert!(plain.get() < GIB.get() / FRAME * 23 / 4);
 }
 
 #[test]

@@ -34,7 +34,8 @@ fn huge_requests_and_resizes_fail_and_change_nothing() {
 
 #[test]
 fn a_heap_on_the_highest_physical_addresses_serves_and_refuses_as_any_other() {
-    let (memory, base) = (unstarted::<Smp>(), (usize::MAX >> 13).max(u32::MAX as usize) - (4 * MIB - 1));
+    let (memory, base) =
+        (unstarted::<Smp>(), (usize::MAX >> 13).max(u32::MAX as usize) - (4 * MIB - 1));
     let config = Config::new(ram(4 * MIB, 0).wrapping_sub(base));
     // SAFETY: the direct map puts that range on fresh RAM.
     unsafe { memory.init(&mut [usable(base, 4 * MIB - 4096)], config) }.unwrap();

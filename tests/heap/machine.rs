@@ -3,6 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::NonNull;
 use std::slice;
+use std::sync::LazyLock;
 
 use framewright::platform::Platform;
 use framewright::{Cache, Config, Frames, Memory, MisuseKind, PhysRange, map::Region};
@@ -78,6 +79,9 @@ pub fn layout(size: usize, align: usize) -> Layout {
     Layout::from_size_align(size, align).unwrap()
 }
 
+/// A prime, so that a block that moved by whole frames does not match its own pattern.
+const PERIOD: usize = 4093;
+
 /// A live block, filled with a pattern that depends on its first address.
 #[must_use]
 pub struct Block {
@@ -119,14 +123,22 @@ impl Block {
         self.start.as_ptr()
     }
 
-    fn byte(&self, index: usize) -> u8 {
-        self.seed ^ index as u8 ^ (index >> 8) as u8
+    /// The pattern's period, as this block has it.
+    fn period(&self) -> &'static [u8] {
+        static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+            let mut rng = fastrand::Rng::with_seed(0);
+            (0..PERIOD + 256).map(|_| rng.u8(..)).collect()
+        });
+        &NOISE[self.seed.into()..][..PERIOD]
     }
 
-    fn fill_from(&self, first: usize) {
-        for index in first..self.layout.size() {
+    fn fill_from(&self, mut index: usize) {
+        while index < self.layout.size() {
+            let part = &self.period()[index % PERIOD..];
+            let len = part.len().min(self.layout.size() - index);
             // SAFETY: inside the block.
-            unsafe { self.start.add(index).write(self.byte(index)) };
+            unsafe { self.pointer().add(index).copy_from_nonoverlapping(part.as_ptr(), len) };
+            index += len;
         }
     }
 
@@ -134,9 +146,8 @@ impl Block {
     pub fn check(&self) {
         // SAFETY: the block is live, and filled.
         let bytes = unsafe { slice::from_raw_parts(self.pointer(), self.layout.size()) };
-        let wrong =
-            (0..).zip(bytes).fold(0, |wrong, (index, &byte)| wrong | byte ^ self.byte(index));
-        assert_eq!(wrong, 0, "{:?} at {:p} was overwritten", self.layout, self.start);
+        let intact = bytes.chunks(PERIOD).all(|part| self.period().starts_with(part));
+        assert!(intact, "{:?} at {:p} was overwritten", self.layout, self.start);
     }
 
     /// Follows a resize: checks the bytes that must have been kept, and fills the rest.

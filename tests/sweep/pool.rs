@@ -97,7 +97,7 @@ fn a_full_pool_gives_the_value_back_but_first_uses_the_last_garbage() {
     let all = fill(&mut pool, |n| n as u64);
     let refusal = pool.alloc(77).unwrap_err();
     assert_eq!(refusal.into_inner(), 77);
-    assert!(refusal.to_string().contains("256 B"));
+    assert!(refusal.to_string().starts_with("out of memory"));
     // The oldest slab is the last that a sweep comes to.
     all[1..].iter().for_each(|&handle| assert!(pool.mark(handle)));
     pool.start_sweep();

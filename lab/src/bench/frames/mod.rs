@@ -123,6 +123,8 @@ pub fn run(contest: &mut Contest<'_>) -> Result<()> {
     enter(contest, timed("bulk", 1.5), ones, || Ok(HELD), bulk)?;
     enter(contest, timed("random", 1.3), ones, || Ok(Random::new(HELD, 1)), Random::play)?;
     enter(contest, timed("batch", 1.1), ones, || Ok(Batches::new(HELD)), Batches::play)?;
+    let large = Workload::new("batch-64k", Unit::Nanoseconds, Target::None);
+    enter(contest, large, ones, || Ok(Batches::large(HELD)), Batches::play)?;
     enter(contest, timed("mixed", 1.0), runs, || Ok(Mixed::new(FRAMES)), Mixed::play)?;
     enter(contest, timed("huge", 2.0), runs, || Ok(Huge::new(1024)), Huge::play)?;
     let linux = || Pages::new(&Trace::bundled("linux-pages")?);

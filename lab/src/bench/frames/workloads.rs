@@ -87,6 +87,11 @@ impl Batches {
         Self::of(held, 4096, 128)
     }
 
+    /// Bursts that are far larger than any cache.
+    pub fn large(held: u32) -> Self {
+        Self::of(held, 65_536, 8)
+    }
+
     fn of(held: u32, size: usize, rounds: usize) -> Self {
         let mut rng = Rng::with_seed(SEED);
         let mut order: Vec<u32> = (0..held).collect();
