@@ -1,6 +1,7 @@
 //! Timed loops that give up on a slow allocator, on one thread or on several at once.
 #![forbid(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
@@ -46,12 +47,11 @@ impl Deadline {
     #[inline(always)]
     pub fn each<T>(
         self,
-        items: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
+        items: impl Strides<T>,
         mut step: impl FnMut(T) -> Option<()>,
     ) -> Result<(), Stop> {
-        let mut items = items.into_iter();
-        while items.len() > 0 {
-            for item in items.by_ref().take(STRIDE) {
+        for stride in items.strides() {
+            for item in stride {
                 if step(item).is_none() {
                     return Err(Stop::OutOfMemory);
                 }
@@ -59,6 +59,30 @@ impl Deadline {
             self.check()?;
         }
         Ok(())
+    }
+}
+
+/// Items that can be cut into strides, so that a timed loop keeps only one counter.
+pub trait Strides<T> {
+    fn strides(self) -> impl Iterator<Item: IntoIterator<Item = T>>;
+}
+
+impl<'a, T> Strides<&'a T> for &'a [T] {
+    fn strides(self) -> impl Iterator<Item: IntoIterator<Item = &'a T>> {
+        self.chunks(STRIDE)
+    }
+}
+
+impl<'a, T> Strides<&'a mut T> for &'a mut [T] {
+    fn strides(self) -> impl Iterator<Item: IntoIterator<Item = &'a mut T>> {
+        self.chunks_mut(STRIDE)
+    }
+}
+
+impl Strides<usize> for Range<usize> {
+    fn strides(self) -> impl Iterator<Item: IntoIterator<Item = usize>> {
+        let end = self.end;
+        self.step_by(STRIDE).map(move |start| start..end.min(start.saturating_add(STRIDE)))
     }
 }
 

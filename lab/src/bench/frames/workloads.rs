@@ -40,7 +40,7 @@ pub fn bulk(frames: &mut dyn Frames, &count: &u32, lane: Lane<'_>) -> Outcome {
     let mut held = table(count as usize);
     time(held.len(), || {
         fill(frames, &mut held, lane.deadline)?;
-        lane.deadline.each(&held, |&frame| {
+        lane.deadline.each(&held[..], |&frame| {
             // SAFETY: each entry is visited once.
             unsafe { frames.free(frame) };
             Some(())
@@ -63,7 +63,7 @@ impl Random {
 
     pub fn play(frames: &mut dyn Frames, this: &Self, lane: Lane<'_>) -> Outcome {
         let mut held = lane.ready(hold(frames, this.held, lane.deadline))?;
-        let picks = &this.picks[lane.index];
+        let picks = &this.picks[lane.index][..];
         time(picks.len(), || {
             lane.deadline.each(picks, |&pick| {
                 let slot = &mut held[pick as usize];
@@ -143,11 +143,11 @@ impl Mixed {
     pub fn play(frames: &mut dyn Frames, this: &Self, lane: Lane<'_>) -> Outcome {
         let shape = |frames| Shape { frames, align: 1, lifetime: Lifetime::Unmovable };
         let mut held = Vec::new();
-        lane.deadline.each(&this.first, |&length| {
+        lane.deadline.each(&this.first[..], |&length| {
             frames.alloc_run(shape(length)).map(|start| held.push((start, length)))
         })?;
         time(this.steps.len(), || {
-            lane.deadline.each(&this.steps, |&(pick, length)| {
+            lane.deadline.each(&this.steps[..], |&(pick, length)| {
                 let slot = &mut held[pick as usize];
                 // SAFETY: the entry is replaced at once, or the run ends.
                 unsafe { frames.free_run(slot.0, shape(slot.1)) };
@@ -173,8 +173,10 @@ impl Huge {
         time(orders.len() * held.len(), || {
             orders.iter().try_for_each(|order| {
                 let by = lane.deadline;
-                by.each(&mut held, |slot| frames.alloc_run(HUGE_PAGE).map(|start| *slot = start))?;
-                by.each(order, |&pick| {
+                by.each(&mut held[..], |slot| {
+                    frames.alloc_run(HUGE_PAGE).map(|start| *slot = start)
+                })?;
+                by.each(&order[..], |&pick| {
                     // SAFETY: the order names each entry once.
                     unsafe { frames.free_run(held[pick as usize], HUGE_PAGE) };
                     Some(())
@@ -219,7 +221,7 @@ impl Pages {
     pub fn play(frames: &mut dyn Frames, this: &Self, lane: Lane<'_>) -> Outcome {
         let mut held = table(this.slots);
         time(this.steps.iter().filter(|step| !step.free).count(), || {
-            lane.deadline.each(&this.steps, |step| {
+            lane.deadline.each(&this.steps[..], |step| {
                 let slot = &mut held[step.slot as usize];
                 if step.free {
                     // SAFETY: a trace frees only what is live.

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use fastrand::Rng;
 
 use super::Heap;
-use crate::bench::timing::{Lane, Outcome, time};
+use crate::bench::timing::{Deadline, Lane, Outcome, Stop, time};
 use crate::input::trace::{Action, Trace};
 
 const SEED: u64 = 0x6865_6170;
@@ -73,10 +73,10 @@ impl Churn {
     pub fn play(heap: &mut dyn Heap, this: &Self, lane: Lane<'_>) -> Outcome {
         let layout = |size| Packed::words(size).layout();
         let mut live = Vec::with_capacity(this.first.len());
-        lane.ready(lane.deadline.each(&this.first, |&size| {
+        lane.ready(lane.deadline.each(&this.first[..], |&size| {
             heap.alloc(layout(size)).map(|block| live.push((block, size)))
         }))?;
-        let steps = &this.steps[lane.index];
+        let steps = &this.steps[lane.index][..];
         let figure = time(steps.len(), || {
             lane.deadline.each(steps, |&(pick, size)| {
                 let slot = &mut live[pick as usize];
@@ -181,30 +181,38 @@ impl Script {
         Ok(script)
     }
 
+    #[inline(never)]
+    fn play_steps(
+        heap: &mut dyn Heap,
+        blocks: &mut [NonNull<u8>],
+        steps: &[Step],
+        by: Deadline,
+    ) -> Result<(), Stop> {
+        by.each(steps, |&step| {
+            match step {
+                Step::Alloc { slot, layout } => {
+                    blocks[slot as usize] = heap.alloc(layout.layout())?;
+                }
+                // SAFETY: the script names a live slot with its layout.
+                Step::Free { slot, layout } => unsafe {
+                    heap.free(blocks[slot as usize], layout.layout());
+                },
+                Step::Resize { slot, old, size } => {
+                    let (block, new) = (&mut blocks[slot as usize], Packed { size, ..old });
+                    // SAFETY: likewise.
+                    *block = unsafe { heap.resize(*block, old.layout(), new.layout()) }?;
+                }
+            }
+            Some(())
+        })
+    }
+
     pub fn play(heap: &mut dyn Heap, this: &Self, lane: Lane<'_>) -> Outcome {
         let mut blocks = vec![NonNull::dangling(); this.slots.len()];
-        let mut play = |steps: &[Step]| {
-            lane.deadline.each(steps, |&step| {
-                match step {
-                    Step::Alloc { slot, layout } => {
-                        blocks[slot as usize] = heap.alloc(layout.layout())?;
-                    }
-                    // SAFETY: the script names a live slot with its layout.
-                    Step::Free { slot, layout } => unsafe {
-                        heap.free(blocks[slot as usize], layout.layout());
-                    },
-                    Step::Resize { slot, old, size } => {
-                        let (block, new) = (&mut blocks[slot as usize], Packed { size, ..old });
-                        // SAFETY: likewise.
-                        *block = unsafe { heap.resize(*block, old.layout(), new.layout()) }?;
-                    }
-                }
-                Some(())
-            })
-        };
         let (set_up, timed) = this.steps.split_at(this.timed_from);
-        play(set_up)?;
-        let figure = time(this.operations, || play(timed))?;
+        Self::play_steps(heap, &mut blocks, set_up, lane.deadline)?;
+        let figure =
+            time(this.operations, || Self::play_steps(heap, &mut blocks, timed, lane.deadline))?;
         if heap.needs_emptying() {
             for (block, layout) in blocks.into_iter().zip(&this.slots) {
                 // SAFETY: `slots` says what the last step left live.
