@@ -7,13 +7,15 @@
 
 use core::hint::select_unpredictable as select;
 
+use super::Frames;
 use super::descriptor::{BLOCK, Block, BlockIndex, Kind, Lifetime, State};
 use super::free_map::{FreeMap, Hole};
 use super::pool::{Pool, Taken};
 use super::shape::Shape;
 use super::stack::Stack;
 use super::table::Stretch;
-use crate::extent::{Extent, Frame, Grain};
+use crate::extent::{Extent, Frame};
+use crate::platform::Platform;
 use crate::sync::Ordering;
 
 /// The least bound of each bin. Bin 0 stands for no free frame, and such a block is on no list.
@@ -295,14 +297,13 @@ impl<'a> Pool<'a, '_> {
     /// Moves up to `most` single frames from the fullest blocks of one lifetime to `stack`, and counts
     /// them.
     #[inline(never)]
-    pub(super) fn take_singles(
+    pub(super) fn take_singles<P: Platform>(
         &mut self,
         lifetime: Lifetime,
         most: u32,
-        grain: Grain,
         stack: &mut Stack,
     ) -> u32 {
-        let mut taken = 0;
+        let (grain, mut taken) = (Frames::<P>::GRAIN, 0);
         while taken < most {
             let bins = &self.lists.broken[lifetime as usize];
             let Some(bin) = bins.from(1).next() else { break };

@@ -22,7 +22,8 @@ impl<P: Platform> Frames<P> {
 
     #[inline(always)]
     pub(crate) fn cpu_slot(&self, cpu: CpuId) -> usize {
-        cpu.slot(self.cache_mask.load(Ordering::Relaxed))
+        // The optimiser keeps an atomic load, even where every caller is known to be CPU 0.
+        if cpu.get() == 0 { 0 } else { cpu.slot(self.cache_mask.load(Ordering::Relaxed)) }
     }
 
     pub(super) fn cache_slots(&self) -> &[CacheSlot] {
@@ -138,7 +139,7 @@ impl<P: Platform> Frames<P> {
                     batch.div_ceil(4),
                 );
             }
-            let taken = pool.take_singles(source.0, source.1, Self::GRAIN, stack);
+            let taken = pool.take_singles::<P>(source.0, source.1, stack);
             stack.note_refill(taken);
             (taken > 0).then_some(taken)
         })
