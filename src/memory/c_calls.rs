@@ -35,8 +35,8 @@ fn layout(size: usize, align: usize) -> Option<Layout> {
 /// # unsafe { kfree(kmalloc(10)) };
 /// ```
 ///
-/// Every block is aligned for any C type, and a size of 0 counts as 1. Time and context are as for
-/// any [other request](Memory#time-and-context).
+/// Every block is aligned for any C type, and a size of 0 counts as 1. `errno` is not set. Time and
+/// context are as for any [other request](Memory#time-and-context).
 impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// C's `malloc`. Null if memory has run out.
     #[must_use]

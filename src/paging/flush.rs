@@ -10,7 +10,7 @@ pub(super) const MOST_PAGES: usize = 32;
 #[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
 #[non_exhaustive]
 pub enum Scope {
-    /// Only the one whose tables changed.
+    /// Those that use the changed tables. With PCIDs and shared kernel tables, that is more than one.
     AddressSpace,
     /// All of them: the page was marked global, so it outlives a switch of address space.
     Global,

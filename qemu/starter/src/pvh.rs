@@ -53,7 +53,8 @@ unsafe fn table<'a, T>(address: u64, count: u32) -> &'a [T] {
 ///
 /// `info` is the loader's, and the tables it points to are identity-mapped and intact.
 pub unsafe fn regions(info: &StartInfo, kernel: PhysRange) -> impl Iterator<Item = Region> {
-    assert!(info.magic == 0x336e_c578 && info.version >= 1, "no PVH memory map");
+    let has_map = info.magic == 0x336e_c578 && info.version >= 1 && info.map_entries != 0;
+    assert!(has_map, "no PVH memory map");
     // SAFETY: the caller's promise.
     let (map, modules): (&[Entry], &[Module]) =
         unsafe { (table(info.map, info.map_entries), table(info.modules, info.module_count)) };

@@ -3,7 +3,8 @@
 //! `&Frames` is a `FrameAllocator` and a `FrameDeallocator` at all three page sizes, and a
 //! [`Batch`](super::Batch) is a `FrameDeallocator` for the tables that `CleanUp` unlinks. `Regions`
 //! works on whole ranges. Nothing here compacts, since the caller may hold the page-table lock that
-//! a move needs. The platform's frames must be 4 KiB.
+//! a move needs. The platform's frames must be 4 KiB. `Regions` does not support that crate's
+//! `memory_encryption` feature, which turns an address bit into a flag.
 
 #[cfg(target_pointer_width = "64")]
 mod backing;

@@ -135,8 +135,11 @@ impl<'r, 'a, T: PageTables, P: Platform, F: Flush> Regions<'r, 'a, T, P, F> {
     }
 
     /// Gives the pages in `size` bytes at `start` new flags, passing over holes. They keep their
-    /// accessed, dirty and PAT bits; without `PRESENT` they keep their memory, and any access
-    /// faults. A huge page that reaches outside the range is [split](Self::split) first.
+    /// accessed, dirty and PAT bits, but `flags` must repeat `NO_CACHE` and `WRITE_THROUGH`. A huge
+    /// page that reaches outside the range is [split](Self::split) first.
+    ///
+    /// Without `PRESENT` they keep their memory, and any access faults. The entry still holds its
+    /// address, so that is no defence against speculative reads (L1TF).
     ///
     /// # Errors
     ///

@@ -6,6 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use fdt::Fdt;
 use framewright::NodeId;
+use recipes::device_tree::top_node;
 
 use crate::boot::{Boot, linked_image};
 use crate::{cpu, paging};
@@ -33,7 +34,7 @@ pub(crate) unsafe fn start(address: u64, boot_cpu: usize) -> ! {
     let tree = get();
 
     let mut count = 1;
-    let nodes = tree.find_node("/cpus").expect("the tree lists the CPUs").children();
+    let nodes = top_node(&tree, "cpus").expect("the tree lists the CPUs").children();
     for node in nodes.filter(|node| node.name.starts_with("cpu@")) {
         let id = node.property("reg").and_then(|reg| reg.as_usize()).expect("a CPU has an id");
         let index = if id == boot_cpu { 0 } else { count };
@@ -44,7 +45,8 @@ pub(crate) unsafe fn start(address: u64, boot_cpu: usize) -> ! {
     }
 
     let regions = recipes::device_tree::regions(&tree, address, linked_image());
-    let command_line = tree.chosen().bootargs().unwrap_or_default();
+    let arguments = top_node(&tree, "chosen").and_then(|chosen| chosen.property("bootargs"));
+    let command_line = arguments.and_then(|it| it.as_str()).unwrap_or_default();
     // SAFETY: the only call, by the caller's promise.
     unsafe { Boot::new("a device tree", linked_image(), regions, command_line) }.run()
 }

@@ -5,7 +5,8 @@ use bootloader_api::info::MemoryRegionKind;
 use framewright::PhysRange;
 use framewright::map::{Region, RegionKind};
 
-/// The map. The loader has already taken the kernel and the ramdisk out of what it calls usable.
+/// The map. The loader has already taken the kernel out of what it calls usable, and from its version
+/// 0.11.5 the ramdisk too.
 pub fn regions(info: &BootInfo) -> impl Iterator<Item = Region> {
     info.memory_regions.iter().map(|region| {
         let kind = match region.kind {

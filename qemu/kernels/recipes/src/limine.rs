@@ -7,9 +7,10 @@ use limine::response::{HhdmResponse, MemoryMapResponse};
 
 /// The map. The kernel and its modules have a type of their own, which counts as reserved.
 ///
-/// The boot stack, the page tables and every response lie in bootloader-reclaimable memory. Be done
-/// with all of them before `reclaim(RegionKind::BootloaderReclaimable)`. Some base revisions leave ACPI
-/// memory out of the direct map: map it before reclaiming it.
+/// The boot stack, the page tables, the GDT and every response lie in bootloader-reclaimable memory,
+/// and parked CPUs wait there. Be done with all of them, on every CPU, before
+/// `reclaim(RegionKind::BootloaderReclaimable)`. Check that ACPI memory is in the direct map before
+/// reclaiming it.
 pub fn regions(map: &MemoryMapResponse) -> impl Iterator<Item = Region> {
     map.entries().iter().map(|entry| {
         // SAFETY: `EntryType` is a transparent wrapper of the protocol's type number.

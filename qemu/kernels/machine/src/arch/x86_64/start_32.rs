@@ -23,7 +23,7 @@ global_asm!(
 /// Only the entry code calls this, with the first 4 GiB identity-mapped.
 unsafe extern "sysv64" fn start(magic: u32, info: u32) -> ! {
     super::init();
-    // SAFETY: the magic number says whose information lies at `info`, and this is the only call.
+    // SAFETY: the magic number says whose information lies at `address`, and this is the only call.
     let boot = unsafe {
         match magic {
             0 => through_pvh(info as usize),
@@ -53,13 +53,13 @@ unsafe fn through_pvh(info: usize) -> Boot {
 ///
 /// Multiboot2's information lies at `info`, and no `Boot` has been made.
 #[cfg(feature = "multiboot2")]
-unsafe fn through_multiboot2(info: usize) -> Boot {
+unsafe fn through_multiboot2(address: usize) -> Boot {
     let kernel = linked_image();
     // SAFETY: the caller's promise.
-    let info = unsafe { multiboot2::BootInformation::load(ptr::with_exposed_provenance(info)) };
+    let info = unsafe { multiboot2::BootInformation::load(ptr::with_exposed_provenance(address)) };
     let info = info.expect("valid Multiboot2 information");
     let command_line = info.command_line_tag().and_then(|tag| tag.cmdline().ok());
-    let regions = recipes::multiboot2::regions(&info, kernel);
+    let regions = recipes::multiboot2::regions(&info, address as u64, kernel);
     // SAFETY: the caller's promise.
     unsafe { Boot::new("Multiboot2", kernel, regions, command_line.unwrap_or_default()) }
 }
