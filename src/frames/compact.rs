@@ -103,7 +103,12 @@ impl<P: Platform> Frames<P> {
     ///
     /// `mover` answers [`Move::Moved`] only for a frame that it knows to be the kernel's, and after which
     /// nothing uses that frame. It must decline any other, such as one that is not mapped yet, or no
-    /// longer.
+    /// longer. So safe code cannot compact:
+    ///
+    /// ```compile_fail,E0133
+    /// # use framewright::{CompactGoal, Frames, Move, platform::Hosted};
+    /// Frames::<Hosted>::new().compact(CompactGoal::all(), |_, _| Move::Moved);
+    /// ```
     pub unsafe fn compact(
         &self,
         goal: CompactGoal,

@@ -112,7 +112,8 @@ impl<P: Platform> Frames<P> {
 
     /// Returns to the pools all that is cached: frames, objects, empty slabs and spans.
     ///
-    /// Takes time in the number of CPUs and caches. An interrupt handler may call it.
+    /// Takes time in the number of CPUs and in what they cache, with interrupts masked for a few hundred
+    /// frames at a time. An interrupt handler may call it.
     pub fn drain(&self) {
         self.send(Errand::Drain);
         self.drain_caches();
@@ -120,7 +121,7 @@ impl<P: Platform> Frames<P> {
 
     /// Empties the caches of one CPU, from any CPU: for one that goes offline.
     ///
-    /// Takes time in the number of typed caches. An interrupt handler may call it.
+    /// Takes time in the number of typed caches and in what that CPU caches. An interrupt handler may call it.
     pub fn drain_cpu(&self, cpu: CpuId) {
         self.send(Errand::DrainCpu(cpu));
         if let Some(slot) = self.cache_of(cpu) {

@@ -162,6 +162,11 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     /// # Safety
     ///
     /// As for [`Frames::compact`].
+    ///
+    /// ```compile_fail,E0133
+    /// # use framewright::{Frames, Move, platform::Hosted};
+    /// let _ = Frames::<Hosted>::new().request(512).compacting(&|_, _| Move::Moved).alloc();
+    /// ```
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn compacting<'c>(
         self,

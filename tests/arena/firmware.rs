@@ -224,3 +224,11 @@ fn threads_share_a_heap_while_banks_are_added() {
     assert_eq!((used_by_bank(&heap), heap.stats().misuses), (vec![0; 4], 0));
     heap.validate().unwrap();
 }
+
+#[test]
+#[cfg(not(miri))]
+fn a_hook_that_panics_aborts() {
+    let heap = Heap::new();
+    heap.on_out_of_memory(|_| panic!("{}", crate::abort::PLANTED));
+    crate::abort::assert_aborts(|| _ = take(&heap, 8));
+}

@@ -1,5 +1,8 @@
 //! The arena, the firmware heap and the shared pool, through their public interface.
 
+#[cfg(not(miri))]
+#[path = "../support/abort.rs"]
+mod abort;
 #[cfg(feature = "allocator-api2-0_2")]
 mod collections;
 mod faults;

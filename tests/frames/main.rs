@@ -1,5 +1,6 @@
 //! The frame allocator, on host memory that stands in for RAM.
 
+mod caches;
 mod compaction;
 mod growth;
 #[path = "../support/host.rs"]

@@ -233,3 +233,17 @@ fn a_free_run_of_17_mib_keeps_its_length() {
     free_all(memory, halves.into_iter().chain([guard]));
     assert_all_returned(memory);
 }
+
+#[test]
+fn a_block_of_whole_frames_goes_in_a_span_when_no_frame_is_left() {
+    let memory = smp(4 * MIB);
+    let [gap, anchor] = [12_000, 2000].map(|size| Block::new(memory, size));
+    let frames: Vec<_> = std::iter::from_fn(|| memory.frames().alloc().ok()).collect();
+    gap.free(memory);
+    let block = Block::new(memory, 4090);
+    assert_eq!(block.usable(memory), memory.usable_size_for(block.layout));
+    assert!(Block::try_new(memory, 100, 4096).is_none(), "a chunk is shorter than was promised");
+    free_all(memory, [block, anchor]);
+    drop(frames);
+    assert_all_returned(memory);
+}

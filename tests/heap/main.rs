@@ -1,5 +1,8 @@
 //! The kernel heap and the typed caches, on host memory that stands in for RAM.
 
+#[cfg(not(miri))]
+#[path = "../support/abort.rs"]
+mod abort;
 mod boot;
 mod c_calls;
 mod caches;
@@ -20,3 +23,5 @@ mod pressure;
 mod seeded;
 mod sizes;
 mod statistics;
+#[cfg(not(miri))]
+mod unwinding;

@@ -179,25 +179,3 @@ fn validate_finds_a_slab_header_that_was_overwritten() {
     unsafe { frame.cast::<u8>().write_bytes(0, 4096) };
     assert!(memory.validate().is_err());
 }
-
-/// Runs itself again, since the only right outcome is an abort.
-#[test]
-#[cfg_attr(miri, ignore = "starts a process")]
-fn a_hook_that_panics_aborts_rather_than_unwind_out_of_the_allocator() {
-    const NAME: &str = "a_hook_that_panics_aborts_rather_than_unwind_out_of_the_allocator";
-    if std::env::var_os(NAME).is_some() {
-        let memory = Memory::<Smp>::new();
-        memory.frames().on_misuse(|misuse| panic!("{misuse}"));
-        // SAFETY: a foreign free is refused.
-        let free = || unsafe { memory.dealloc(ptr::dangling_mut(), Layout::new::<u8>()) };
-        assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(free)).is_err());
-        return;
-    }
-    let mut again = std::process::Command::new(std::env::current_exe().unwrap());
-    let output = again.args([NAME, "--nocapture"]).env(NAME, "").output().unwrap();
-    let log = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        !output.status.success() && log.contains("foreign free") && log.contains("cannot unwind"),
-        "{log}"
-    );
-}

@@ -1,7 +1,12 @@
 //! The leak profile and the recorder.
 
+#[cfg(not(miri))]
+#[path = "../support/abort.rs"]
+mod abort;
 mod profile;
 mod recorder;
+#[cfg(not(miri))]
+mod unwinding;
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::Cell;

@@ -1,0 +1,81 @@
+//! How deep a CPU's cache of single frames gets, and how it empties again.
+
+use std::iter;
+
+use framewright::{CpuId, Run};
+
+use crate::machine::*;
+
+/// One CPU in 384 MiB, whose cache has room for 1,024 frames of a lifetime.
+fn machine() -> Machine {
+    Machine::exact_with(&[usable(512..512 * 193)], |config| config.cpus(1))
+}
+
+fn take(machine: &Machine, count: usize) -> Vec<Run<'_, Smp>> {
+    iter::repeat_with(|| machine.alloc().unwrap()).take(count).collect()
+}
+
+/// Takes that many frames and frees them. Returns how many are cached then.
+fn burst(machine: &Machine, count: usize) -> u64 {
+    drop(take(machine, count));
+    machine.stats().cached.get()
+}
+
+#[test]
+fn a_burst_that_comes_again_stays_in_the_cache() {
+    let machine = machine();
+    assert_eq!([640; 3].map(|count| burst(&machine, count)), [128, 640, 640]);
+    let held = take(&machine, 640);
+    assert_eq!(machine.stats().cached.get(), 0);
+    drop(held);
+    machine.assert_all_free();
+}
+
+#[test]
+fn a_wave_that_is_larger_than_the_cache_reaches_the_pool() {
+    let machine = machine();
+    let capacity = machine.stats().cache_capacity.get();
+    assert!((3 * 1024..=192 * 512 / 20).contains(&capacity));
+    assert_eq!([2560; 3].map(|count| burst(&machine, count)), [128; 3]);
+    assert_eq!([1024, 1024 + 192].map(|count| burst(&machine, count)), [1024, 1024 - 192]);
+    machine.assert_all_free();
+}
+
+#[test]
+fn a_burst_that_comes_again_only_after_a_tick_deepens_nothing() {
+    let machine = machine();
+    for _ in 0..3 {
+        assert_eq!(burst(&machine, 640), 128);
+        machine.tick();
+    }
+}
+
+#[test]
+fn a_deep_cache_decays_and_is_shallow_afterwards() {
+    let machine = machine();
+    assert_eq!([1024; 2].map(|count| burst(&machine, count)), [128, 1024]);
+    let cached = [(); 4].map(|()| {
+        machine.tick();
+        machine.stats().cached.get()
+    });
+    assert_eq!(cached, [1024, 512, 256, 128]);
+    assert_eq!(burst(&machine, 1024), 128);
+    machine.assert_all_free();
+}
+
+#[test]
+fn a_deep_cache_is_drained_on_request_and_before_a_request_fails() {
+    let drains: [fn(&Machine); 3] = [
+        |machine| machine.drain(),
+        |machine| machine.drain_cpu(CpuId::new(0)),
+        |machine| drop(machine.request(192 * 512).alloc().unwrap()),
+    ];
+    for drain in drains {
+        let machine = machine();
+        assert_eq!([960; 2].map(|count| burst(&machine, count)), [128, 960]);
+        drain(&machine);
+        assert_eq!(machine.stats().cached.get(), 0);
+        assert_eq!(burst(&machine, 960), 128);
+        machine.assert_all_free();
+    }
+}
