@@ -15,3 +15,5 @@ mod poison;
 #[cfg(not(miri))]
 mod pool;
 mod ram;
+#[path = "../support/seeded.rs"]
+mod seeded;

@@ -8,7 +8,6 @@ use framewright::MisuseKind;
 use framewright::ResizeError;
 use framewright::arena::{Arena, usable_size_for};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
 
 use crate::ram::{KIB, MIB, Ram, aligned, bytes, is_painted, offset, paint};
 
@@ -222,12 +221,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
 }
 
 proptest! {
-    #![proptest_config(Config {
-        cases: if cfg!(miri) { 1 } else { 64 },
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::default()
-    })]
+    #![proptest_config(crate::seeded::config(64))]
 
     #[test]
     fn a_small_arena_agrees_with_its_shadow(size in 640..4 * KIB, skew in 0..16usize, steps in steps()) {

@@ -5,6 +5,8 @@
 mod abort;
 mod profile;
 mod recorder;
+#[path = "../support/seeded.rs"]
+mod seeded;
 #[cfg(not(miri))]
 mod unwinding;
 

@@ -6,7 +6,6 @@ use framewright::KIB;
 use framewright::arena::{Buffer, Heap};
 use framewright::observe::{Profile, Profiler, Site, Usage};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
 
 use crate::{CPU, Held, Host, layout};
 
@@ -181,12 +180,7 @@ fn each_cpu_has_its_own_current_site() {
 }
 
 proptest! {
-    #![proptest_config(Config {
-        cases: if cfg!(miri) { 2 } else { 200 },
-        rng_seed: RngSeed::Fixed(7),
-        failure_persistence: None,
-        ..Config::default()
-    })]
+    #![proptest_config(crate::seeded::config(200))]
 
     #[test]
     fn a_crowded_table_agrees_with_a_plain_model(

@@ -6,18 +6,12 @@ use std::collections::BTreeMap;
 use framewright::KIB;
 use framewright::sweep::Pool;
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
 
 use crate::ram::Ram;
 use crate::{Board, Mortal};
 
 proptest! {
-    #![proptest_config(Config {
-        cases: if cfg!(miri) { 1 } else { 200 },
-        rng_seed: RngSeed::Fixed(0x7377_6565),
-        failure_persistence: None,
-        ..Config::default()
-    })]
+    #![proptest_config(crate::seeded::config(200))]
 
     #[test]
     fn the_live_objects_are_those_of_the_model_and_each_is_finalized_once(
