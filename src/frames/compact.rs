@@ -114,16 +114,11 @@ impl<P: Platform> Frames<P> {
         goal: CompactGoal,
         mut mover: impl FnMut(PhysAddr, PhysAddr) -> Move,
     ) -> Compacted {
-        let huge_free = || {
-            self.zone_list()
-                .map(|zone| u64::from(zone.lock::<P, _>(|it| it.lists.whole_blocks)))
-                .sum::<u64>()
-        };
         let mut compactor =
             Compactor { mover: &mut mover, budget: goal.budget, tally: Compacted::default() };
-        let reached = &mut || (huge_free() >= goal.huge_pages).then_some(());
+        let reached = &mut || (self.whole_blocks() >= goal.huge_pages).then_some(());
         self.run_passes(&mut compactor, Extent::ALL, &|_| true, reached);
-        Compacted { huge_free: huge_free(), ..compactor.tally }
+        Compacted { huge_free: self.whole_blocks(), ..compactor.tally }
     }
 
     /// Compacts until the request can be served.

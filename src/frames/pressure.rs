@@ -242,7 +242,7 @@ impl<P: Platform> Frames<P> {
 
     #[cold]
     pub(super) fn shortage(&self, asked: u64) -> AllocError {
-        let (free, largest_run) = (self.stats().free, self.free_runs().0);
+        let (free, largest_run) = (self.stats().free, self.largest_run());
         AllocError::OutOfMemory { asked: FrameCount::new(asked), free, largest_run }
     }
 }

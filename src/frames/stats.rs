@@ -83,7 +83,8 @@ pub struct BlockStats {
 pub struct Fragmentation {
     /// The longest run that a request could get.
     pub largest_run: FrameCount,
-    /// Huge pages that are free now.
+    /// Huge pages that are free now. One that lies across the limit between two zones is not counted,
+    /// though a request gets it as a last resort.
     pub huge_free: u64,
     /// Huge pages that would be free after a compaction in which no move is declined.
     pub huge_after_compaction: u64,
@@ -194,7 +195,7 @@ impl<P: Platform> Frames<P> {
     /// block at a time. Not for an interrupt handler.
     #[must_use]
     pub fn fragmentation(&self) -> Fragmentation {
-        let (largest_run, huge_free) = self.free_runs();
+        let (largest_run, huge_free) = (self.largest_run(), self.whole_blocks());
         let mut figures = Fragmentation {
             largest_run,
             huge_free,
@@ -224,17 +225,17 @@ impl<P: Platform> Frames<P> {
         figures
     }
 
-    /// The longest free run, and the number of free blocks.
-    pub(super) fn free_runs(&self) -> (FrameCount, u64) {
-        let blocks_in =
-            |run: Extent| (run.end.0 / BLOCK).saturating_sub(run.start.0.div_ceil(BLOCK));
-        let (mut longest, mut blocks, mut last) = (0, 0, Extent::default());
+    pub(super) fn whole_blocks(&self) -> u64 {
+        let whole = |zone: &super::Zone| zone.lock::<P, _>(|it| it.lists.whole_blocks);
+        self.zone_list().map(whole).map(u64::from).sum()
+    }
+
+    pub(super) fn largest_run(&self) -> FrameCount {
+        let mut longest = 0;
         let _ = self.walk_free(Extent::ALL, &|_| true, &mut |_, run| {
             longest = longest.max(run.len());
-            blocks += blocks_in(run) - if run.start == last.start { blocks_in(last) } else { 0 };
-            last = run;
             ControlFlow::<()>::Continue(())
         });
-        (FrameCount::new(longest), blocks)
+        FrameCount::new(longest)
     }
 }

@@ -21,6 +21,10 @@ fn fragmented(held: &[u64]) -> (Machine, BTreeSet<PhysAddr>) {
     (machine, kept)
 }
 
+fn movable(machine: &Machine) -> PhysAddr {
+    machine.request(1).lifetime(Lifetime::Movable).alloc_raw().unwrap()
+}
+
 fn remap(live: &mut BTreeSet<PhysAddr>) -> impl FnMut(PhysAddr, PhysAddr) -> Move {
     |from, to| {
         assert!(live.remove(&from) && live.insert(to));
@@ -135,4 +139,28 @@ fn constrained_frames_and_runs_are_never_offered() {
     }
     let _others = (movable(2).alloc_raw().unwrap(), movable(1).alloc().unwrap());
     assert_eq!(machine.compact(CompactGoal::all(), |_, _| unreachable!()).huge_free, 0);
+}
+
+#[test]
+fn the_forecast_holds_when_frames_move_into_a_block_that_lies_in_two_zones() {
+    let map = [usable(512..2048), usable(2049..2560)];
+    let machine: Machine = Machine::exact_with(&map, |config| config.bands(&[at(600)]));
+    let mut live = BTreeSet::from([movable(&machine)]);
+    machine.drain();
+    let before = machine.fragmentation();
+    assert_eq!((before.huge_free, before.huge_after_compaction), (1, 2));
+    assert_eq!(machine.compact(CompactGoal::all(), remap(&mut live)).huge_free, 2);
+    assert!(live.first() < Some(&at(1024)) && machine.fragmentation().huge_free == 2);
+}
+
+#[test]
+fn a_mapped_frame_moves_only_to_a_mapped_one() {
+    let map = [usable(512..2048)];
+    let machine: Machine = Machine::exact_with(&map, |config| config.mapped_below(at(512)));
+    // SAFETY: nothing reads or writes these frames.
+    unsafe { machine.raise_ceiling(at(1536)) };
+    let _pins = [512..520, 1536..2000].map(|pin| machine.claim(frames(pin)).unwrap());
+    let mut live = BTreeSet::from([movable(&machine)]);
+    assert_eq!(machine.compact(CompactGoal::all(), remap(&mut live)).moved.get(), 1);
+    assert!(live.first() < Some(&at(1024)));
 }
