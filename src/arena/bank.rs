@@ -19,7 +19,7 @@ pub struct Buffer<const N: usize> {
 unsafe impl<const N: usize> Sync for Buffer<N> {}
 
 impl<const N: usize> Buffer<N> {
-    /// A buffer that no heap has taken.
+    /// A buffer that no heap has taken. Takes constant time, in any context.
     #[must_use]
     pub const fn new() -> Self {
         Self { bytes: UnsafeCell::new([MaybeUninit::uninit(); N]), taken: AtomicBool::new(false) }

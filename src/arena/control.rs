@@ -30,9 +30,9 @@ const MIN_SIZE: usize = 128;
 const SHELVES: usize = 64;
 /// A smaller range merges every chunk at once.
 const SHELVED_SIZE: usize = 2 << 20;
-/// A shelf holds a chunk for each so many bytes of the range. Full shelves are then an eighth of it.
+/// A shelf holds a chunk for each so many bytes of the range. Full shelves are then at most an eighth of it.
 const SIZE_PER_PARKED: usize = 128 << 10;
-const MOST_PARKED: usize = 128;
+const MOST_PARKED: usize = 64;
 
 /// The parked chunks of one length.
 #[repr(C)]

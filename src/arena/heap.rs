@@ -75,7 +75,7 @@ fn call_hook<T>(hook: Option<fn(T)>, event: T) {
 }
 
 impl Heap {
-    /// A heap without memory.
+    /// A heap without memory. Takes constant time, in any context.
     #[must_use]
     pub const fn new() -> Self {
         Self {
@@ -261,8 +261,8 @@ impl Heap {
         self.with_events(|events| events.on_out_of_memory.set(Some(hook)));
     }
 
-    /// The figures of all banks together, in constant time for each. All zero before
-    /// [`init`](Self::init), but for the counts.
+    /// The figures of all banks together, in the time of [`Arena::stats`](super::Arena::stats) for
+    /// each. All zero before [`init`](Self::init), but for the counts.
     #[must_use]
     pub fn stats(&self) -> Stats {
         self.with_events(|events| {
@@ -284,7 +284,7 @@ impl Heap {
         })
     }
 
-    /// The banks in order of preference, each in constant time.
+    /// The banks in order of preference, each in the time of [`stats`](Self::stats).
     pub fn banks(&self) -> impl Iterator<Item = BankStats> {
         self.ranges().map(|range| BankStats {
             start: range.start(),

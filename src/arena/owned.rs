@@ -206,7 +206,7 @@ impl<'a> Arena<'a> {
         unsafe { self.range.reset() }
     }
 
-    /// The figures, in constant time.
+    /// The figures, in constant time; from 2 MiB up, plus a step for each of up to 4,096 parked chunks.
     #[must_use]
     pub fn stats(&self) -> Stats {
         // SAFETY: `&self` keeps writers out.

@@ -7,7 +7,7 @@ use core::ptr::{self, NonNull};
 use core::slice;
 
 use super::descriptor::{BLOCK, Client, Kind, Lifetime, State};
-use super::stack::{Entry, Stack};
+use super::stack::{BATCH, Entry, Stack};
 use super::table::Stretch;
 use crate::extent::Grain;
 use crate::platform::Platform;
@@ -73,6 +73,11 @@ impl Sizing {
             1 << (frames / (32 * Lifetime::ALL.len() as u64)).clamp(16, Self::MOST_DEPTH).ilog2();
         let fits = |&shelves: &usize| Self { depth: 0, shelves }.frames() <= frames / 64;
         Self { depth, shelves: (1..=Self::MOST_SHELVES).take_while(fits).count() }
+    }
+
+    /// With stacks that cannot deepen, and so take little room.
+    pub(super) fn shallow(self) -> Self {
+        Self { depth: self.depth.min(2 * BATCH), ..self }
     }
 
     pub(super) const fn entries(self) -> usize {

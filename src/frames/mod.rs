@@ -137,7 +137,7 @@ impl<P: Platform> Frames<P> {
     };
 
     /// An allocator with no memory, until [`init`](Self::init). All its bytes are zero, so a
-    /// `static` takes no room in the image.
+    /// `static` takes no room in the image. Takes constant time, in any context.
     #[must_use]
     pub const fn new() -> Self {
         Self {

@@ -74,7 +74,7 @@ impl<P: Platform> Frames<P> {
             let (is_home, stack) = (cache.node == node, &mut cache.stacks[lifetime as usize]);
             let fill =
                 |to: &mut PhysAddr| stack.pop(state, |_| true).map(|entry| *to = entry.address());
-            if is_home { addresses.iter_mut().map_while(fill).count() } else { 0 }
+            if is_home { addresses.iter_mut().take(2 * BATCH).map_while(fill).count() } else { 0 }
         })
     }
 
@@ -118,9 +118,15 @@ impl<P: Platform> Frames<P> {
 
     /// Makes a cache fit for a CPU of `node`. `None` while a request is short of memory: it must be
     /// able to rely on caches that it has drained staying empty (invariant 3).
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn settle(&self, cache: &mut CpuCache, node: NodeId) -> Option<()> {
         if cache.node != node {
+            // The old node's frames leave a few at a time; meanwhile this CPU goes without a cache.
+            cache.close();
+            if let Some(stack) = cache.stacks.iter_mut().find(|stack| stack.is_deep()) {
+                self.flush(stack, 2 * BATCH);
+                return None;
+            }
             self.empty(cache);
             cache.node = node;
         }
@@ -244,7 +250,7 @@ impl<P: Platform> Frames<P> {
     pub(super) fn drain_cache(&self, slot: &CacheSlot) {
         let deep = slot.with_own::<P, _>(|cache| {
             let counts = cache.stacks.each_mut().map(|stack| stack.entries().len());
-            let is_deep = counts.iter().any(|&count| count > 2 * BATCH);
+            let is_deep = cache.stacks.iter().any(Stack::is_deep);
             if !is_deep {
                 self.empty(cache);
             }

@@ -129,6 +129,12 @@ impl Stack {
         end - count..end
     }
 
+    /// Whether it holds too much to flush in one go.
+    #[inline]
+    pub(super) fn is_deep(&self) -> bool {
+        self.top.addr() - self.bottom.addr() > 2 * BATCH * size_of::<Entry>()
+    }
+
     #[inline(always)]
     pub(super) fn is_full(&self) -> bool {
         self.top == self.limit

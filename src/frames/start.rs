@@ -171,7 +171,7 @@ impl<P: Platform> Frames<P> {
         });
     }
 
-    fn total(&self) -> u64 {
+    pub(crate) fn total(&self) -> u64 {
         self.zone_list().map(|zone| zone.total.get()).sum()
     }
 
@@ -261,10 +261,9 @@ impl<P: Platform> Frames<P> {
                 Err(error) => {
                     // The figures of the first attempt are those of the whole map.
                     let error = *refusal.get_or_insert(error);
-                    survey
-                        .narrow(frames.div_ceil(search.longest.max(1)))
-                        .then_some(true)
-                        .ok_or(error)?
+                    // The caches lie in the first piece, which may get very small.
+                    caches.sizing = caches.sizing.shallow();
+                    survey.halve().then_some(true).ok_or(error)?
                 }
             };
             if !more {

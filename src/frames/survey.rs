@@ -115,12 +115,11 @@ impl Survey<'_> {
         found
     }
 
-    /// Narrows the window to the first of so many `parts` of its spans, or to half of its only one.
-    /// False if it cannot.
-    pub(super) fn narrow(&mut self, parts: u64) -> bool {
+    /// Narrows the window to about half its spans, or half of its only one. False if it cannot.
+    pub(super) fn halve(&mut self) -> bool {
         let count = self.spans().count();
         if count > 1 {
-            self.keep_spans((count as u64 / parts.max(2)) as usize);
+            self.keep_spans(count / 2);
             return true;
         }
         let Some(Span { extent, .. }) = self.spans().next() else { return false };

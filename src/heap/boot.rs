@@ -8,7 +8,7 @@
 
 use core::alloc::Layout;
 use core::cell::UnsafeCell;
-use core::marker::PhantomData;
+use core::marker::{PhantomData, PhantomPinned};
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 use core::slice;
@@ -31,8 +31,9 @@ enum Mark {
     Later,
 }
 
+/// The list points into it, so a `&mut` to it must not count as the only way there.
 #[repr(C, align(16))]
-struct Buffer<const SIZE: usize>(UnsafeCell<MaybeUninit<[u8; SIZE]>>);
+struct Buffer<const SIZE: usize>(UnsafeCell<MaybeUninit<[u8; SIZE]>>, PhantomPinned);
 
 // SAFETY: the marks and the free granules are reached only under the lock of the `BootHeap`, and a
 // block only by the one it was handed to.
@@ -57,7 +58,7 @@ impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
     pub(crate) const fn new() -> Self {
         Self {
             state: Lock::new(State { list: List::empty(), made_at: 0 }),
-            buffer: Buffer(UnsafeCell::new(MaybeUninit::uninit())),
+            buffer: Buffer(UnsafeCell::new(MaybeUninit::uninit()), PhantomPinned),
             platform: PhantomData,
         }
     }
@@ -81,11 +82,12 @@ impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
         self.state.with::<P, R>(|State { list, made_at }| {
             // After a move the list's pointers dangle. So do all blocks, whose owners borrowed the
             // allocator and are therefore gone, and the list can start afresh.
-            if *made_at != base.addr().get() && Self::GRANULES != 0 {
-                *made_at = base.addr().get();
+            // An idle list does so anyway, since a move may have ended at the same address.
+            let moved = core::mem::replace(made_at, base.addr().get()) != base.addr().get();
+            if (moved || list.used() == 0) && Self::GRANULES != 0 {
                 // SAFETY: the marks and the granules fit in the buffer, and no block is live.
                 unsafe {
-                    base.write_bytes(Mark::Free as u8, Self::GRANULES);
+                    base.write_bytes(Mark::Free as u8, if moved { Self::GRANULES } else { 0 });
                     *list = List::new(base.add(Self::FIRST).as_ptr(), Self::GRANULES * GRANULE);
                 }
             }

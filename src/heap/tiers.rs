@@ -3,7 +3,7 @@
 use core::alloc::Layout;
 use core::ptr::NonNull;
 
-use super::route::{Route, chunk_size, usable_size_for};
+use super::route::{Route, chunk_size, frames_for, usable_size_for};
 use super::{Heap, Resized};
 use crate::MisuseKind;
 use crate::arena::Spans;
@@ -88,6 +88,8 @@ impl<P: Platform> Heap<P> {
         };
         in_a_span()
             .or_else(|| {
+                // Draining cannot help a request for more than there is.
+                (frames_for::<P>(layout.size()) as u64 <= frames.total()).then_some(())?;
                 frames.drain();
                 match Route::of::<P>(layout) {
                     Route::Chunk => self.medium.alloc(frames, layout),

@@ -63,8 +63,8 @@ unsafe impl<P: Platform, const BOOT: usize> Allocator for &Memory<P, BOOT> {
     #[inline]
     unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
         if layout.size() != 0 {
-            // SAFETY: the trait's contract.
-            unsafe { self.give(block.addr().get(), layout) };
+            // SAFETY: the trait's contract. A shrink to nothing ends here too, and must not unwind.
+            without_unwinding(|| unsafe { self.give(block.addr().get(), layout) });
         }
     }
 

@@ -40,7 +40,8 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     ///
     /// A block of up to 1 KiB can change only within its size class, and one from the boot heap not at
     /// all. Any other can always shrink, and can grow if the memory after it is free. Takes bounded
-    /// time, or for a run of frames time in its length. An interrupt handler may call it.
+    /// time, or for a run of frames time in its length, and at worst that of draining this CPU's
+    /// cache of frames. An interrupt handler may call it.
     ///
     /// # Errors
     ///

@@ -79,6 +79,8 @@ pub struct Memory<P: Platform, const BOOT: usize = 32768> {
 
 impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// A memory manager that has only its boot heap. As a `static` it takes no room in the image.
+    ///
+    /// Takes constant time, in any context.
     #[must_use]
     pub const fn new() -> Self {
         Self { heap: AtomicPtr::new(ptr::null_mut()), frames: Frames::new(), boot: BootHeap::new() }
@@ -168,6 +170,8 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
 
     /// The frames under the heap: for pages, for typed caches, and for the hooks, draining and decay
     /// that all layers share. Start them through [`Memory::init`], or there will be no heap.
+    ///
+    /// Takes constant time, in any context.
     #[must_use]
     pub const fn frames(&self) -> &Frames<P> {
         &self.frames

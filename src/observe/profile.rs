@@ -84,7 +84,7 @@ impl<const SITES: usize, const BLOCKS: usize> Table<SITES, BLOCKS> {
 }
 
 impl<P: Platform, const SITES: usize, const BLOCKS: usize> Profile<P, SITES, BLOCKS> {
-    /// An empty table that follows every block.
+    /// An empty table that follows every block. Takes constant time, in any context.
     #[must_use]
     pub const fn new() -> Self {
         const { assert!(SITES > 0 && SITES <= 1 << 16, "a profile has 1 to 65,536 sites") };

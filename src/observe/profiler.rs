@@ -41,7 +41,7 @@ pub struct Profiler<A> {
 }
 
 impl<A> Profiler<A> {
-    /// Follows the blocks of `inner` in `profile`.
+    /// Follows the blocks of `inner` in `profile`. Takes constant time, in any context.
     #[must_use]
     pub const fn new<P: Platform + Sync, const SITES: usize, const BLOCKS: usize>(
         inner: A,
@@ -51,7 +51,7 @@ impl<A> Profiler<A> {
     }
 
     /// The wrapped heap, to start it or to read its figures. Blocks taken from it directly are not
-    /// followed.
+    /// followed. Takes constant time, in any context.
     #[must_use]
     pub const fn inner(&self) -> &A {
         &self.inner

@@ -42,7 +42,7 @@ pub struct Recorder<A, P: Platform> {
 }
 
 impl<A, P: Platform> Recorder<A, P> {
-    /// Records every call on `inner`, from the first.
+    /// Records every call on `inner`, from the first. Takes constant time, in any context.
     ///
     /// `sink` runs in the context of the call, with no lock held, and must not allocate, free or
     /// unwind. It has to keep each line whole if several contexts allocate; lines may arrive out of
@@ -53,7 +53,7 @@ impl<A, P: Platform> Recorder<A, P> {
     }
 
     /// The wrapped heap, to start it or to read its figures. Blocks taken from it directly are not
-    /// recorded.
+    /// recorded. Takes constant time, in any context.
     #[must_use]
     pub const fn inner(&self) -> &A {
         &self.inner

@@ -13,6 +13,9 @@ use crate::{Corruption, Misuse, Refused};
 
 /// A named cache of objects of type `T`, of any size and alignment. It needs frames, and no heap.
 ///
+/// On a 64-bit target it has eight shards, which keep CPUs apart and objects on their node. On a 32-bit
+/// target it has one, to save RAM.
+///
 /// ```
 /// use framewright::platform::Hosted;
 /// use framewright::{Cache, Config, Frames, MIB, PhysRange, map::Region};
@@ -50,12 +53,16 @@ pub struct Cache<T, P: Platform> {
 
 impl<T, P: Platform> Cache<T, P> {
     /// A cache that holds no memory yet. Its name appears in the statistics.
+    ///
+    /// Takes constant time, in any context.
     #[must_use]
     pub const fn new(name: &'static str, frames: &'static Frames<P>) -> Self {
         Self { raw: RawCache::new(name, frames, Layout::new::<T>()), objects: PhantomData }
     }
 
     /// Aligns and pads each object to 64 bytes, so that no two share a cache line.
+    ///
+    /// Takes constant time, in any context.
     #[must_use]
     pub const fn cache_aligned(mut self) -> Self {
         self.raw.align_to(64);

@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use framewright::{CpuId, Run};
+use framewright::{CpuId, MIB, NodeId, Run};
 
 use crate::machine::*;
 
@@ -35,7 +35,7 @@ fn a_burst_that_comes_again_stays_in_the_cache() {
 fn a_wave_that_is_larger_than_the_cache_reaches_the_pool() {
     let machine = machine();
     let capacity = machine.stats().cache_capacity.get();
-    assert!((3 * 1024..=192 * 512 / 20).contains(&capacity));
+    assert!((3 * 1024 + 192 * 512 / 70..=192 * 512 / 20).contains(&capacity), "{capacity}");
     assert_eq!([2560; 3].map(|count| burst(&machine, count)), [128; 3]);
     assert_eq!([1024, 1024 + 192].map(|count| burst(&machine, count)), [1024, 1024 - 192]);
     machine.assert_all_free();
@@ -78,4 +78,27 @@ fn a_deep_cache_is_drained_on_request_and_before_a_request_fails() {
         assert_eq!(burst(&machine, 960), 128);
         machine.assert_all_free();
     }
+}
+
+#[test]
+fn a_deep_cache_lets_go_of_its_old_node_a_little_at_a_time() {
+    let map = [usable(512..512 * 193), usable(512 * 193..512 * 195).on_node(NodeId::new(1))];
+    let machine: Machine = Machine::exact_with(&map, |config| config.cpus(1));
+    assert_eq!([1024; 2].map(|count| burst(&machine, count)), [128, 1024]);
+    run_on(0, 1);
+    let steps = [(); 4].map(|()| (machine.alloc().unwrap(), machine.stats().cached.get()));
+    assert!(steps.iter().all(|(frame, _)| frame.start() >= at(512 * 193)));
+    assert_eq!(steps.map(|(_, cached)| cached), [768, 512, 256, 63]);
+    machine.assert_all_free();
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "too large")]
+fn deep_caches_do_not_keep_metadata_from_being_carved_in_pieces() {
+    let machine: Machine = Machine::unstarted(64 * MIB);
+    let map = [usable(0..160), usable(256..8192), usable(8448..8 << 20)];
+    machine.start(&map, machine.config().cpus(8)).unwrap();
+    drop(machine.alloc().unwrap());
+    assert!(machine.stats().cached.get() > 0);
+    machine.assert_all_free();
 }

@@ -97,7 +97,10 @@ fn any_ceiling_is_kept_and_all_below_it_can_be_had() {
         below.extend(iter::from_fn(|| machine.request(frames).below(ceiling).alloc().ok()));
     }
     assert!(below.iter().all(|run| run.range().end() <= ceiling));
-    assert_eq!(machine.stats().used.get(), GIB.get() / FRAME + 1);
+    // On a 32-bit host the frame behind the null pointer may be among them.
+    let null = machine.ram.start().addr().wrapping_neg() as u64;
+    let withheld = u64::from(null <= GIB.get());
+    assert_eq!(machine.stats().used.get() + withheld, GIB.get() / FRAME + 1);
 }
 
 #[test]

@@ -96,7 +96,9 @@ fn cpus_that_allocate_in_turn_get_no_frame_in_common() {
     for turn in 0..rounds(4000) {
         run_on(turn % 2, 0);
         let object = Object::into_raw(objects.alloc([0; 24]).unwrap()).addr().get();
-        frames[turn % 2].extend([Block::new(memory, 24).address() / 4096, object / 4096]);
+        frames[turn % 2].insert(Block::new(memory, 24).address() / 4096);
+        // On 32 bits a typed cache has one shard for all CPUs.
+        frames[turn % 2].extend(cfg!(target_pointer_width = "64").then_some(object / 4096));
     }
     assert!(frames[0].is_disjoint(&frames[1]));
 }

@@ -247,3 +247,12 @@ fn a_block_of_whole_frames_goes_in_a_span_when_no_frame_is_left() {
     drop(frames);
     assert_all_returned(memory);
 }
+
+#[test]
+fn a_request_for_more_than_there_is_leaves_the_caches_alone() {
+    let memory = smp(4 * MIB);
+    Block::new(memory, 100).free(memory);
+    let held = memory.stats().held();
+    assert!(Block::try_new(memory, 8 * MIB, 8).is_none());
+    assert_eq!(memory.stats().held(), held);
+}

@@ -1,6 +1,6 @@
 //! Two NUMA nodes, numbered 0 and 5.
 
-use framewright::{Config, Memory, NodeId, Object};
+use framewright::{Config, Memory, NodeId};
 
 use crate::machine::*;
 
@@ -36,11 +36,12 @@ fn blocks_come_from_the_callers_node_even_after_it_has_freed_remote_ones() {
 }
 
 #[test]
+#[cfg(target_pointer_width = "64")]
 fn objects_come_from_the_callers_node_even_after_it_has_freed_remote_ones() {
     fn check<const SIZE: usize>() {
         let (memory, node_of) = two_nodes();
         let objects = cache::<[u8; SIZE], _>(memory.frames());
-        let mut remote: Vec<Object<_, _>> = Vec::new();
+        let mut remote: Vec<framewright::Object<_, _>> = Vec::new();
         for node in [0, 1, 0, 1] {
             enter(node);
             remote.clear();

@@ -48,3 +48,14 @@ fn a_cpu_id_that_panics_aborts_a_resize_which_may_have_freed_the_old_block() {
         list.reserve(100);
     });
 }
+
+#[test]
+#[cfg(feature = "allocator-api2-0_2")]
+fn a_cpu_id_that_panics_aborts_a_shrink_to_nothing() {
+    let memory = started::<Hosted<Faulty>>(MIB);
+    let mut list = allocator_api2::vec::Vec::<u8, _>::with_capacity_in(256 * KIB, memory);
+    assert_aborts(|| {
+        ARMED.set(true);
+        list.shrink_to_fit();
+    });
+}
