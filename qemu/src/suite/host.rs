@@ -17,8 +17,18 @@ fn summary(line: &str) -> Option<Tally> {
 }
 
 pub(super) fn run() -> Result<Tally> {
+    let mut tally = test(&["--workspace", "--all-features"])?;
+    // `poison` and `stress` turn the heaps' fast paths off. Unoptimised, these build in a moment.
+    let unoptimised = "--config=profile.dev.package.framewright.opt-level=0";
+    tally += test(&[unoptimised, "--package=framewright", "--test=heap", "--test=arena"])?;
+    Ok(tally)
+}
+
+fn test(selection: &[&str]) -> Result<Tally> {
     let mut child = cargo(checkout())
-        .args(["test", "--workspace", "--all-features", "--no-fail-fast", "--", "--color=never"])
+        .args(["test", "--no-fail-fast"])
+        .args(selection)
+        .args(["--", "--color=never"])
         .stdout(Stdio::piped())
         .spawn()
         .context("cannot start `cargo test`")?;
