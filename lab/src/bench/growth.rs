@@ -38,24 +38,36 @@ fn start_up(contest: &mut Contest<'_>, name: &str, units: u32, map: &[Region]) -
 
 fn frames(contest: &mut Contest<'_>, total: u32) -> Result<()> {
     let requests = || Ok(Random::new(total / 2, 1));
-    contest.run(timed(format!("frames-random-{total}")), ALONE, requests, |(), requests, by| {
-        let mut handles = [frames::ours::sized(total)?];
-        let figure = on_threads(&mut handles, by, &|it, lane| Random::play(it, requests, lane))?;
-        handles[0].check().map(|()| figure)
-    })?;
+    // The stack shows what the workload's own table costs in cache misses.
+    let entrants =
+        [(OURS, true), ("ref:stack", false)].map(|(name, start)| Entrant { name, start });
+    contest.run(
+        timed(format!("frames-random-{total}")),
+        &entrants,
+        requests,
+        |&ours, requests, by| {
+            let stack = || Box::new(frames::peers::Stack::of(total));
+            let mut handles = [if ours { frames::ours::sized(total)? } else { stack() }];
+            let figure =
+                on_threads(&mut handles, by, &|it, lane| Random::play(it, requests, lane))?;
+            handles[0].check().map(|()| figure)
+        },
+    )?;
     let size = u64::from(total) * Bytes::new(FRAME_SIZE);
     start_up(contest, "frames", total, &[Region::usable(PhysRange::at(0, size))])
 }
 
 fn objects(contest: &mut Contest<'_>, live: u32) -> Result<()> {
     let prepare = || Ok((Ram::touched(128 * MIB)?, Churn::new(live, 1)));
+    let mut entrants = heap::entrants(false);
+    entrants.retain(|entrant| [OURS, "talc"].contains(&entrant.name));
     contest.run(
         timed(format!("objects-churn-{live}")),
-        ALONE,
+        &entrants,
         prepare,
-        |(), (ram, churn), by| {
+        |start, (ram, churn), by| {
             // SAFETY: the last heap on this range is gone, and this one goes before the range does.
-            let mut handles = unsafe { heap::kernel::single(ram.range(), 1) }?;
+            let mut handles = unsafe { start(ram.range(), 1) }?;
             let figure = on_threads(&mut handles, by, &|it, lane| Churn::play(it, churn, lane))?;
             handles[0].check().map(|()| figure)
         },

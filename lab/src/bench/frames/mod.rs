@@ -1,7 +1,7 @@
 //! The `frames` group: 2^20 frames of 4 KiB, from address 0.
 
 pub(super) mod ours;
-mod peers;
+pub(super) mod peers;
 pub(super) mod workloads;
 
 use std::sync::Arc;

@@ -132,9 +132,15 @@ impl Frames for FreeList {
 /// The least that a frame allocator can do: no runs, no merging, no checks.
 pub struct Stack(Vec<Frame>);
 
+impl Stack {
+    pub fn of(total: u32) -> Self {
+        Self((0..total).rev().map(Frame).collect())
+    }
+}
+
 impl Default for Stack {
     fn default() -> Self {
-        Self((0..FRAMES).rev().map(Frame).collect())
+        Self::of(FRAMES)
     }
 }
 

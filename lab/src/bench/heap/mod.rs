@@ -123,7 +123,7 @@ pub fn peer<A: Peer>(name: &'static str, shared: bool) -> Entrant<Start> {
     Entrant { name, start: if shared { locked } else { single } }
 }
 
-fn entrants(shared: bool) -> Vec<Entrant<Start>> {
+pub fn entrants(shared: bool) -> Vec<Entrant<Start>> {
     let mimalloc: Start =
         |_, threads| Ok((0..threads).map(|_| Box::new(peers::Mimalloc) as _).collect());
     let ours: Start = if shared { kernel::shared } else { kernel::single };
