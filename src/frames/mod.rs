@@ -19,6 +19,8 @@ mod compact;
 mod config;
 mod control;
 mod cpu_cache;
+#[cfg(all(test, not(loom)))]
+mod damage_tests;
 mod descriptor;
 mod error;
 mod free_list;
