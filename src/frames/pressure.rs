@@ -153,6 +153,10 @@ impl<P: Platform> Frames<P> {
         let zones = self.zone_list().filter(|zone| want.admits(zone));
         let possible = zones.map(|zone| zone.total.get()).sum::<u64>() >= want.shape.frames;
 
+        if !possible {
+            // Only so that the error's largest run counts what they hold.
+            self.drain_caches();
+        }
         let mut found = if possible { retry() } else { None };
         if found.is_none() && means.huge_reserve {
             found = self.take_reserved(want);

@@ -223,3 +223,12 @@ fn a_short_run_that_was_freed_serves_the_next_request_that_it_suits() {
     machine.validate().unwrap();
     assert_eq!([(); 3].map(|()| (machine.tick(), cached()).1), [6, 3, 0]);
 }
+
+#[test]
+fn the_largest_run_of_a_hopeless_request_counts_cached_frames() {
+    let machine = Machine::of_blocks(2);
+    drop(machine.alloc());
+    let error = machine.request(2000).alloc().unwrap_err();
+    let AllocError::OutOfMemory { largest_run, .. } = error else { panic!("{error}") };
+    assert_eq!(largest_run.get(), 1024);
+}
