@@ -99,6 +99,13 @@ mod tests {
     use super::*;
 
     #[test]
+    fn slabs_double_up_to_16_kib_or_one_frame() {
+        let frames = |held, frame_size| Shape::preferred(64, held, frame_size).unwrap().frames;
+        assert_eq!([0, 1, 2, 4, 100].map(|held| frames(held, 4096)), [1, 1, 2, 4, 4]);
+        assert_eq!([8192, 16384, 65536].map(|frame_size| frames(100, frame_size)), [2, 1, 1]);
+    }
+
+    #[test]
     fn the_header_lies_on_phantoms_or_in_the_tail_for_every_size_and_frame() {
         for frame_size in [64, 256, 4096, 16384, 65536] {
             let step = if cfg!(miri) { frame_size } else { 8.max(frame_size / 64 + 8) & !7 };

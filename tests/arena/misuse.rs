@@ -65,11 +65,13 @@ fn validate_finds_a_write_to_the_links_of_a_free_chunk() {
     let ranges = [4 * KIB, 2 * MIB].into_iter().take(if cfg!(miri) { 1 } else { 2 });
     for (range, word) in ranges.flat_map(|range| [(range, 0), (range, 4)]) {
         let mut ram = Ram::new(range);
+        let start = ram.start().addr().get();
         let mut arena = ram.arena();
         let [_, gone, _] = [40; 3].map(|size| take(&mut arena, size));
         give(&mut arena, gone, 40);
         paint(offset(gone, word), 4, 9);
-        assert!(arena.validate().is_err());
+        let address = arena.validate().unwrap_err().address as usize;
+        assert!(address.wrapping_sub(start) < range, "the report points into the arena");
     }
 }
 

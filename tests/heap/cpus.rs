@@ -105,6 +105,7 @@ fn cpus_that_allocate_in_turn_get_no_frame_in_common() {
 
 thread_local! {
     static SHARED_LOCKS: Cell<usize> = const { Cell::new(0) };
+    static MASKINGS: Cell<usize> = const { Cell::new(0) };
     static MASKED: Cell<bool> = const { Cell::new(false) };
     /// Taken out while it runs, as a handler does not interrupt itself.
     static HANDLER: RefCell<Option<Box<dyn FnMut()>>> = const { RefCell::new(None) };
@@ -118,6 +119,7 @@ unsafe impl Platform for Interrupted {
     type Cpus = TestCpus;
 
     fn masked<R>(work: impl FnOnce() -> R) -> R {
+        MASKINGS.set(MASKINGS.get() + 1);
         let was_masked = MASKED.replace(true);
         let result = work();
         MASKED.set(was_masked);
@@ -198,4 +200,13 @@ fn small_blocks_seldom_take_a_shared_lock() {
     };
     assert!(per_thousand(0) < 10);
     assert!(per_thousand(1) < 50);
+}
+
+#[test]
+fn a_warm_small_block_masks_interrupts_once_each_way() {
+    let memory = started::<Interrupted>(4 * MIB);
+    Block::new(memory, 100).free(memory);
+    MASKINGS.set(0);
+    Block::new(memory, 100).free(memory);
+    assert_eq!(MASKINGS.get(), 2);
 }
