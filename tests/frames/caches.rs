@@ -93,7 +93,6 @@ fn a_deep_cache_lets_go_of_its_old_node_a_little_at_a_time() {
 }
 
 #[test]
-#[cfg_attr(miri, ignore = "too large")]
 fn deep_caches_do_not_keep_metadata_from_being_carved_in_pieces() {
     let machine: Machine = Machine::unstarted(64 * MIB);
     let map = [usable(0..160), usable(256..8192), usable(8448..8 << 20)];

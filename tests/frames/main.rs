@@ -1,5 +1,6 @@
 //! The frame allocator, on host memory that stands in for RAM.
 
+#[cfg(not(miri))]
 mod caches;
 mod compaction;
 mod growth;
