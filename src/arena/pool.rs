@@ -264,6 +264,7 @@ impl SharedPool {
     /// `dead` will never run again. It may have stopped in the middle of a call, so before the guard
     /// is otherwise used or dropped, [`validate`](Arena::validate) must pass or the pool must be
     /// [`reset`](PoolGuard::reset).
+    #[must_use = "the lock is released when the guard is dropped"]
     pub unsafe fn take_over(&self, dead: Holder, holder: Holder) -> Option<PoolGuard<'_>> {
         // There is no `Release` to pair with: whatever showed the death orders the dead one's writes.
         self.header().lock.compare_exchange(dead.get(), holder.get(), Acquire, Relaxed).ok()?;

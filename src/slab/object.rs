@@ -73,6 +73,7 @@ impl<T, P: Platform> Object<T, P> {
     ///     let _ = std::mem::take(&mut *pinned);
     /// }
     /// ```
+    #[must_use = "drop the object instead"]
     pub fn into_pin(this: Self) -> Pin<Self> {
         // SAFETY: the slot never moves, and is reused only after the object has been dropped.
         unsafe { Pin::new_unchecked(this) }
