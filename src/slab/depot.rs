@@ -288,3 +288,19 @@ fn list_for(slab: Slab) -> u8 {
         free => (free.wrapping_mul(header.per_slot) >> 13) as u8,
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::platform::Hosted;
+
+    #[test]
+    fn only_a_claimed_slab_may_hold_slots_that_no_list_counts() {
+        let is_sound = |slots, taken, has_claims| {
+            let mut depot = Depot { slots, taken, ..Depot::new(1) };
+            depot.validate(&Frames::<Hosted>::new(), 0, has_claims).is_ok()
+        };
+        assert!(is_sound(5, 5, false) && is_sound(5, 4, true));
+        assert!(!is_sound(5, 4, false) && !is_sound(5, 6, true));
+    }
+}

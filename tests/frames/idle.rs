@@ -119,3 +119,16 @@ fn idle_zeroing_keeps_below_the_mapped_ceiling() {
     assert_eq!(machine.zero_idle(u64::MAX).get(), 1024);
     assert!(machine.ram.bytes(frames(1600..2048)).iter().all(|&byte| byte == 0xff));
 }
+
+#[test]
+#[cfg_attr(miri, ignore = "too large")]
+fn purging_and_restoring_reach_past_the_first_gigabyte() {
+    let all = 512 * 500..512 * 1100;
+    let machine: Machine = Machine::exact_with(&[usable(all.clone())], |it| it.mapped_below(0));
+    purge_after(&machine, 0);
+    tick(&machine, 60);
+    assert_eq!(machine.stats().purged.get(), all.end - all.start);
+    drop(machine.claim(frames(512 * 1099..512 * 1100)).unwrap());
+    assert_eq!(RESTORED.take(), [frames(512 * 1099..512 * 1100)]);
+    machine.assert_all_free();
+}

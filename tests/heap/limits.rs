@@ -256,3 +256,17 @@ fn a_request_for_more_than_there_is_leaves_the_caches_alone() {
     assert!(Block::try_new(memory, 8 * MIB, 8).is_none());
     assert_eq!(memory.stats().held(), held);
 }
+
+#[test]
+fn a_block_of_one_frame_is_never_a_cached_frame_that_is_not_mapped() {
+    let (memory, ram) = (unstarted::<Smp>(), ram(2 * MIB, 0));
+    let config = Config::new(ram).mapped_below(2 * MIB as u64);
+    // SAFETY: the RAM below the ceiling is fresh.
+    unsafe { memory.init(&mut [usable(0, 4 * MIB)], config) }.unwrap();
+    let mut high: Vec<_> = (0..512).map(|_| memory.frames().alloc().unwrap()).collect();
+    high.retain(|frame| frame.start().get() != 2 * MIB as u64);
+    assert_eq!(memory.frames().stats().cached.get(), 1);
+    // SAFETY: the layout is not empty.
+    let block = unsafe { memory.alloc(layout(4096, 8)) };
+    assert!(block.addr().wrapping_sub(ram.addr()) < 2 * MIB);
+}

@@ -179,3 +179,16 @@ fn validate_finds_a_slab_header_that_was_overwritten() {
     unsafe { frame.cast::<u8>().write_bytes(0, 4096) };
     assert!(memory.validate().is_err());
 }
+
+#[test]
+fn the_tail_of_a_slab_is_foreign() {
+    // 56 slots of this size fill their words of state bytes exactly, and leave 64 bytes of a frame.
+    let memory = smp(MIB);
+    let block = Block::new(memory, 72);
+    let tail = block.pointer().map_addr(|address| address & !4095 | (56 * 72));
+    // SAFETY: a foreign free is refused.
+    unsafe { memory.dealloc(tail, block.layout) };
+    assert_eq!(reports(), [(Foreign, tail.addr())]);
+    block.free(memory);
+    assert_all_returned(memory);
+}
