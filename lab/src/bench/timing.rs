@@ -31,16 +31,17 @@ impl Stop {
 
 pub type Outcome = Result<f64, Stop>;
 
+/// Every allocator has one, or the optimiser would give those without their own copy of each loop.
 #[derive(Clone, Copy)]
-pub struct Deadline(Option<Instant>);
+pub struct Deadline(Instant);
 
 impl Deadline {
     pub fn start(limited: bool) -> Self {
-        Self(limited.then(|| Instant::now() + PATIENCE))
+        Self(Instant::now() + if limited { PATIENCE } else { 1000 * PATIENCE })
     }
 
     pub fn check(self) -> Result<(), Stop> {
-        if self.0.is_some_and(|end| Instant::now() > end) { Err(Stop::Late) } else { Ok(()) }
+        if Instant::now() > self.0 { Err(Stop::Late) } else { Ok(()) }
     }
 
     /// Calls `step` on each item; `None` from it means that memory ran out.
