@@ -121,7 +121,8 @@ impl<P: Platform> Frames<P> {
 
     /// Empties the caches of one CPU, from any CPU: for one that goes offline.
     ///
-    /// Takes time in the number of typed caches and in what that CPU caches. An interrupt handler may call it.
+    /// Takes time in the number of typed caches and in what that CPU caches. An interrupt handler may
+    /// call it.
     pub fn drain_cpu(&self, cpu: CpuId) {
         self.send(Errand::DrainCpu(cpu));
         if let Some(slot) = self.cache_of(cpu) {
