@@ -41,8 +41,21 @@ unsafe impl<const SIZE: usize> Sync for Buffer<SIZE> {}
 
 struct State {
     list: List,
-    /// The buffer's address when the list was made; 0 before.
+    /// The buffer's address when the marks were last cleared; 0 before.
     made_at: usize,
+    /// Granules in live blocks.
+    used: usize,
+    /// Whether safe code has asked for a block, which it may leak to end its borrow.
+    may_move: bool,
+}
+
+impl State {
+    /// Whether the list's pointers are still good. A move that ends at the same address cannot be
+    /// seen, and leaves them with the provenance of a place that is gone. So the list is kept only
+    /// while a block rules out a move, and is otherwise made afresh from the marks.
+    fn list_holds(&self) -> bool {
+        self.used != 0 && !self.may_move
+    }
 }
 
 pub(crate) struct BootHeap<P, const SIZE: usize> {
@@ -57,7 +70,7 @@ impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
 
     pub(crate) const fn new() -> Self {
         Self {
-            state: Lock::new(State { list: List::empty(), made_at: 0 }),
+            state: Lock::new(State { list: List::empty(), made_at: 0, used: 0, may_move: false }),
             buffer: Buffer(UnsafeCell::new(MaybeUninit::uninit()), PhantomPinned),
             platform: PhantomData,
         }
@@ -77,23 +90,55 @@ impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
         self.base().as_ptr().with_addr(address)
     }
 
-    fn with<R>(&self, work: impl FnOnce(&mut List, &mut [Mark]) -> R) -> R {
+    fn with<R>(&self, work: impl FnOnce(&mut State, &mut [Mark]) -> R) -> R {
         let base = self.base();
-        self.state.with::<P, R>(|State { list, made_at }| {
-            // After a move the list's pointers dangle. So do all blocks, whose owners borrowed the
-            // allocator and are therefore gone, and the list can start afresh.
-            // An idle list does so anyway, since a move may have ended at the same address.
-            let moved = core::mem::replace(made_at, base.addr().get()) != base.addr().get();
-            if (moved || list.used() == 0) && Self::GRANULES != 0 {
-                // SAFETY: the marks and the granules fit in the buffer, and no block is live.
-                unsafe {
-                    base.write_bytes(Mark::Free as u8, if moved { Self::GRANULES } else { 0 });
-                    *list = List::new(base.add(Self::FIRST).as_ptr(), Self::GRANULES * GRANULE);
-                }
+        self.state.with::<P, R>(|state| {
+            // A move leaves all blocks behind. Their owners borrowed the allocator, so they are gone.
+            if core::mem::replace(&mut state.made_at, base.addr().get()) != base.addr().get() {
+                // SAFETY: the marks fit in the buffer, and the lock is held.
+                unsafe { base.write_bytes(Mark::Free as u8, Self::GRANULES) };
+                state.used = 0;
             }
             // SAFETY: the marks are initialised, and the lock is held.
-            work(list, unsafe { slice::from_raw_parts_mut(base.cast().as_ptr(), Self::GRANULES) })
+            work(state, unsafe { slice::from_raw_parts_mut(base.cast().as_ptr(), Self::GRANULES) })
         })
+    }
+
+    /// A list of the granules that are marked free, if there are any.
+    ///
+    /// # Safety
+    /// These are this heap's marks, under its lock, and no earlier list is used again.
+    unsafe fn list_of(&self, marks: &[Mark]) -> Option<List> {
+        // A new list writes to its first granule, so it starts at a free one.
+        let first = marks.iter().position(|&mark| mark == Mark::Free)?;
+        let mut end = marks.len();
+        // SAFETY: the granules lie in the buffer. Taking them all as one block writes nothing, and
+        // giving back a free run writes only to free runs. From the top down, none needs a walk.
+        unsafe {
+            let at = |granule| self.base().add(Self::FIRST + granule * GRANULE);
+            let mut list = List::new(at(first).as_ptr(), (end - first) * GRANULE);
+            list.allocate_first_fit(Self::padded(end - first)).ok()?;
+            for run in marks.chunk_by(|one, next| one == next).rev() {
+                end -= run.len();
+                if run[0] == Mark::Free {
+                    list.deallocate(at(end), Self::padded(run.len()));
+                }
+            }
+            Some(list)
+        }
+    }
+
+    /// # Safety
+    /// So many granules fit in the buffer.
+    unsafe fn padded(granules: usize) -> Layout {
+        // SAFETY: no value is longer than `isize::MAX`.
+        unsafe { Layout::from_size_align_unchecked(granules * GRANULE, GRANULE) }
+    }
+
+    /// Call it before a request from safe code. Each request then takes time in `SIZE`.
+    #[cold]
+    pub(crate) fn expect_moves(&self) {
+        self.with(|state, _| state.may_move = true);
     }
 
     /// A boot block is as large as the heap's would be, so that `usable_size_for` always holds.
@@ -113,8 +158,13 @@ impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
             return None;
         }
         let padded = Layout::from_size_align(count * GRANULE, layout.align().max(GRANULE)).ok()?;
-        let block = self.with(|list, marks| {
-            let block = list.allocate_first_fit(padded).ok()?;
+        let block = self.with(|state, marks| {
+            if !state.list_holds() {
+                // SAFETY: they are the marks, and the new list replaces the old.
+                state.list = unsafe { self.list_of(marks) }?;
+            }
+            let block = state.list.allocate_first_fit(padded).ok()?;
+            state.used += count;
             let marks = &mut marks[self.granule_at(block.addr().get())?..][..count];
             marks.fill(Mark::Later);
             marks[0] = Mark::First;
@@ -177,20 +227,24 @@ impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
         address: usize,
         layout: Option<Layout>,
     ) -> Result<(), MisuseKind> {
-        self.with(|list, marks| {
+        self.with(|state, marks| {
             let marks = self.find(marks, address, layout)?;
             marks.fill(Mark::Free);
-            // SAFETY: the marks show a live block of this size, inside the buffer.
-            unsafe {
-                let padded = Layout::from_size_align_unchecked(marks.len() * GRANULE, GRANULE);
-                list.deallocate(NonNull::new_unchecked(self.pointer(address)), padded);
+            if state.list_holds() {
+                // SAFETY: the marks showed a live block of this size, inside the buffer. The list was
+                // made when all of it was free.
+                unsafe {
+                    let block = NonNull::new_unchecked(self.pointer(address));
+                    state.list.deallocate(block, Self::padded(marks.len()));
+                }
             }
+            state.used -= marks.len();
             Ok(())
         })
     }
 
     pub(crate) fn stats(&self) -> TierStats {
-        let (used, size) = (self.with(|list, _| list.used()), Self::GRANULES * GRANULE);
+        let (used, size) = (self.with(|state, _| state.used) * GRANULE, Self::GRANULES * GRANULE);
         let overhead = Bytes::of(SIZE - size);
         TierStats { used: Bytes::of(used), free: Bytes::of(size - used), overhead }
     }

@@ -17,7 +17,8 @@ fn empty(layout: Layout) -> Option<NonNull<[u8]>> {
 impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     #[inline]
     fn take_or_empty(&self, layout: Layout, zeroed: bool) -> Result<NonNull<[u8]>, AllocError> {
-        if layout.size() == 0 { empty(layout) } else { self.take(layout, zeroed) }.ok_or(AllocError)
+        if layout.size() == 0 { empty(layout) } else { self.take_safely(layout, zeroed) }
+            .ok_or(AllocError)
     }
 
     /// A collection that saw a panic after its block had changed would go on using the old one.

@@ -108,6 +108,15 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         }
     }
 
+    /// As [`Memory::take`], for safe code, which can leak the block and then move the `Memory`.
+    #[inline]
+    pub(super) fn take_safely(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
+        if self.heap().is_none() {
+            self.boot.expect_moves();
+        }
+        self.take(layout, zeroed)
+    }
+
     #[inline(never)]
     fn take_outlined(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
         self.take_uncached(layout, zeroed)

@@ -48,13 +48,13 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     #[must_use]
     pub fn c_calloc(&self, count: usize, size: usize) -> *mut c_void {
         let layout = count.checked_mul(size).and_then(|size| layout(size, MAX_ALIGN));
-        or_null(layout.and_then(|layout| self.take(layout, true))).cast()
+        or_null(layout.and_then(|layout| self.take_safely(layout, true))).cast()
     }
 
     /// C's `aligned_alloc`, for any size. Null if memory has run out or `align` is not a power of two.
     #[must_use]
     pub fn c_aligned_alloc(&self, align: usize, size: usize) -> *mut c_void {
-        or_null(layout(size, align).and_then(|layout| self.take(layout, false))).cast()
+        or_null(layout(size, align).and_then(|layout| self.take_safely(layout, false))).cast()
     }
 
     /// C's `realloc`; a null `block` makes it `malloc`. As in C, a block that moves keeps only the

@@ -51,7 +51,7 @@ use crate::sync::{AtomicPtr, Ordering};
 ///
 /// An interrupt handler may allocate, resize and free. Blocks up to 1 KiB, and other blocks below 32
 /// frames, take bounded time whatever the heap's size, plus a frame request when the heap has to
-/// grow. Larger blocks are a frame request. A call on the boot heap walks its list.
+/// grow. Larger blocks are a frame request. A call on the boot heap takes time in `BOOT`.
 ///
 /// # Misuse
 ///
@@ -69,6 +69,7 @@ use crate::sync::{AtomicPtr, Ordering};
 /// ```
 ///
 /// A `Memory` may be moved, which leaves the blocks of its boot heap behind. All others stay valid.
+/// A caller of `GlobalAlloc` frees the blocks that it got from the boot heap first.
 #[repr(C)]
 pub struct Memory<P: Platform, const BOOT: usize = 32768> {
     /// Null until the heap is built.

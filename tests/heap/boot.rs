@@ -1,6 +1,7 @@
 //! The heap before `init`.
 
 use std::alloc::GlobalAlloc;
+use std::ptr::NonNull;
 use std::slice;
 
 use framewright::Memory;
@@ -68,4 +69,52 @@ fn a_boot_heap_that_was_moved_serves_from_its_new_place() {
     let block = Block::new(&*moved, 100);
     assert!(block.address() - (&raw const *moved).addr() < size_of_val(&*moved));
     block.free(&*moved);
+}
+
+#[test]
+fn safe_callers_get_every_gap_between_live_blocks_and_nothing_else() {
+    let memory = unstarted::<Smp>();
+    let room = memory.stats().boot.free.get();
+    let (mut rng, mut blocks) = (fastrand::Rng::with_seed(2), vec![Block::new(memory, 40)]);
+    for _ in 0..if cfg!(miri) { 20 } else { 2000 } {
+        match c_block(memory, 16 * rng.usize(1..9)) {
+            Some(block) => blocks.push(block),
+            None => rng.shuffle(&mut blocks),
+        }
+        if rng.u8(..3) == 0 && !blocks.is_empty() {
+            blocks.swap_remove(rng.usize(..blocks.len())).free(memory);
+        }
+    }
+    blocks.extend(std::iter::from_fn(|| c_block(memory, 16)));
+    assert_eq!(memory.stats().boot.used.get(), room);
+    free_all(memory, blocks);
+    assert_eq!((memory.stats().boot.free.get(), reports()), (room, vec![]));
+}
+
+#[test]
+fn a_boot_heap_that_comes_back_to_its_old_address_reads_no_old_link() {
+    let mut place = Box::new(Memory::<Smp, 1024>::new());
+    let [leaked, hole, last] = [(); 3].map(|()| c_block(&place, 16).unwrap());
+    let (base, gap) = ((&raw const *place).addr(), hole.address());
+    hole.free(&*place);
+    c_block(&place, 32).unwrap().free(&*place);
+
+    let away = std::mem::take(&mut *place);
+    *place = away;
+    // Only Miri could see a link's provenance, so the link is made useless.
+    // SAFETY: the gap is a free granule inside the buffer.
+    unsafe { (&raw mut *place).cast::<u8>().add(gap - base).write_bytes(0xff, 16) };
+
+    let blocks: Vec<_> = std::iter::from_fn(|| c_block(&place, 16)).collect();
+    assert_eq!((blocks.len(), blocks[0].address()), (58, gap));
+    assert!(
+        blocks.iter().all(|block| ![leaked.address(), last.address()].contains(&block.address()))
+    );
+}
+
+/// A block by a call that needs no `unsafe`.
+fn c_block<const BOOT: usize>(memory: &Memory<Smp, BOOT>, size: usize) -> Option<Block> {
+    let start = NonNull::new(memory.c_malloc(size).cast())?;
+    // SAFETY: the block is fresh.
+    Some(unsafe { Block::adopt(start, layout(size, 16)) })
 }
