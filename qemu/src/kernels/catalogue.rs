@@ -161,6 +161,7 @@ fn cpus_and_nodes() -> Vec<Case> {
 fn loaders() -> Vec<Case> {
     vec![
         case(&[Uefi, Multiboot2], "loader_memory_is_kept_until_it_is_reclaimed"),
+        case(DEVICE_TREE, "loader_edits_to_the_device_tree_hide_nothing"),
         // QEMU passes no ramdisk to an ELF kernel on AArch64, and UEFI has no such thing.
         case(&[X86_64, RiscV64, Multiboot2], "loader_ramdisk_survives_all_ram_being_overwritten")
             .driven_by(checks::with_a_ramdisk),

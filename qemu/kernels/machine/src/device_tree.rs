@@ -4,9 +4,10 @@ use core::ptr;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-use fdt::Fdt;
+use dtoolkit::Node;
+use dtoolkit::fdt::Fdt;
 use framewright::NodeId;
-use recipes::device_tree::top_node;
+use recipes::device_tree::{number, text};
 
 use crate::boot::{Boot, linked_image};
 use crate::{cpu, paging};
@@ -18,12 +19,12 @@ pub fn get() -> Fdt<'static> {
     let offset = if paging::is_enabled() { paging::DIRECT_MAP } else { 0 };
     let tree = ptr::with_exposed_provenance((offset + ADDRESS.load(Relaxed)) as usize);
     // SAFETY: the loader put a tree there, and nothing writes to it.
-    unsafe { Fdt::from_ptr(tree) }.expect("the loader passes a device tree")
+    unsafe { Fdt::from_raw(tree) }.expect("the loader passes a device tree")
 }
 
 /// For `Config::distances`.
 pub fn distance(from: NodeId, to: NodeId) -> u8 {
-    recipes::device_tree::distance(&get(), from, to)
+    recipes::device_tree::distance(get(), from, to)
 }
 
 /// # Safety
@@ -34,9 +35,9 @@ pub(crate) unsafe fn start(address: u64, boot_cpu: usize) -> ! {
     let tree = get();
 
     let mut count = 1;
-    let nodes = top_node(&tree, "cpus").expect("the tree lists the CPUs").children();
-    for node in nodes.filter(|node| node.name.starts_with("cpu@")) {
-        let id = node.property("reg").and_then(|reg| reg.as_usize()).expect("a CPU has an id");
+    let nodes = tree.find_node("/cpus").expect("the tree lists the CPUs").children();
+    for node in nodes.filter(|node| node.name().starts_with("cpu@")) {
+        let id = number(node, "reg").expect("a CPU has an id") as usize;
         let index = if id == boot_cpu { 0 } else { count };
         count += usize::from(id != boot_cpu);
         cpu::set_count(count);
@@ -44,9 +45,9 @@ pub(crate) unsafe fn start(address: u64, boot_cpu: usize) -> ! {
         cpu::CPUS[index].node.store(recipes::device_tree::numa_node(node).get(), Relaxed);
     }
 
-    let regions = recipes::device_tree::regions(&tree, address, linked_image());
-    let arguments = top_node(&tree, "chosen").and_then(|chosen| chosen.property("bootargs"));
-    let command_line = arguments.and_then(|it| it.as_str()).unwrap_or_default();
+    let regions = recipes::device_tree::regions(tree, address, linked_image());
+    let arguments = tree.find_node("/chosen").and_then(|chosen| text(chosen, "bootargs"));
+    let command_line = arguments.unwrap_or_default();
     // SAFETY: the only call, by the caller's promise.
     unsafe { Boot::new("a device tree", linked_image(), regions, command_line) }.run()
 }

@@ -1,45 +1,45 @@
 //! A flattened device tree, as on AArch64 and RISC-V.
 
-use fdt::Fdt;
-use fdt::node::FdtNode;
+use dtoolkit::fdt::{Fdt, FdtNode};
+use dtoolkit::{Cells, Node, Property, ToCellInt};
 use framewright::map::Region;
 use framewright::{NodeId, PhysRange};
 
-fn ranges<'a>(node: FdtNode<'_, 'a>) -> impl Iterator<Item = PhysRange> + use<'a> {
-    let pairs = node.reg().into_iter().flatten();
-    pairs.map(|reg| PhysRange::at(reg.starting_address.addr() as u64, reg.size.unwrap_or(0) as u64))
+/// The ranges in a node's `reg`.
+pub fn ranges(node: FdtNode<'_>) -> impl Iterator<Item = PhysRange> {
+    let pairs = node.reg().expect("`reg` holds whole pairs").into_iter().flatten();
+    pairs.map(|reg| {
+        let pair = reg.address::<u64>().ok().zip(reg.size::<u64>().ok());
+        let (start, size) = pair.expect("`reg` fits 64 bits");
+        PhysRange::at(start, size)
+    })
 }
 
-fn text<'a>(node: FdtNode<'_, 'a>, property: &str) -> Option<&'a str> {
-    node.property(property)?.as_str()
+/// A property that is a string.
+pub fn text<'a>(node: FdtNode<'a>, property: &str) -> Option<&'a str> {
+    node.property(property)?.value_as().ok()
 }
 
-/// `Fdt::find_node` and `all_nodes` stop without a word at the no-op tokens that a loader leaves where
-/// it has deleted a node. This passes over them.
-fn top_nodes<'b, 'a>(tree: &'b Fdt<'a>) -> impl Iterator<Item = FdtNode<'b, 'a>> {
-    tree.find_node("/").expect("a tree has a root").children()
+/// A property of one or two cells.
+pub fn number(node: FdtNode, property: &str) -> Option<u64> {
+    node.property(property)?.value_as::<Cells>().ok()?.to_int().ok()
 }
 
-/// The child of the root with that name.
-pub fn top_node<'b, 'a>(tree: &'b Fdt<'a>, name: &str) -> Option<FdtNode<'b, 'a>> {
-    top_nodes(tree).find(|node| node.name.split('@').next() == Some(name))
-}
-
-/// Whether a memory node is in use.
+/// Whether a memory node is in use. Older trees write `ok`.
 fn is_enabled(node: FdtNode) -> bool {
     matches!(text(node, "status"), None | Some("okay" | "ok"))
 }
 
 /// The NUMA node of a memory or CPU node.
 pub fn numa_node(node: FdtNode) -> NodeId {
-    let id = node.property("numa-node-id").and_then(|id| id.as_usize()).unwrap_or(0);
+    let id = number(node, "numa-node-id").unwrap_or(0);
     NodeId::new(id.try_into().expect("NUMA node ids fit 16 bits"))
 }
 
 /// Every memory node, less the [`exclusions`].
-pub fn regions(tree: &Fdt, address: u64, kernel: PhysRange) -> impl Iterator<Item = Region> {
+pub fn regions(tree: Fdt<'_>, address: u64, kernel: PhysRange) -> impl Iterator<Item = Region> {
     // `Fdt::memory` finds only one of the memory nodes.
-    top_nodes(tree)
+    (tree.root().children())
         .filter(|&node| text(node, "device_type") == Some("memory") && is_enabled(node))
         .flat_map(|node| {
             ranges(node).map(move |range| Region::usable(range).on_node(numa_node(node)))
@@ -49,25 +49,23 @@ pub fn regions(tree: &Fdt, address: u64, kernel: PhysRange) -> impl Iterator<Ite
 
 /// The reservation block, `/reserved-memory`, the ramdisk, the kernel and the tree itself, which lies at
 /// physical address `address`. Under UEFI, add these to the firmware's map and ignore the memory nodes.
-pub fn exclusions(tree: &Fdt, address: u64, kernel: PhysRange) -> impl Iterator<Item = Region> {
-    let block = tree
-        .memory_reservations()
-        .map(|entry| PhysRange::at(entry.address().addr() as u64, entry.size() as u64));
+pub fn exclusions(tree: Fdt<'_>, address: u64, kernel: PhysRange) -> impl Iterator<Item = Region> {
+    let block = tree.memory_reservations().map(|it| PhysRange::at(it.address(), it.size()));
     // Firmware that stays resident, such as OpenSBI, appears only here.
-    let firmware = top_node(tree, "reserved-memory").into_iter().flat_map(FdtNode::children);
-    let chosen = |name| Some(top_node(tree, "chosen")?.property(name)?.as_usize()? as u64);
+    let firmware = tree.reserved_memory().into_iter().flatten();
+    let chosen = |name| number(tree.find_node("/chosen")?, name);
     let ramdisk = chosen("linux,initrd-start").zip(chosen("linux,initrd-end"));
     block
-        .chain(firmware.flat_map(ranges))
+        .chain(firmware.flat_map(|node| ranges(*node)))
         .chain(ramdisk.map(|(start, end)| PhysRange::new(start, end)))
-        .chain([kernel, PhysRange::at(address, tree.total_size() as u64)])
+        .chain([kernel, PhysRange::at(address, tree.data().len() as u64)])
         .map(Region::reserved)
 }
 
 /// The distance between two nodes by `/distance-map`, for `Config::distances`.
-pub fn distance(tree: &Fdt, from: NodeId, to: NodeId) -> u8 {
-    let matrix = top_node(tree, "distance-map").and_then(|map| map.property("distance-matrix"));
-    let (cells, _) = matrix.map_or(&[][..], |matrix| matrix.value).as_chunks::<4>();
+pub fn distance(tree: Fdt, from: NodeId, to: NodeId) -> u8 {
+    let matrix = tree.find_node("/distance-map").and_then(|map| map.property("distance-matrix"));
+    let (cells, _) = matrix.as_ref().map_or(&[][..], Property::value).as_chunks::<4>();
     let rows = cells.as_chunks::<3>().0.iter().map(|row| row.map(u32::from_be_bytes));
     let listed = |from: NodeId, to: NodeId| {
         let row = rows.clone().find(|row| row[..2] == [from.get(), to.get()].map(u32::from))?;

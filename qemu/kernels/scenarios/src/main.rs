@@ -6,6 +6,8 @@
 extern crate alloc;
 
 mod caches;
+#[cfg(not(target_arch = "x86_64"))]
+mod edited_tree;
 mod frames;
 mod harness;
 mod heap;
@@ -37,6 +39,8 @@ static FRAMES: &Frames<Machine> = MEMORY.frames();
 
 const SCENARIOS: &[&[Scenario]] = &[
     caches::SCENARIOS,
+    #[cfg(not(target_arch = "x86_64"))]
+    edited_tree::SCENARIOS,
     frames::SCENARIOS,
     heap::SCENARIOS,
     interrupts::SCENARIOS,

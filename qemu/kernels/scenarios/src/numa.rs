@@ -3,10 +3,12 @@
 use alloc::vec::Vec;
 use core::iter;
 
+use dtoolkit::Node;
 use framewright::platform::Cpus;
-use framewright::{Cache, NodeId, PhysAddr, Run};
+use framewright::{Cache, NodeId, PhysAddr, PhysRange, Run};
 use machine::paging::DIRECT_MAP;
 use machine::{Machine, cpu, device_tree};
+use recipes::device_tree::{numa_node, ranges};
 
 use crate::heap::TIER_SIZES;
 use crate::pattern::{Block, FRAME};
@@ -21,15 +23,10 @@ pub const SCENARIOS: &[Scenario] = scenarios![
 
 /// By the device tree, not by the allocator's own zones.
 fn node_of(address: PhysAddr) -> NodeId {
-    let tree = device_tree::get();
-    let holds = |node: &fdt::node::FdtNode| {
-        let bank = node.reg().unwrap().next().unwrap();
-        let start = bank.starting_address.addr();
-        (start..start + bank.size.unwrap()).contains(&(address.get() as usize))
-    };
-    let mut banks = tree.all_nodes().filter(|node| node.name.starts_with("memory@"));
-    let id = banks.find(holds).unwrap().property("numa-node-id").unwrap().as_usize().unwrap();
-    NodeId::new(id as u16)
+    let mut nodes = device_tree::get().root().children();
+    let holds = |bank: PhysRange| (bank.start()..bank.end()).contains(&address);
+    let bank = nodes.find(|&node| node.name().starts_with("memory@") && ranges(node).any(holds));
+    numa_node(bank.unwrap())
 }
 
 fn node_of_virtual(address: usize) -> NodeId {

@@ -2,6 +2,7 @@
 
 use core::ptr::NonNull;
 
+use dtoolkit::Node;
 use framewright::{GIB, KIB, PhysAddr};
 use machine::device_tree;
 use machine::paging::DIRECT_MAP;
@@ -48,14 +49,14 @@ fn dma_reaches_a_virtio_block_device() {
     const LENGTH: usize = 64 << 10;
 
     let tree = device_tree::get();
-    let slots = tree.all_nodes().filter(|node| node.name.starts_with("virtio_mmio@"));
+    let bus = tree.find_node("/soc").unwrap_or(tree.root());
+    let slots = bus.children().filter(|node| node.name().starts_with("virtio_mmio@"));
     let mut transports = slots.filter_map(|node| {
-        let registers = node.reg()?.next()?;
+        let registers = recipes::device_tree::ranges(node).next()?;
         // SAFETY: the tree says that these are a virtio device's registers.
         unsafe {
-            let header =
-                Framewright::mmio_phys_to_virt(registers.starting_address.addr() as u64, 0);
-            MmioTransport::new(header.cast(), registers.size?).ok()
+            let header = Framewright::mmio_phys_to_virt(registers.start().get(), 0);
+            MmioTransport::new(header.cast(), registers.size().get() as usize).ok()
         }
     });
     let transport = transports.find(|transport| transport.device_type() == DeviceType::Block);
