@@ -2,6 +2,10 @@
 //!
 //! The chain runs through the ranges' control blocks, in order of rank. It only ever gains links,
 //! so it is read without a lock.
+//!
+//! Whatever enters a critical section is generic or `#[inline]`, so it is compiled only into programs
+//! that call it. A kernel has no `critical-section` implementation, and UEFI's linker demands the
+//! symbols that even dead code names.
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::cell::Cell;
@@ -58,6 +62,7 @@ impl Keeper for Heap {
     }
 
     #[cold]
+    #[inline]
     fn report(&self, misuse: Misuse) {
         let hook = self.with_events(|events| {
             count(&events.misuses);
@@ -215,6 +220,7 @@ impl Heap {
         unsafe { self.resize_at(block.addr().get(), layout.size(), new_size) }
     }
 
+    #[inline]
     unsafe fn resize_at(
         &self,
         address: usize,
@@ -229,6 +235,7 @@ impl Heap {
     /// # Safety
     ///
     /// If a live block begins at `address`, it is the caller's and is not used again.
+    #[inline]
     pub(super) unsafe fn free(&self, address: usize, size: usize) {
         match self.range_of(address) {
             // SAFETY: the heap keeps its own ranges. A refusal has been reported already.
@@ -242,6 +249,7 @@ impl Heap {
     /// # Errors
     ///
     /// No live block begins at `block`. This is not counted as a misuse.
+    #[inline]
     pub fn usable_size(&self, block: NonNull<u8>) -> Result<usize, Misuse> {
         let address = block.addr().get();
         // SAFETY: the heap keeps its own ranges.
@@ -250,6 +258,7 @@ impl Heap {
 
     /// Sets a function that hears of each misuse, in the context of the call that found it. It may
     /// use the heap. If it panics, the program aborts. Takes constant time.
+    #[inline]
     pub fn on_misuse(&self, hook: fn(Misuse)) {
         self.with_events(|events| events.on_misuse.set(Some(hook)));
     }
@@ -257,6 +266,7 @@ impl Heap {
     /// Sets a function that hears of each request that no bank served, in the context of that
     /// request. It must not allocate, since a failure would call it again. If it panics, the program
     /// aborts. Takes constant time.
+    #[inline]
     pub fn on_out_of_memory(&self, hook: fn(OutOfMemory)) {
         self.with_events(|events| events.on_out_of_memory.set(Some(hook)));
     }
@@ -264,6 +274,7 @@ impl Heap {
     /// The figures of all banks together, in the time of [`Arena::stats`](super::Arena::stats) for
     /// each. All zero before [`init`](Self::init), but for the counts.
     #[must_use]
+    #[inline]
     pub fn stats(&self) -> Stats {
         self.with_events(|events| {
             let mut total = Stats {
@@ -285,6 +296,7 @@ impl Heap {
     }
 
     /// The banks in order of preference, each in the time of [`stats`](Self::stats).
+    #[inline]
     pub fn banks(&self) -> impl Iterator<Item = BankStats> {
         self.ranges().map(|range| BankStats {
             start: range.start(),
@@ -300,6 +312,7 @@ impl Heap {
     /// # Errors
     ///
     /// The first contradiction found.
+    #[inline]
     pub fn validate(&self) -> Result<(), Corruption> {
         // SAFETY: this is inside a critical section.
         self.ranges().try_for_each(|range| self.exclusive(|| unsafe { range.validate() }))
@@ -313,6 +326,7 @@ impl Default for Heap {
 }
 
 impl fmt::Debug for Heap {
+    #[inline]
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Heap").field(&self.stats()).finish()
     }
@@ -329,6 +343,7 @@ pub struct Demand<'a> {
 }
 
 impl Demand<'_> {
+    #[inline]
     pub(super) fn take(self, layout: Layout) -> Option<NonNull<[u8]>> {
         for range in self.heap.ranges() {
             if range.control().capabilities.contains(self.capabilities)
