@@ -149,6 +149,24 @@ fn a_frame_in_two_places_or_in_none_is_found() {
 }
 
 #[test]
+fn a_cached_frame_cannot_stand_in_for_a_lost_one() {
+    let (mut metadata, frames) = (vec![0u8; 1 << 17], Frames::<Local<Hosted>>::new());
+    let config = Config::at_offset(0).mapped_below(0).metadata(&raw mut metadata[..]);
+    let map = &mut [Region::usable(PhysRange::new(512 * 4096, 2048 * 4096))];
+    // SAFETY: no frame is mapped, and the metadata outlives the allocator.
+    unsafe { frames.init(map, config) }.unwrap();
+    let [held, cached] = [(); 2].map(|()| frames.alloc().unwrap());
+    let [lost, found] = [held.into_raw(), cached.start()].map(|it| it.get() / 4096);
+    drop(cached);
+    frames.validate().unwrap();
+
+    let stretch = frames.stretch_at(Frame(lost)).unwrap();
+    set_state(stretch, found, stretch.peek(Frame(lost)));
+    set_state(stretch, lost, State::NONE);
+    assert!(frames.validate().unwrap_err().to_string().contains("is lost"));
+}
+
+#[test]
 fn damage_to_a_held_run_is_found() {
     assert_named(
         "belongs to no run",

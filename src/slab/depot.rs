@@ -291,8 +291,53 @@ fn list_for(slab: Slab) -> u8 {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
+    use std::string::ToString;
+
+    use super::super::header::Recipe;
+    use super::super::{Class, Use};
     use super::*;
+    use crate::frames::Effort;
+    use crate::map::Region;
     use crate::platform::Hosted;
+    use crate::{Config, PhysRange};
+
+    #[test]
+    fn each_kind_of_damage_to_a_slab_is_named() {
+        #[repr(align(4096))]
+        struct Ram([u8; 1 << 16]);
+        type Damage = fn(&mut Depot, Slab, Slot);
+        let damages: [(&str, Damage); 7] = [
+            ("outside its depot", |_, slab, _| slab.header().next.set(Some(slab))),
+            ("links", |_, slab, _| slab.header().previous.set(Some(slab))),
+            ("links", |_, slab, _| slab.header().list.update(|list| list - 1)),
+            ("free map", |_, slab, _| slab.header().free.update(|free| free - 1)),
+            ("free map", |_, _, free| _ = free.hand_out(&Frames::<Hosted>::new(), 0)),
+            ("totals", |depot, _, _| depot.taken += 1),
+            ("totals", |depot, _, _| depot.empties += 1),
+        ];
+        for (finding, damage) in damages {
+            let (mut ram, frames) = (Ram([0; 1 << 16]), Frames::<Hosted>::new());
+            let map = &mut [Region::usable(PhysRange::at(0, 1 << 16))];
+            // SAFETY: the RAM is unused, and outlives the allocator.
+            unsafe { frames.init(map, Config::new(ram.0.as_mut_ptr())) }.unwrap();
+            let (mut depot, purpose) = (Depot::new(1), Use::Class(Class::FIRST));
+            let recipe = Recipe { purpose, owner: 0, size: 8, align: 8, node: None };
+            let (slab, _) =
+                Slab::obtain(&frames, recipe, depot.want(0), Effort::Full, |_| 0).unwrap();
+            // SAFETY: the slab is fresh, and the slot is this depot's.
+            let free = unsafe {
+                depot.stock(slab, &mut Surplus::default());
+                let [_, free] = [(); 2].map(|()| depot.take_one().unwrap());
+                depot.put(&frames, free, &mut Surplus::default());
+                free
+            };
+            depot.validate(&frames, 0, false).unwrap();
+            assert!(depot.validate(&frames, 1, false).is_err());
+            damage(&mut depot, slab, free);
+            let found = depot.validate(&frames, 0, false).unwrap_err().to_string();
+            assert!(found.contains(finding), "{found}");
+        }
+    }
 
     #[test]
     fn only_a_claimed_slab_may_hold_slots_that_no_list_counts() {

@@ -101,3 +101,14 @@ fn deep_caches_do_not_keep_metadata_from_being_carved_in_pieces() {
     assert!(machine.stats().cached.get() > 0);
     machine.assert_all_free();
 }
+
+#[test]
+fn caches_that_would_fill_half_of_memory_are_left_out() {
+    let capacity = |cpus| {
+        let machine: Machine = Machine::unstarted(MIB);
+        machine.start(&[usable(0..256)], machine.config().cpus(cpus)).unwrap();
+        assert!(machine.take_all().len() > 128);
+        machine.stats().cache_capacity.get()
+    };
+    assert!(capacity(4) > 0 && capacity(4096) == 0);
+}

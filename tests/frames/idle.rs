@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::iter;
 
-use framewright::{MIB, PhysRange, Purge};
+use framewright::{MIB, NodeId, PhysRange, Purge};
 
 use crate::machine::*;
 
@@ -83,6 +83,30 @@ fn purged_blocks_are_restored_before_use_and_only_for_a_request_that_may_wait() 
     drop(machine.request(2047).alloc().unwrap());
     assert_eq!(RESTORED.take(), [frames(1024..1536)]);
     machine.assert_all_free();
+}
+
+#[test]
+fn a_request_restores_nothing_that_it_could_not_use() {
+    let far = NodeId::new(1);
+    let machine: Machine = Machine::exact(&[usable(512..1024), usable(1024..1536).on_node(far)]);
+    purge_after(&machine, 0);
+    tick(&machine, 9);
+    assert_eq!(machine.stats().purged.get(), 1024);
+    let _all = machine.request(512).on_node(far).alloc().unwrap();
+    assert!(machine.request(1).on_node(far).alloc().is_err());
+    assert_eq!(RESTORED.take(), [frames(1024..1536)]);
+}
+
+#[test]
+fn the_rest_of_a_zeroed_block_stays_known_as_zero_when_a_run_is_cut_from_it() {
+    let (machine, all) = (Machine::of_blocks(1), frames(512..1024));
+    assert_eq!(machine.zero_idle(512).get(), 512);
+    machine.ram.fill(all, 1);
+    let runs = [100, 100, 200].map(|length| machine.request(length).zeroed().alloc().unwrap());
+    assert_eq!(
+        runs.each_ref().map(|run| machine.ram.bytes(PhysRange::at(run.start(), 1))[0]),
+        [1; 3]
+    );
 }
 
 #[test]

@@ -59,6 +59,7 @@ fn reclaim_is_bounded_and_stops_without_progress() {
         assert!(machine.alloc().is_err());
         assert_eq!(HEARD.take().len(), calls);
         assert_eq!(iter::from_fn(|| machine.add_reclaimer(evict).ok()).count(), 6);
+        assert!(machine.add_reclaimer(evict).unwrap_err().to_string().contains("eight"));
         PAGE_CACHE.take();
     }
 }

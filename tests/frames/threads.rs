@@ -1,11 +1,13 @@
 //! Real threads on the shared form.
 
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, mpsc};
 use std::thread;
 
-use framewright::{CompactGoal, Lifetime, Move, PhysAddr};
+use framewright::platform::Platform;
+use framewright::{CompactGoal, FrameCount, Lifetime, Move, PhysAddr};
 
 use crate::machine::*;
 
@@ -87,4 +89,60 @@ impl Drop for Stop<'_> {
     fn drop(&mut self) {
         self.0.store(true, Ordering::Relaxed);
     }
+}
+
+thread_local! {
+    static SECTIONS: Cell<u32> = const { Cell::new(0) };
+    static WHEN_SPINNING: RefCell<Option<Box<dyn FnOnce()>>> = const { RefCell::new(None) };
+    static RECLAIM: RefCell<Option<Box<dyn FnOnce()>>> = const { RefCell::new(None) };
+}
+
+/// Notices a thread that masks interrupts far more often than any one request needs to.
+struct Watched;
+
+// SAFETY: a host thread takes no interrupts.
+unsafe impl Platform for Watched {
+    type Cpus = TestCpus;
+
+    fn masked<R>(work: impl FnOnce() -> R) -> R {
+        if SECTIONS.replace(SECTIONS.get() + 1) == 1000 {
+            WHEN_SPINNING.take().into_iter().for_each(|then| then());
+        }
+        work()
+    }
+
+    fn may_block() -> bool {
+        true
+    }
+}
+
+#[test]
+fn a_request_waits_for_a_reclaimer_that_another_cpu_is_in() {
+    let machine: &Machine<Watched> = Box::leak(Box::new(Machine::exact(&[usable(512..514)])));
+    let (first, second) = (machine.alloc().unwrap(), machine.alloc().unwrap());
+    let reclaim = |_| FrameCount::new(RECLAIM.take().map(|evict| evict()).is_some().into());
+    machine.add_reclaimer(reclaim).unwrap();
+    let [(entered, has_entered), (go_on, may_go_on), (served, is_served)] =
+        [(); 3].map(|()| mpsc::channel());
+
+    let other = thread::spawn(move || {
+        run_on(1, 0);
+        RECLAIM.set(Some(Box::new(move || {
+            entered.send(()).unwrap();
+            may_go_on.recv().unwrap();
+            drop(first);
+        })));
+        let frame = machine.alloc();
+        served.send(()).unwrap();
+        frame
+    });
+    has_entered.recv().unwrap();
+    SECTIONS.set(0);
+    RECLAIM.set(Some(Box::new(move || drop(second))));
+    WHEN_SPINNING.set(Some(Box::new(move || {
+        go_on.send(()).unwrap();
+        is_served.recv().unwrap();
+    })));
+    drop((machine.alloc().unwrap(), other.join().unwrap().unwrap()));
+    machine.assert_all_free();
 }

@@ -18,6 +18,17 @@ fn a_class_counts_its_slots_requests_and_failures() {
 }
 
 #[test]
+fn a_freed_chunk_goes_from_used_to_free() {
+    let memory = smp(4 * MIB);
+    let [_kept, gone] = [2048; 2].map(|size| Block::new(memory, size));
+    let before = memory.stats().spans;
+    gone.free(memory);
+    let after = memory.stats().spans;
+    assert_eq!([before.used.get(), after.used.get()], [4096, 2048]);
+    assert_eq!((after.free.get(), after.overhead), (before.free.get() + 2048, before.overhead));
+}
+
+#[test]
 fn the_parts_add_up_to_the_whole_before_the_start_when_full_and_when_empty() {
     let memory = unstarted::<Smp>();
     assert_eq!((memory.stats().held().get(), memory.classes().count()), (0, 0));

@@ -6,6 +6,7 @@ use std::vec::Vec;
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
+use super::lists::Node;
 use super::{Freed, Resized, Spans};
 use crate::MisuseKind::{self, Double, Foreign, Interior, WrongSize};
 use crate::arena::{Span, poison};
@@ -202,5 +203,46 @@ fn overwritten_links_fail_validation_and_with_poison_are_repaired() {
         assert_eq!(tier.take(2000), gone);
         assert_eq!(tier.spans.take_damage(), Some(gone.addr().get()));
         tier.spans.validate().unwrap();
+    }
+}
+
+#[test]
+fn each_kind_of_damage_fails_validation() {
+    /// Gets the first granule and the node of a free chunk of 4 granules, between live ones of 4.
+    type Damage = fn(&mut Spans, Span, usize, &mut Node);
+    // SAFETY: each tag is in the span.
+    let damages: [Damage; 16] = unsafe {
+        [
+            |spans, _, _, _| spans.used += 64,
+            |spans, _, _, _| spans.empty_spans += 1,
+            |spans, _, _, _| spans.occupancy.set(spans.occupancy.get() | 1 << 40),
+            |spans, _, _, node| {
+                spans.heads[usize::from(node.bin)].take();
+                spans.occupancy.set(spans.occupancy.get() ^ 1 << node.bin);
+            },
+            |_, _, _, node| node.bin += 1,
+            |_, _, _, node| node.span = node.span.wrapping_add(64),
+            |_, _, _, node| node.previous = node,
+            |_, _, _, node| node.next = node,
+            |_, _, _, node| node.next = (&raw mut *node).wrapping_byte_add(64),
+            |_, span, _, _| *span.tag(0) = 1,
+            |_, span, _, _| *span.tag(span.body().end) = 1,
+            |_, span, free, _| *span.tag(free + 1) = -1,
+            |_, span, free, _| *span.tag(free + 3) = 3,
+            |_, span, free, _| *span.tag(free + 4) = 0,
+            |_, span, free, _| *span.tag(free + 5) = -1,
+            |_, span, free, _| *span.tag(free + 7) = 4,
+        ]
+    };
+    for (index, damage) in damages.into_iter().enumerate() {
+        let mut tier = Tier::new();
+        let span = tier.grow(16_384);
+        let [_, gone, _] = [256; 3].map(|size| tier.take(size));
+        tier.free(gone, None).unwrap();
+        tier.spans.validate().unwrap();
+        let granule = (gone.addr().get() - span.start().addr().get()) / 64;
+        // SAFETY: a free chunk begins with its node, and only `validate` runs afterwards.
+        unsafe { damage(&mut tier.spans, span, granule, gone.cast().as_mut()) };
+        assert!(tier.spans.validate().is_err(), "damage {index}");
     }
 }
