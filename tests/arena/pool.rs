@@ -225,3 +225,21 @@ fn a_pool_resizes_refuses_bad_requests_and_resets_from_any_state() {
     }
     assert_eq!((guard.stats(), guard.root(), guard.validate()), (new, None, Ok(())));
 }
+
+#[test]
+fn a_guard_shows_its_holder() {
+    let mapped = Mapped::create("shown");
+    assert!(format!("{:?}", mapped.pool.lock(me())).contains(&format!("holder: {}", me())));
+}
+
+#[test]
+#[cfg(target_pointer_width = "64")]
+fn a_pool_may_have_exactly_four_gigabytes() {
+    let map = memmap2::MmapOptions::new().len((1 << 32) + 8).no_reserve_swap().map_anon().unwrap();
+    let map = MmapRaw::from(map);
+    // SAFETY: the mapping is that long, and outlives the pool.
+    let create =
+        |size| unsafe { SharedPool::create(NonNull::new(map.as_mut_ptr()).unwrap(), size) };
+    assert!(matches!(create((1 << 32) + 8), Err(PoolError::Size(InitError::TooLarge { .. }))));
+    assert!(create(1 << 32).unwrap().lock(me()).alloc(bytes(3 << 30)).is_ok());
+}

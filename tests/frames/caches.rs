@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use framewright::{CpuId, MIB, NodeId, Run};
+use framewright::{CpuId, Lifetime, MIB, NodeId, Run};
 
 use crate::machine::*;
 
@@ -111,4 +111,21 @@ fn caches_that_would_fill_half_of_memory_are_left_out() {
         machine.stats().cache_capacity.get()
     };
     assert!(capacity(4) > 0 && capacity(4096) == 0);
+}
+
+#[test]
+fn a_freed_frame_is_cached_for_its_own_lifetime_on_any_cpu() {
+    let lifetimes = [Lifetime::Unmovable, Lifetime::Reclaimable, Lifetime::Movable];
+    let machine = Machine::of_blocks(8);
+    let take = |lifetime| machine.request(1).lifetime(lifetime).alloc().unwrap();
+    for (cpu, lifetime) in (1..).zip(lifetimes) {
+        run_on(0, 0);
+        let held = [lifetime; 2].map(take);
+        let mut starts = held.each_ref().map(Run::start);
+        // The first free on a CPU goes the slow way, and the second the fast one.
+        run_on(cpu, 0);
+        drop(held);
+        starts.reverse();
+        assert_eq!([lifetime; 2].map(take).each_ref().map(Run::start), starts, "{lifetime:?}");
+    }
 }

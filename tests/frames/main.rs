@@ -14,6 +14,7 @@ mod model;
 mod nodes;
 mod pressure;
 mod requests;
+mod seams;
 #[path = "../support/seeded.rs"]
 mod seeded;
 mod sharing;

@@ -23,5 +23,6 @@ mod pressure;
 mod seeded;
 mod sizes;
 mod statistics;
+mod texts;
 #[cfg(not(miri))]
 mod unwinding;

@@ -29,6 +29,18 @@ fn a_freed_chunk_goes_from_used_to_free() {
 }
 
 #[test]
+fn the_caches_capacity_is_that_of_every_cpus_full_magazines() {
+    let memory = smp(16 * MIB);
+    let one_of_each: u64 = memory.classes().map(|class| class.size.get()).sum();
+    let (blocks, mut most) = ((0..200).map(|_| Block::new(memory, 8)).collect::<Vec<_>>(), 0);
+    for block in blocks {
+        block.free(memory);
+        most = most.max(memory.classes().next().unwrap().cached);
+    }
+    assert_eq!(memory.stats().cache_capacity.get(), 4 * most * one_of_each);
+}
+
+#[test]
 fn the_parts_add_up_to_the_whole_before_the_start_when_full_and_when_empty() {
     let memory = unstarted::<Smp>();
     assert_eq!((memory.stats().held().get(), memory.classes().count()), (0, 0));
