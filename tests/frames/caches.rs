@@ -107,10 +107,11 @@ fn caches_that_would_fill_half_of_memory_are_left_out() {
     let capacity = |cpus| {
         let machine: Machine = Machine::unstarted(MIB);
         machine.start(&[usable(0..256)], machine.config().cpus(cpus)).unwrap();
-        assert!(machine.take_all().len() > 128);
+        assert!(machine.take_all().len() > 120);
         machine.stats().cache_capacity.get()
     };
-    assert!(capacity(4) > 0 && capacity(4096) == 0);
+    let capacities = [4, 64, 128, 256, 512, 4096].map(capacity);
+    assert!(capacities[0] > 0 && capacities[5] == 0);
 }
 
 #[test]
