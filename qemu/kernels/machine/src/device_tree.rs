@@ -18,8 +18,8 @@ static ADDRESS: AtomicU64 = AtomicU64::new(0);
 pub fn get() -> Fdt<'static> {
     let offset = if paging::is_enabled() { paging::DIRECT_MAP } else { 0 };
     let tree = ptr::with_exposed_provenance((offset + ADDRESS.load(Relaxed)) as usize);
-    // SAFETY: the loader put a tree there, and nothing writes to it.
-    unsafe { Fdt::from_raw(tree) }.expect("the loader passes a device tree")
+    // SAFETY: the loader put a tree there, which `start` checks, and nothing writes to it.
+    unsafe { Fdt::from_raw_unchecked(tree) }
 }
 
 /// For `Config::distances`.
@@ -32,7 +32,7 @@ pub fn distance(from: NodeId, to: NodeId) -> u8 {
 /// Only one call is allowed, on the CPU with id `boot_cpu`, with the tree's address.
 pub(crate) unsafe fn start(address: u64, boot_cpu: usize) -> ! {
     ADDRESS.store(address, Relaxed);
-    let tree = get();
+    let tree = Fdt::new(get().data()).expect("the loader passes a device tree");
 
     let mut count = 1;
     let nodes = tree.find_node("/cpus").expect("the tree lists the CPUs").children();
