@@ -24,8 +24,8 @@
 //! ```
 
 // From the bottom up: `chunks` and `bins` are the algorithm. `edges`, `control`, `lists` and `range`
-// apply it to one range, under `owned`, `heap` and `pool`; `spans` applies it to many, for the
-// kernel heap. The attributes that inline on 64 bits and forbid it on 32 choose speed for kernels
+// apply it to one range, under `owned`, `heap` and `pool`.
+// The attributes that inline on 64 bits and forbid it on 32 choose speed for kernels
 // and hosts, and flash for boards.
 #[cfg(feature = "allocator-api2-0_2")]
 mod allocator;
@@ -43,7 +43,6 @@ pub(crate) mod poison;
 #[cfg(target_has_atomic = "32")]
 mod pool;
 mod range;
-mod spans;
 mod stats;
 mod words;
 
@@ -56,5 +55,4 @@ pub use owned::Arena;
 #[cfg(target_has_atomic = "32")]
 pub use pool::{Holder, PoolError, PoolGuard, PoolOffset, SharedPool};
 pub use range::usable_size_for;
-pub(crate) use spans::{Resized, Span, Spans};
 pub use stats::{BankStats, Chunk, Stats};

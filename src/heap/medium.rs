@@ -4,9 +4,10 @@ use core::alloc::Layout;
 use core::marker::PhantomData;
 use core::ptr::NonNull;
 
+use super::spans::{Span, Spans};
 use super::{Resized, TierStats};
 use crate::Corruption;
-use crate::arena::{Span, Spans, poison};
+use crate::arena::poison;
 use crate::frames::{Effort, Errand, Frames};
 use crate::platform::Platform;
 use crate::slab::{Carver, Label, Nodes, Use};
@@ -207,7 +208,7 @@ impl<P: Platform> Medium<P> {
             self.poison_past(frames, label, address, size, Spans::usable_size_for(new_size))?;
             let span = span_at(frames, label, address);
             let resize = |spans: &mut Spans| spans.resize(span, address, size, new_size);
-            let crate::arena::Resized { old, new } = self.with(frames, label.shelf(), resize)?;
+            let super::spans::Resized { old, new } = self.with(frames, label.shelf(), resize)?;
             if let Some(new) = new.filter(|&new| new > old) {
                 report_damage(
                     frames,

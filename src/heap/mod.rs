@@ -14,6 +14,7 @@ mod boot;
 mod large;
 mod medium;
 mod route;
+mod spans;
 mod state;
 mod stats;
 mod tiers;

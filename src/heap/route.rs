@@ -3,7 +3,7 @@
 
 use core::alloc::Layout;
 
-use crate::arena::Spans;
+use super::spans::Spans;
 use crate::platform::Platform;
 use crate::slab::Class;
 

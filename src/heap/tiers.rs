@@ -4,9 +4,9 @@ use core::alloc::Layout;
 use core::ptr::NonNull;
 
 use super::route::{Route, chunk_size, frames_for, usable_size_for};
+use super::spans::Spans;
 use super::{Heap, Resized};
 use crate::MisuseKind;
-use crate::arena::Spans;
 use crate::frames::{Effort, Frames};
 use crate::hint::prefetch;
 use crate::platform::Platform;

@@ -6,10 +6,11 @@ use std::vec::Vec;
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
+use super::Span;
 use super::lists::Node;
 use super::{Freed, Resized, Spans};
 use crate::MisuseKind::{self, Double, Foreign, Interior, WrongSize};
-use crate::arena::{Span, poison};
+use crate::arena::poison;
 
 /// The tier with the memory of its spans, used as the kernel heap uses it.
 struct Tier {

@@ -18,8 +18,8 @@ use core::cell::Cell;
 use core::iter;
 use core::ptr::NonNull;
 
+use super::chunks::{Extent, granules_for};
 use crate::MisuseKind;
-use crate::arena::chunks::{Extent, granules_for};
 use crate::arena::poison;
 
 pub(super) const GRANULE: usize = 64;

@@ -6,6 +6,7 @@
 //! was given, outside its lock.
 
 mod audit;
+mod chunks;
 mod lists;
 mod span;
 #[cfg(test)]
@@ -15,18 +16,28 @@ use core::alloc::Layout;
 use core::cell::Cell;
 use core::ptr::{self, NonNull};
 
+use self::chunks::{Chunks, Extent, fit, granules_for};
 use self::lists::Node;
 pub(crate) use self::span::Span;
 use self::span::{GRANULE, MAX_SIZE, SpanList};
-use super::bins::bin_of;
-use super::chunks::{Chunks, Extent, fit, granules_for};
-use super::poison;
-use crate::MisuseKind;
+use crate::arena::poison;
+use crate::{Corruption, MisuseKind};
 
 /// Four bins to a doubling are few enough for one word to say which are occupied.
 const PRECISION: usize = 2;
 const BINS: usize = bin_of(MAX_SIZE / GRANULE, PRECISION);
 const _: () = assert!(BINS < 64);
+
+/// The bin of a chunk of `len` granules, with `1 << precision` bins to each doubling.
+#[inline(always)]
+const fn bin_of(len: usize, precision: usize) -> usize {
+    let coarseness = (len | 1 << precision).ilog2() as usize - precision;
+    (coarseness << precision) + (len >> coarseness)
+}
+
+const fn corrupt_at(address: usize) -> Corruption {
+    Corruption::new("an arena's chunks and lists disagree", address as u64)
+}
 
 /// What a free gave back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,13 +2,13 @@
 
 use core::ptr;
 
+use super::bin_of;
+use super::chunks::Extent;
+use super::corrupt_at;
 use super::lists::Node;
 use super::span::GRANULE;
 use super::{PRECISION, Span, Spans};
 use crate::Corruption;
-use crate::arena::bins::bin_of;
-use crate::arena::chunks::Extent;
-use crate::arena::error::corrupt_at;
 use crate::arena::poison;
 
 impl Spans {

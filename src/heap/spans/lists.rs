@@ -5,9 +5,9 @@ use core::hint::select_unpredictable;
 use core::mem::offset_of;
 use core::ptr;
 
+use super::bin_of;
+use super::chunks::{Chunks, Extent};
 use super::{PRECISION, Span, Spans};
-use crate::arena::bins::bin_of;
-use crate::arena::chunks::{Chunks, Extent};
 use crate::arena::poison;
 
 /// The start of a free chunk.
