@@ -1,12 +1,20 @@
 // The README's kernel example is for x86-64, so other hosts leave its tests out.
 #![cfg_attr(any(not(doctest), target_arch = "x86_64"), doc = include_str!("../README.md"))]
 #![no_std]
+// With its `nightly` feature, `allocator-api2` 0.2 re-exports the unstable trait from `core`.
+#![cfg_attr(framewright_nightly, feature(allocator_api))]
 #![warn(missing_docs, missing_debug_implementations, unreachable_pub)]
 
 #[cfg(test)]
 extern crate std;
 
 mod addr;
+#[cfg(any(
+    feature = "allocator-api2-0_2",
+    feature = "allocator-api2-0_3",
+    feature = "allocator-api2-0_4"
+))]
+mod allocator_api;
 pub mod arena;
 mod attributes;
 mod corruption;

@@ -27,7 +27,11 @@
 // apply it to one range, under `owned`, `heap` and `pool`.
 // The attributes that inline on 64 bits and forbid it on 32 choose speed for kernels
 // and hosts, and flash for boards.
-#[cfg(feature = "allocator-api2-0_2")]
+#[cfg(any(
+    feature = "allocator-api2-0_2",
+    feature = "allocator-api2-0_3",
+    feature = "allocator-api2-0_4"
+))]
 mod allocator;
 mod bank;
 mod bins;

@@ -3,7 +3,11 @@
 //! `blocks` chooses between the boot heap and the heap, and reports misuse. `GlobalAlloc`,
 //! `allocator-api2` and the calls for C are thin layers over it.
 
-#[cfg(feature = "allocator-api2-0_2")]
+#[cfg(any(
+    feature = "allocator-api2-0_2",
+    feature = "allocator-api2-0_3",
+    feature = "allocator-api2-0_4"
+))]
 mod allocator;
 mod blocks;
 mod c_calls;

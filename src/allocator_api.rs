@@ -1,0 +1,137 @@
+//! The `Allocator` trait of each version of `allocator-api2`, written once for every heap.
+//!
+//! A heap implements [`Blocks`] and invokes [`impl_allocator!`]. Empty blocks never reach the heap.
+
+use core::alloc::Layout;
+use core::ptr::{self, NonNull};
+
+/// What a heap does with blocks that are not empty.
+///
+/// # Safety
+///
+/// Blocks fit their layouts, come with their usable length, and stay valid when the value is moved or
+/// copied. Any size from the one requested to the usable one is accepted. Only `alloc_block` may unwind.
+pub(crate) unsafe trait Blocks {
+    fn alloc_block(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>>;
+
+    /// # Safety
+    ///
+    /// `block` is the caller's, and is not used again.
+    unsafe fn free_block(&self, block: NonNull<u8>, layout: Layout);
+
+    /// # Safety
+    ///
+    /// `block` is the caller's, and after a success is used only through the result.
+    unsafe fn realloc_block(
+        &self,
+        block: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Option<NonNull<[u8]>>;
+}
+
+#[inline]
+pub(crate) fn alloc(heap: &impl Blocks, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
+    if layout.size() != 0 {
+        return heap.alloc_block(layout, zeroed);
+    }
+    let dangling = NonNull::new(ptr::without_provenance_mut(layout.align()))?;
+    Some(NonNull::slice_from_raw_parts(dangling, 0))
+}
+
+/// # Safety
+///
+/// As for [`Blocks::free_block`].
+#[inline]
+pub(crate) unsafe fn free(heap: &impl Blocks, block: NonNull<u8>, layout: Layout) {
+    if layout.size() != 0 {
+        // SAFETY: the caller's promise.
+        unsafe { heap.free_block(block, layout) }
+    }
+}
+
+/// # Safety
+///
+/// As for [`Blocks::realloc_block`].
+#[inline]
+pub(crate) unsafe fn realloc(
+    heap: &impl Blocks,
+    block: NonNull<u8>,
+    old: Layout,
+    new: Layout,
+) -> Option<NonNull<[u8]>> {
+    // SAFETY: the caller's promise. If either block is empty there is nothing to copy.
+    unsafe {
+        if old.size() != 0 && new.size() != 0 {
+            return heap.realloc_block(block, old, new);
+        }
+        alloc(heap, new, false).inspect(|_| free(heap, block, old))
+    }
+}
+
+/// Implements every enabled version of `Allocator` for a type that implements [`Blocks`]. Its generic
+/// parameters go in the brackets.
+macro_rules! impl_allocator {
+    ([$($generics:tt)*] $heap:ty) => {
+        #[cfg(feature = "allocator-api2-0_2")]
+        $crate::allocator_api::impl_allocator!(allocator_api2, [$($generics)*] $heap);
+        #[cfg(feature = "allocator-api2-0_3")]
+        $crate::allocator_api::impl_allocator!(allocator_api2_0_3, [$($generics)*] $heap);
+        #[cfg(feature = "allocator-api2-0_4")]
+        $crate::allocator_api::impl_allocator!(allocator_api2_0_4, [$($generics)*] $heap);
+    };
+    ($api:ident, [$($generics:tt)*] $heap:ty) => {
+        const _: () = {
+            use core::alloc::Layout;
+            use core::ptr::NonNull;
+
+            use $api::alloc::{AllocError, Allocator};
+            use $crate::allocator_api::{alloc, free, realloc};
+
+            type Block = Result<NonNull<[u8]>, AllocError>;
+
+            /// Blocks come with their usable length, and empty ones take no memory.
+            // SAFETY: `Blocks` promises what this trait asks.
+            unsafe impl<$($generics)*> Allocator for $heap {
+                #[inline]
+                fn allocate(&self, layout: Layout) -> Block {
+                    alloc(self, layout, false).ok_or(AllocError)
+                }
+
+                #[inline]
+                fn allocate_zeroed(&self, layout: Layout) -> Block {
+                    alloc(self, layout, true).ok_or(AllocError)
+                }
+
+                #[inline]
+                unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
+                    // SAFETY: the trait's contract.
+                    unsafe { free(self, block, layout) }
+                }
+
+                #[inline]
+                unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Block {
+                    // SAFETY: the trait's contract.
+                    unsafe { realloc(self, block, old, new) }.ok_or(AllocError)
+                }
+
+                #[inline]
+                unsafe fn grow_zeroed(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Block {
+                    // SAFETY: the trait's contract, under which the block does not get shorter.
+                    unsafe {
+                        let grown = realloc(self, block, old, new).ok_or(AllocError)?;
+                        grown.cast::<u8>().add(old.size()).write_bytes(0, grown.len() - old.size());
+                        Ok(grown)
+                    }
+                }
+
+                #[inline]
+                unsafe fn shrink(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Block {
+                    // SAFETY: the trait's contract.
+                    unsafe { realloc(self, block, old, new) }.ok_or(AllocError)
+                }
+            }
+        };
+    };
+}
+pub(crate) use impl_allocator;
