@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use wildmatch::WildMatch;
 
 use super::Args;
 use super::report::{Row, Target, Unit};
@@ -55,6 +56,12 @@ impl<'a> Contest<'a> {
         Self { args, workloads: Vec::new(), allocators: BTreeSet::new(), rows: Vec::new() }
     }
 
+    /// Whether the user selected this workload.
+    pub fn wants(&self, name: &str) -> bool {
+        let patterns = &self.args.workload;
+        patterns.is_empty() || patterns.iter().any(|pattern| WildMatch::new(pattern).matches(name))
+    }
+
     /// Generates the requests once, then has `play` give them to each entrant in turn.
     pub fn run<Start, Requests>(
         &mut self,
@@ -65,10 +72,10 @@ impl<'a> Contest<'a> {
     ) -> Result<()> {
         self.workloads.push(workload.name.clone());
         self.allocators.extend(entrants.iter().map(|entrant| entrant.name));
-        let Args { workload: workloads, allocator: parts, .. } = self.args;
+        let parts = &self.args.allocator;
         let wanted = |name: &str| parts.is_empty() || parts.iter().any(|part| name.contains(part));
         let entrants: Vec<_> = entrants.iter().filter(|entrant| wanted(entrant.name)).collect();
-        if entrants.is_empty() || !(workloads.is_empty() || workloads.contains(&workload.name)) {
+        if entrants.is_empty() || !self.wants(&workload.name) {
             return Ok(());
         }
         let requests = generate()?;
@@ -82,7 +89,7 @@ impl<'a> Contest<'a> {
         workload: Workload,
         figures: impl FnOnce() -> Result<Vec<(&'static str, f64)>>,
     ) -> Result<()> {
-        if !(self.args.workload.is_empty() || self.args.workload.contains(&workload.name)) {
+        if !self.wants(&workload.name) {
             self.workloads.push(workload.name);
             self.allocators.insert(OURS);
             return Ok(());
@@ -133,7 +140,7 @@ impl<'a> Contest<'a> {
     /// The results, unless the user asked for something that the group does not have.
     pub fn finish(self) -> Result<Vec<Row>> {
         for name in &self.args.workload {
-            let known = self.workloads.contains(name);
+            let known = self.workloads.iter().any(|known| WildMatch::new(name).matches(known));
             ensure!(known, "no workload {name:?}; there are {}", self.workloads.join(", "));
         }
         for part in &self.args.allocator {

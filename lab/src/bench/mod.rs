@@ -1,6 +1,7 @@
 //! `cargo lab bench`: framewright beside other allocators, in one process.
 
 mod contest;
+mod daily;
 mod frames;
 #[cfg(feature = "tools")]
 mod growth;
@@ -20,6 +21,8 @@ use self::contest::Contest;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Group {
+    /// Time of what a kernel does all day: objects, pages, packets and vectors
+    Daily,
     /// Time to allocate and free frames
     Frames,
     /// Time to allocate and free heap blocks
@@ -43,7 +46,7 @@ pub struct Args {
     /// Print `workload, allocator, value, unit`, separated by tabs
     #[arg(long)]
     tsv: bool,
-    /// Run only these workloads
+    /// Run only these workloads; `*` stands for any text
     #[arg(short, long, value_name = "NAME,...", value_delimiter = ',')]
     workload: Vec<String>,
     /// Run only the allocators whose names contain one of these
@@ -57,6 +60,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let mut contest = Contest::new(args);
     match args.group {
+        Group::Daily => daily::run(&mut contest)?,
         Group::Frames => frames::run(&mut contest)?,
         Group::Heap => heap::run(&mut contest)?,
         Group::Space => space::run(&mut contest)?,

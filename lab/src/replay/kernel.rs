@@ -61,12 +61,6 @@ impl Kernel {
         Ok(Self { memory, direct_map, cpus, metadata: OnceCell::new() })
     }
 
-    /// The most that all CPUs' caches can hold, of frames and of small blocks.
-    pub fn cache_capacity(&self) -> (Bytes, Bytes) {
-        let frames = self.memory.frames().stats().cache_capacity;
-        (frames.get() * Bytes::new(FRAME_SIZE), self.memory.stats().cache_capacity)
-    }
-
     /// All that the heap has taken from the frames.
     pub fn heap_size(&self) -> Bytes {
         self.memory.stats().held()

@@ -38,6 +38,17 @@ fn timed_workloads_give_a_row_each() {
 }
 
 #[test]
+fn every_daily_workload_runs_on_us_and_on_a_peer() {
+    let rows = figures("daily -w *-small,handoff-small-2t --rounds 1 -a framewright,talc,bitmap");
+    let workloads = ["typed", "fork", "process-life", "packets", "buffers", "vec-growth", "parse"];
+    for workload in workloads.into_iter().chain(["board"]) {
+        assert!(rows[&format!("{workload}-small framewright")] > 0.0);
+    }
+    assert!(rows["handoff-small-2t framewright"] > 0.0);
+    assert_eq!(rows.values().filter(|&&time| time > 0.0).count(), 2 * 9, "{rows:?}");
+}
+
+#[test]
 fn sixty_four_cpus_rarely_take_a_shared_lock() {
     let rows =
         figures("scaling -w frames-local-64,heap-local-64,frames-handoff-64,heap-handoff-64");

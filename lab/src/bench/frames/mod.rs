@@ -7,13 +7,14 @@ pub(super) mod workloads;
 use std::sync::Arc;
 
 use anyhow::Result;
-use framewright::Lifetime;
+use framewright::{Lifetime, PhysAddr};
 
 use super::contest::{Contest, Entrant, OURS, Workload};
 use super::report::{Target, Unit};
 use super::timing::{Lane, Outcome, Stop, on_threads};
 use crate::input::trace::Trace;
 
+pub const FRAME_SIZE: u64 = 4096;
 pub const FRAMES: u32 = 1 << 20;
 const PAIRS: usize = 1_000_000;
 const HELD: u32 = 500_000;
@@ -21,6 +22,18 @@ const HELD: u32 = 500_000;
 /// A frame number.
 #[derive(Clone, Copy, Default)]
 pub struct Frame(u32);
+
+impl Frame {
+    #[inline(always)]
+    pub fn at(address: PhysAddr) -> Self {
+        Self((address.get() / FRAME_SIZE) as u32)
+    }
+
+    #[inline(always)]
+    pub fn address(self) -> PhysAddr {
+        PhysAddr::new(u64::from(self.0) * FRAME_SIZE)
+    }
+}
 
 /// A request for a run. Both figures are frames.
 #[derive(Clone, Copy)]

@@ -3,24 +3,12 @@
 use std::sync::Arc;
 
 use framewright::platform::Platform;
-use framewright::{Bytes, Config, PhysAddr, PhysRange, map::Region};
+use framewright::{Bytes, Config, PhysRange, map::Region};
 
-use super::{FRAMES, Frame, Frames, Shape};
+use super::{FRAME_SIZE, FRAMES, Frame, Frames, Shape};
 use crate::bench::timing::Stop;
 use crate::cpu::{Shared, Single};
 use crate::ram::Ram;
-
-const FRAME_SIZE: u64 = 4096;
-
-#[inline(always)]
-fn number(address: PhysAddr) -> Frame {
-    Frame((address.get() / FRAME_SIZE) as u32)
-}
-
-#[inline(always)]
-fn address(frame: Frame) -> PhysAddr {
-    PhysAddr::new(u64::from(frame.0) * FRAME_SIZE)
-}
 
 pub struct Ours<P: Platform> {
     frames: framewright::Frames<P>,
@@ -45,13 +33,13 @@ impl<P: Platform> Ours<P> {
 
     #[inline(always)]
     fn take(&self) -> Option<Frame> {
-        self.frames.alloc().ok().map(|run| number(run.into_raw()))
+        self.frames.alloc().ok().map(|run| Frame::at(run.into_raw()))
     }
 
     #[inline(always)]
     fn take_run(&self, shape: Shape) -> Option<Frame> {
         let request = self.frames.request(u64::from(shape.frames)).lifetime(shape.lifetime);
-        request.align(u64::from(shape.align) * FRAME_SIZE).alloc_raw().ok().map(number)
+        request.align(u64::from(shape.align) * FRAME_SIZE).alloc_raw().ok().map(Frame::at)
     }
 
     /// # Safety
@@ -59,18 +47,19 @@ impl<P: Platform> Ours<P> {
     /// The run is live, and nothing uses it any more.
     #[inline(always)]
     unsafe fn give(&self, start: Frame, frames: u16) {
-        // SAFETY: the caller's promise. A refusal is counted, and `verify` looks at the count.
-        let _ = unsafe { self.frames.free(address(start), u64::from(frames)) };
+        // SAFETY: the caller's promise. A refusal is counted, and `check` looks at the count.
+        let _ = unsafe { self.frames.free(start.address(), u64::from(frames)) };
     }
+}
 
-    fn verify(&self) -> Result<(), Stop> {
-        self.frames.validate().map_err(Stop::broken)?;
-        if self.frames.stats().misuses > 0 {
-            Err(Stop::broken("a free was refused"))
-        } else {
-            Ok(())
-        }
-    }
+/// Fails if an invariant does not hold, or if a free was refused.
+pub fn check<P: Platform>(frames: &framewright::Frames<P>) -> Result<(), Stop> {
+    frames.validate().map_err(Stop::broken)?;
+    no_misuse(frames)
+}
+
+pub fn no_misuse<P: Platform>(frames: &framewright::Frames<P>) -> Result<(), Stop> {
+    if frames.stats().misuses > 0 { Err(Stop::broken("a free was refused")) } else { Ok(()) }
 }
 
 macro_rules! forms {
@@ -95,7 +84,7 @@ macro_rules! forms {
             }
 
             fn check(&mut self) -> Result<(), Stop> {
-                self.verify()
+                check(&self.frames)
             }
         }
     )*};

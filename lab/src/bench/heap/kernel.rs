@@ -9,6 +9,7 @@ use framewright::platform::Platform;
 use framewright::{Config, Memory, PhysRange, map::Region};
 
 use super::{Heap, less};
+use crate::bench::frames;
 use crate::bench::timing::Stop;
 use crate::cpu::{Shared, Single};
 
@@ -36,14 +37,18 @@ macro_rules! forms {
             }
 
             fn check(&mut self) -> Result<(), Stop> {
-                self.validate().map_err(Stop::broken)?;
-                let refused = self.frames().stats().misuses > 0;
-                if refused { Err(Stop::broken("a free was refused")) } else { Ok(()) }
+                check(self)
             }
         }
     )*};
 }
 forms!(Memory<Single>, Arc<Memory<Shared>>);
+
+/// Fails if an invariant does not hold, or if a free was refused.
+pub fn check<P: Platform>(memory: &Memory<P>) -> Result<(), Stop> {
+    memory.validate().map_err(Stop::broken)?;
+    frames::ours::no_misuse(memory.frames())
+}
 
 /// # Safety
 ///

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use anyhow::Result;
-use framewright::MIB;
+use framewright::{Bytes, MIB};
 
 use super::contest::{Contest, Entrant, OURS, Workload};
 use super::timing::{Lane, Outcome, Stop, on_threads};
@@ -136,11 +136,23 @@ pub fn entrants(shared: bool) -> Vec<Entrant<Start>> {
 fn enter<Requests: Sync>(
     contest: &mut Contest<'_>,
     workload: Workload,
+    field: (&[Entrant<Start>], usize),
+    generate: impl FnOnce() -> Result<Requests>,
+    play: fn(&mut dyn Heap, &Requests, Lane<'_>) -> Outcome,
+) -> Result<()> {
+    enter_on(128 * MIB, contest, workload, field, generate, play)
+}
+
+/// Runs a workload on heaps of this `size`, with so many threads on each.
+pub fn enter_on<Requests: Sync>(
+    size: Bytes,
+    contest: &mut Contest<'_>,
+    workload: Workload,
     (entrants, threads): (&[Entrant<Start>], usize),
     generate: impl FnOnce() -> Result<Requests>,
     play: fn(&mut dyn Heap, &Requests, Lane<'_>) -> Outcome,
 ) -> Result<()> {
-    let prepare = || Ok((Ram::touched(128 * MIB)?, generate()?));
+    let prepare = || Ok((Ram::touched(size)?, generate()?));
     contest.run(workload, entrants, prepare, |start, (ram, requests), deadline| {
         // SAFETY: the last heap on this range is gone, and this one goes before the range does.
         let mut handles = unsafe { start(ram.range(), threads) }?;

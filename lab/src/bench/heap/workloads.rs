@@ -33,7 +33,7 @@ impl Packed {
 
     #[inline(always)]
     pub fn layout(self) -> Layout {
-        // SAFETY: both constructors make only valid layouts.
+        // SAFETY: every alignment is a power of two, and no size is near the limit.
         unsafe { Layout::from_size_align_unchecked(self.size as usize, self.align.into()) }
     }
 }
@@ -58,20 +58,32 @@ pub struct Churn {
     first: Vec<u16>,
     /// For each thread: which block to free, and the size of the one that takes its place.
     steps: Vec<Vec<(u32, u16)>>,
+    /// A power of two.
+    align: u16,
 }
 
 impl Churn {
     /// Each thread keeps `live` blocks of its own.
     pub fn new(live: u32, threads: u32) -> Self {
+        Self::of(|rng| rng.u16(8..=512), live, threads, 1_000_000 / threads)
+    }
+
+    /// The same with blocks of any `size`, and so many steps on each thread.
+    pub fn of(size: fn(&mut Rng) -> u16, live: u32, threads: u32, steps: u32) -> Self {
         let mut rng = Rng::with_seed(SEED);
-        let first = (0..live).map(|_| rng.u16(8..=512)).collect();
-        let steps =
-            |_| (0..1_000_000 / threads).map(|_| (rng.u32(..live), rng.u16(8..=512))).collect();
-        Self { first, steps: (0..threads).map(steps).collect() }
+        let first = (0..live).map(|_| size(&mut rng)).collect();
+        let steps = |_| (0..steps).map(|_| (rng.u32(..live), size(&mut rng))).collect();
+        Self { first, steps: (0..threads).map(steps).collect(), align: 8 }
+    }
+
+    pub fn align(self, align: u16) -> Self {
+        assert!(align.is_power_of_two());
+        Self { align, ..self }
     }
 
     pub fn play(heap: &mut dyn Heap, this: &Self, lane: Lane<'_>) -> Outcome {
-        let layout = |size| Packed::words(size).layout();
+        let align = this.align;
+        let layout = |size| Packed { align, ..Packed::words(size) }.layout();
         let mut live = Vec::with_capacity(this.first.len());
         lane.ready(lane.deadline.each(&this.first[..], |&size| {
             heap.alloc(layout(size)).map(|block| live.push((block, size)))
