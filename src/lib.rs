@@ -8,7 +8,6 @@
 #[cfg(test)]
 extern crate std;
 
-mod addr;
 #[cfg(any(
     feature = "allocator-api2-0_2",
     feature = "allocator-api2-0_3",
@@ -16,27 +15,26 @@ mod addr;
 ))]
 mod allocator_api;
 pub mod arena;
-mod attributes;
-mod corruption;
-mod extent;
+mod base;
 mod frames;
 mod heap;
-mod hint;
 pub mod map;
 mod memory;
-mod misuse;
+#[cfg(all(test, loom))]
+mod models;
 pub mod observe;
 pub mod paging;
 pub mod platform;
-mod refusal;
 mod slab;
 pub mod sweep;
 mod sync;
-mod unwind;
 
-pub use addr::{Bytes, FrameCount, GIB, KIB, MIB, PhysAddr, PhysRange, TIB};
-pub use attributes::{Capabilities, CpuId, NodeId};
-pub use corruption::Corruption;
+pub use base::addr::{Bytes, FrameCount, GIB, KIB, MIB, PhysAddr, PhysRange, TIB};
+pub use base::attributes::{Capabilities, CpuId, NodeId, TaskId};
+pub use base::corruption::Corruption;
+pub use base::misuse::{Misuse, MisuseKind};
+pub use base::refusal::{Refused, ResizeError};
+use base::{extent, hint, unwind};
 #[cfg(feature = "stress")]
 pub use frames::Stress;
 pub use frames::{
@@ -46,8 +44,6 @@ pub use frames::{
 };
 pub use heap::{HeapStats, TierStats};
 pub use memory::{Memory, Report};
-pub use misuse::{Misuse, MisuseKind};
-pub use refusal::{Refused, ResizeError};
 pub use slab::{Cache, Object, SlabStats, Vacant};
 
 /// Compiles the examples in the manual.

@@ -24,6 +24,7 @@ pub(crate) enum Errand {
 pub(crate) enum HoardKind {
     Heap,
     Cache,
+    Shrinker,
 }
 
 type Visit<P> = unsafe fn(NonNull<Hoard<P>>, &Frames<P>, Errand);
@@ -60,6 +61,20 @@ impl<P: Platform> Frames<P> {
                     hoard.as_ref().next.set(self.hoards.raw());
                     self.hoards.set(hoard.as_ptr());
                 }
+            }
+        });
+    }
+
+    /// # Safety
+    ///
+    /// Nothing walks the list meanwhile.
+    pub(super) unsafe fn delist(&self, hoard: NonNull<Hoard<P>>) {
+        // SAFETY: the caller's promise; the lock excludes other writers.
+        self.control.with::<P, _>(|_| unsafe {
+            let mut links =
+                iter::once(&self.hoards).chain(self.hoards().map(|it| &it.as_ref().next));
+            if let Some(link) = links.find(|link| link.raw() == hoard.as_ptr()) {
+                link.set(hoard.as_ref().next.raw());
             }
         });
     }

@@ -21,6 +21,9 @@ use crate::{MisuseKind, NodeId};
 pub(crate) enum Effort {
     /// Only what the pools have now; a failure is nobody's business.
     Quick,
+    AtHand,
+    Search,
+    Permanent,
     /// As `Quick`, for memory that is never freed: it goes where metadata would, not into the middle of
     /// a free range.
     ForGood,
@@ -145,7 +148,7 @@ impl<P: Platform> Frames<P> {
         let (phase, ceiling) = (self.frame_at(0).0 & (align - 1), self.ceiling());
         let shape =
             Shape { align, phase, ceiling, ..Shape::anywhere((frames as u64).min(Frame::END.0)) };
-        if effort == Effort::ForGood && align == 1 {
+        if matches!(effort, Effort::ForGood | Effort::Permanent) && align == 1 {
             let mut search = SiteSearch::new(Self::GRAIN, shape.frames, [Extent::default(); 3]);
             return self
                 .take_site(&mut search)

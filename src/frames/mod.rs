@@ -11,6 +11,8 @@
 //! Locks are taken in the order growth, CPU cache, zone; the control lock is a leaf. No two zones'
 //! locks are held together, and no callback runs under any lock.
 
+#![allow(dead_code, unused_imports)]
+
 mod bins;
 mod broken;
 mod build;
@@ -42,6 +44,7 @@ mod share;
 mod shelves;
 mod singles;
 mod site;
+mod source;
 mod stack;
 mod start;
 mod stats;
@@ -68,6 +71,8 @@ pub use self::purge::Purge;
 pub use self::request::Request;
 pub use self::run::{Dma, Run};
 pub use self::share::SharedRun;
+#[allow(unused_imports)]
+pub(crate) use self::source::{PageSource, ShrinkRequest, Shrinker, ShrinkerKind};
 use self::start::Growth;
 pub use self::stats::{BlockStats, Fragmentation, FrameStats, ZoneStats};
 #[cfg(feature = "stress")]

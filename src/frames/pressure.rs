@@ -185,6 +185,36 @@ impl<P: Platform> Frames<P> {
         found.ok_or_else(|| self.give_up(want.shape.frames))
     }
 
+    pub(super) fn slow_path_for(
+        &self,
+        frames: u64,
+        may_reclaim: bool,
+        attempt: &mut dyn FnMut() -> bool,
+    ) -> bool {
+        let mut served = frames <= self.total() && self.with_caches_drained(&mut *attempt);
+        let wait = may_reclaim && P::may_block() && frames <= self.total();
+        let mut more = frames;
+        while !served && wait && self.restore(Extent::ALL, &|_| true, more) {
+            (served, more) = (attempt(), more.saturating_mul(2));
+        }
+        for round in 0..ROUNDS {
+            if served || !wait {
+                break;
+            }
+            let Some(progress) = self.run_reclaimers(FrameCount::new(frames << round)) else {
+                break;
+            };
+            served = self.with_caches_drained(&mut *attempt);
+            if !progress {
+                break;
+            }
+        }
+        if !served && may_reclaim {
+            self.give_up(frames);
+        }
+        served
+    }
+
     /// Restores purged blocks, more each time, until the request is served or none is left.
     fn restore_for(&self, want: &Want) -> Option<Found> {
         let (within, mut frames) = (Extent::new(Frame(0), want.shape.ceiling), want.shape.frames);

@@ -156,6 +156,12 @@ impl<'a, P: Platform> Request<'a, '_, P> {
         self.with(Flags::NO_WAIT)
     }
 
+    /// The request is served only if that takes no search.
+    #[inline(always)]
+    pub fn at_hand(self) -> Self {
+        self.no_wait()
+    }
+
     /// Before it fails, the request compacts memory with this callback, as [`Frames::compact`] does.
     /// The caller must hold no lock that the callback takes.
     ///

@@ -3,16 +3,15 @@
 #![forbid(unsafe_code)]
 
 use core::fmt;
-use core::marker::PhantomData;
 use core::mem::replace;
 
 use super::Site;
 use super::blocks::{Block, Blocks};
 use super::snapshot::{Snapshot, Usage};
 use crate::Bytes;
+use crate::base::unwind::without_unwinding;
 use crate::platform::{Cpus, Platform};
 use crate::sync::Lock;
-use crate::unwind::without_unwinding;
 
 /// CPUs with a current site of their own. Ids that differ by a multiple of this share one.
 const CPUS: usize = if cfg!(target_pointer_width = "64") { 64 } else { 2 };
@@ -26,8 +25,7 @@ const CPUS: usize = if cfg!(target_pointer_width = "64") { 64 } else { 2 };
 ///
 /// No method fails, and all may be called in an interrupt handler.
 pub struct Profile<P: Platform, const SITES: usize, const BLOCKS: usize> {
-    table: Lock<Table<SITES, BLOCKS>>,
-    platform: PhantomData<P>,
+    table: Lock<Table<SITES, BLOCKS>, P>,
 }
 
 struct Table<const SITES: usize, const BLOCKS: usize> {
@@ -97,11 +95,11 @@ impl<P: Platform, const SITES: usize, const BLOCKS: usize> Profile<P, SITES, BLO
             draws: 0,
             missed: 0,
         };
-        Self { table: Lock::new(table), platform: PhantomData }
+        Self { table: Lock::new(table) }
     }
 
     fn with<R>(&self, work: impl FnOnce(&mut Table<SITES, BLOCKS>) -> R) -> R {
-        self.table.with::<P, R>(work)
+        self.table.with(work)
     }
 
     /// Runs `work`, and charges what this CPU allocates meanwhile to `site`. Calls nest, and each

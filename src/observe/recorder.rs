@@ -5,12 +5,11 @@
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::fmt;
-use core::marker::PhantomData;
 
 use super::record::{Call, Record};
+use crate::base::unwind::without_unwinding;
 use crate::platform::{Cpus, Platform};
 use crate::sync::Lock;
-use crate::unwind::without_unwinding;
 
 /// A heap that reports each of its calls, so that `cargo lab replay` and `cargo lab fit` can run
 /// the program's allocations again on the host. It keeps no table: its state is one counter.
@@ -37,8 +36,7 @@ use crate::unwind::without_unwinding;
 pub struct Recorder<A, P: Platform> {
     inner: A,
     sink: fn(Record),
-    next: Lock<u32>,
-    platform: PhantomData<P>,
+    next: Lock<u32, P>,
 }
 
 impl<A, P: Platform> Recorder<A, P> {
@@ -49,7 +47,7 @@ impl<A, P: Platform> Recorder<A, P> {
     /// order.
     #[must_use]
     pub const fn new(inner: A, sink: fn(Record)) -> Self {
-        Self { inner, sink, next: Lock::new(0), platform: PhantomData }
+        Self { inner, sink, next: Lock::new(0) }
     }
 
     /// The wrapped heap, to start it or to read its figures. Blocks taken from it directly are not
@@ -60,8 +58,7 @@ impl<A, P: Platform> Recorder<A, P> {
     }
 
     fn record(&self, call: Call) {
-        let sequence =
-            self.next.with::<P, _>(|next| core::mem::replace(next, next.wrapping_add(1)));
+        let sequence = self.next.with(|next| core::mem::replace(next, next.wrapping_add(1)));
         let record = Record { sequence, cpu: without_unwinding(P::Cpus::id).get() as u32, call };
         without_unwinding(|| (self.sink)(record));
     }
@@ -95,7 +92,7 @@ unsafe impl<A: GlobalAlloc, P: Platform> GlobalAlloc for Recorder<A, P> {
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        let began = self.next.with::<P, _>(|next| *next);
+        let began = self.next.with(|next| *next);
         // SAFETY: the caller's promise.
         let resized = unsafe { self.inner.realloc(block, layout, size) };
         self.record(Call::Resize { old: block.addr(), new: resized.addr(), size, began });

@@ -25,7 +25,7 @@ pub use self::aarch64::AArch64;
 pub use self::riscv64::RiscV64;
 #[cfg(target_arch = "x86_64")]
 pub use self::x86_64::X86_64;
-use crate::{CpuId, NodeId};
+use crate::{CpuId, NodeId, TaskId};
 
 /// The one type parameter of every allocator here.
 ///
@@ -46,6 +46,10 @@ pub unsafe trait Platform: 'static {
 
     /// Whether locks must also exclude other CPUs. Needs compare-and-swap.
     const SMP: bool = true;
+
+    /// Whether each CPU keeps a few free frames and objects of its own. By default a single core with
+    /// frames under 4 KiB, which is a board, does not, and so links no code for it.
+    const CPU_CACHES: bool = Self::SMP || Self::FRAME_SIZE >= 4096;
 
     /// Runs `work` with interrupts masked, then restores the earlier state. Calls nest.
     fn masked<R>(work: impl FnOnce() -> R) -> R;
@@ -82,6 +86,22 @@ pub trait Cpus: 'static {
     fn may_block() -> bool {
         false
     }
+
+    /// The running task. With it, a request that may wait does so for as long as another task is in a
+    /// reclaimer or is restoring purged memory. Without it, a request cannot tell such a task on its own
+    /// CPU from itself and goes on without waiting, and it waits only briefly for one on another CPU.
+    #[must_use]
+    #[inline]
+    fn task() -> Option<TaskId> {
+        None
+    }
+
+    /// Lets other tasks run, or by default spins for a moment. It is called only where the caller may
+    /// wait, with no lock held, and so is the one function here that may block.
+    #[inline]
+    fn yield_now() {
+        (0..16).for_each(|_| core::hint::spin_loop());
+    }
 }
 
 /// Every caller is CPU 0 on node 0, and none may wait. Correct on any number of CPUs, which then
@@ -107,6 +127,7 @@ unsafe impl<P: Platform> Platform for Local<P> {
     type Cpus = P::Cpus;
     const FRAME_SIZE: usize = P::FRAME_SIZE;
     const SMP: bool = false;
+    const CPU_CACHES: bool = P::CPU_CACHES;
 
     #[inline(always)]
     fn masked<R>(work: impl FnOnce() -> R) -> R {

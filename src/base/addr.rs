@@ -27,6 +27,19 @@ macro_rules! unit {
             pub const fn get(self) -> u64 {
                 self.0
             }
+
+            /// Wraps a `usize`, as many kernels keep their addresses and counts.
+            #[must_use]
+            pub const fn from_usize(value: usize) -> Self {
+                Self(value as u64)
+            }
+
+            /// The number as a `usize`. On a 32-bit target, one that is too large becomes
+            /// `usize::MAX`.
+            #[must_use]
+            pub const fn to_usize(self) -> usize {
+                if self.0 > usize::MAX as u64 { usize::MAX } else { self.0 as usize }
+            }
         }
 
         impl From<u64> for $name {

@@ -3,7 +3,7 @@
 
 use core::fmt;
 
-use crate::Misuse;
+use super::misuse::Misuse;
 
 /// A [`Cache`](crate::Cache) or a [`Pool`](crate::sweep::Pool) had no room. Holds the value that was to
 /// go in it.

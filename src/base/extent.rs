@@ -5,7 +5,7 @@
 
 use core::ops::{Add, Sub};
 
-use crate::{PhysAddr, PhysRange};
+use super::addr::{PhysAddr, PhysRange};
 
 /// The size of a frame, as the shift between addresses and frame numbers.
 #[derive(Clone, Copy, Debug)]

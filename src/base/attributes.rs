@@ -58,11 +58,31 @@ impl CpuId {
         if id <= mask {
             return id;
         }
-        crate::hint::cold_path();
+        super::hint::cold_path();
         (id ^ id >> 8 ^ id >> 16) & mask
     }
 
     /// Wraps the kernel's number for the CPU.
+    #[must_use]
+    pub const fn new(id: usize) -> Self {
+        Self(id)
+    }
+
+    /// The plain number.
+    #[must_use]
+    pub const fn get(self) -> usize {
+        self.0
+    }
+}
+
+/// A task or thread, by any number that no other live one has, such as the address of its control
+/// block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
+pub struct TaskId(usize);
+
+impl TaskId {
+    /// Wraps the kernel's number for the task.
     #[must_use]
     pub const fn new(id: usize) -> Self {
         Self(id)

@@ -6,8 +6,8 @@ use core::cell::Cell;
 use std::panic::catch_unwind;
 use std::rc::Rc;
 
-use super::modelled::{Weakened, concurrently};
 use crate::platform::{Cpus, Hosted};
+use crate::sync::modelled::{Weakened, concurrently};
 use crate::{
     CompactGoal, Config, CpuId, Frames, HoldError, Lifetime, Memory, Move, PhysAddr, PhysRange,
     map::Region,

@@ -1,0 +1,43 @@
+//! Cuts tables out of one range of memory, one after the other.
+//!
+//! The same code can first measure a layout and then place it: run it once on [`Carver::measuring`],
+//! get that many bytes, and run it again on them. The carver only computes pointers. Whoever writes
+//! through one must know that the range is real.
+#![forbid(unsafe_code)]
+
+use core::ptr::{self, NonNull};
+
+/// The start of a range, and how much of it has been given out.
+pub(crate) struct Carver {
+    start: *mut u8,
+    used: u64,
+}
+
+impl Carver {
+    /// The alignment of every table. On a machine with caches, two CPUs' tables then share no line.
+    pub(crate) const ALIGN: usize = if cfg!(target_pointer_width = "64") { 128 } else { 16 };
+
+    /// `start` is a multiple of [`ALIGN`](Self::ALIGN).
+    pub(crate) fn new(start: *mut u8) -> Self {
+        debug_assert!(start.addr().is_multiple_of(Self::ALIGN));
+        Self { start, used: 0 }
+    }
+
+    /// A carver with no memory behind it, which is good only for [`used`](Self::used).
+    pub(crate) fn measuring() -> Self {
+        Self::new(ptr::null_mut())
+    }
+
+    /// The bytes given out so far, which may be more than a 32-bit machine can address.
+    pub(crate) fn used(&self) -> u64 {
+        self.used
+    }
+
+    /// Room for `count` values, which is not written.
+    pub(crate) fn table<T>(&mut self, count: u64) -> NonNull<[T]> {
+        const { assert!(align_of::<T>() <= Self::ALIGN) };
+        let first = NonNull::new(self.start.wrapping_add(self.used as usize).cast());
+        self.used += (count * size_of::<T>() as u64).next_multiple_of(Self::ALIGN as u64);
+        NonNull::slice_from_raw_parts(first.unwrap_or(NonNull::dangling()), count as usize)
+    }
+}

@@ -1,0 +1,12 @@
+//! What every layer uses: addresses, units, reports of misuse and corruption, and a carver for tables.
+
+pub(crate) mod addr;
+pub(crate) mod attributes;
+#[allow(dead_code)]
+pub(crate) mod carver;
+pub(crate) mod corruption;
+pub(crate) mod extent;
+pub(crate) mod hint;
+pub(crate) mod misuse;
+pub(crate) mod refusal;
+pub(crate) mod unwind;
