@@ -8,5 +8,7 @@ pub(crate) mod corruption;
 pub(crate) mod extent;
 pub(crate) mod hint;
 pub(crate) mod misuse;
+#[allow(dead_code)]
+pub(crate) mod poison;
 pub(crate) mod refusal;
 pub(crate) mod unwind;

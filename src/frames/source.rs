@@ -61,6 +61,20 @@ impl<'a, P: Platform> PageSource<'a, P> {
     pub(crate) fn cpu_slots(self) -> usize {
         self.0.cpu_slots()
     }
+    pub(crate) fn cpu_locks(self) -> &'a [crate::sync::CpuSlot<(), P>] {
+        use crate::sync::{CpuSlot, Lock, Padded};
+        static LOCKS: [CpuSlot<(), crate::platform::Hosted>; 64] =
+            [const { Padded(Lock::new(())) }; 64];
+        if !P::CPU_CACHES || !self.is_started() {
+            return &[];
+        }
+        // SAFETY: a lock has the same layout on every platform.
+        unsafe { core::slice::from_raw_parts(LOCKS.as_ptr().cast(), self.cpu_slots().min(64)) }
+    }
+    #[inline]
+    pub(crate) fn is_short(self) -> bool {
+        self.0.alerts().contains(super::control::Alerts::STARVING)
+    }
     pub(crate) fn total(self) -> u64 {
         self.0.total()
     }

@@ -10,6 +10,8 @@ mod magazine;
 pub(crate) mod modelled;
 #[cfg(not(all(test, loom)))]
 mod native;
+#[allow(dead_code)]
+mod peak;
 mod per_cpu;
 mod update;
 
@@ -23,6 +25,8 @@ pub(crate) use self::magazine::{Magazine, decayed};
 #[cfg(all(test, loom))]
 use self::modelled as native;
 pub(crate) use self::native::{AtomicPtr, AtomicU8, AtomicU32, AtomicUsize};
+#[allow(unused_imports)]
+pub(crate) use self::peak::Peak;
 #[allow(unused_imports)]
 pub(crate) use self::per_cpu::{CpuSlot, PerCpu};
 #[allow(unused_imports)]
