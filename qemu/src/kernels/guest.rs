@@ -1,10 +1,10 @@
 //! An emulated machine, and how a kernel gets into it.
 
-use std::fs;
 use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
+use std::{env, fs};
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -107,6 +107,20 @@ impl Guest {
         command_line: &str,
         echo: impl Write + Send,
     ) -> Result<Transcript> {
+        let scratch = tempfile::tempdir()?;
+        let mut qemu = self.machine(env::consts::OS);
+        match self.platform {
+            Platform::Uefi => load_through_uefi(&mut qemu, scratch.path(), image, command_line)?,
+            Platform::Multiboot2 => {
+                load_through_grub(&mut qemu, scratch.path(), image, command_line)?
+            }
+            _ => _ = qemu.arg("-kernel").arg(image).args(["-append", command_line]),
+        }
+        emulator::run(qemu.args(&self.extra), self.time_limit, echo)
+    }
+
+    /// QEMU's command for this machine, with nothing loaded, on the operating system `host`.
+    pub fn machine(&self, host: &str) -> Command {
         let mut qemu = emulator::qemu(self.platform.tools()[0]);
         qemu.args(["-serial", "stdio", "-smp", &self.cpus.to_string()]);
         match self.platform {
@@ -118,23 +132,18 @@ impl Guest {
                 .args(["-machine", if self.q35 { "q35" } else { "pc" }, "-cpu", "max"])
                 .args(["-device", "isa-debug-exit,iobase=0xf4,iosize=4"]),
         };
-        self.add_ram(&mut qemu);
-        let scratch = tempfile::tempdir()?;
-        match self.platform {
-            Platform::Uefi => load_through_uefi(&mut qemu, scratch.path(), image, command_line)?,
-            Platform::Multiboot2 => {
-                load_through_grub(&mut qemu, scratch.path(), image, command_line)?
-            }
-            _ => _ = qemu.arg("-kernel").arg(image).args(["-append", command_line]),
-        }
-        emulator::run(qemu.args(&self.extra), self.time_limit, echo)
+        self.add_ram(&mut qemu, host);
+        qemu
     }
 
-    fn add_ram(&self, qemu: &mut Command) {
+    fn add_ram(&self, qemu: &mut Command, host: &str) {
+        // Linux refuses a mapping larger than its RAM and swap unless it is told not to reserve
+        // any. On other systems QEMU has no such property.
+        let reserve = if host == "linux" { ",reserve=off" } else { "" };
         qemu.args(["-m", &format!("{}B", self.ram)]);
         let (size, cpus) = (self.ram / self.nodes, self.cpus / self.nodes);
         for node in 0..self.nodes {
-            let backend = format!("memory-backend-ram,id=ram{node},size={size},reserve=off");
+            let backend = format!("memory-backend-ram,id=ram{node},size={size}{reserve}");
             qemu.args(["-object", &backend]);
         }
         if self.nodes == 1 {
@@ -162,7 +171,9 @@ fn load_through_uefi(qemu: &mut Command, volume: &Path, image: &Path, line: &str
     fs::copy(image, volume.join("EFI/BOOT/BOOTX64.EFI"))?;
     fs::write(volume.join("command"), line)?;
     let drive = format!("if=none,id=boot,format=raw,readonly=on,file=fat:{}", option_value(volume));
-    qemu.arg("-bios").arg(Tool::Ovmf.path());
+    // As flash rather than `-bios`, which does not take the code-only files of most systems.
+    let firmware = option_value(&Tool::Ovmf.path());
+    qemu.args(["-drive", &format!("if=pflash,format=raw,readonly=on,file={firmware}")]);
     qemu.args(["-drive", &drive, "-device", "virtio-blk-pci,drive=boot,bootindex=0"]);
     Ok(())
 }
@@ -187,4 +198,21 @@ fn load_through_grub(qemu: &mut Command, scratch: &Path, image: &Path, line: &st
     let drive = format!("media=cdrom,format=raw,file={}", option_value(&disc));
     qemu.args(["-drive", &drive, "-boot", "d"]);
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_linux_is_told_not_to_reserve_the_ram() {
+        for (&platform, nodes) in Platform::value_variants().iter().zip([1, 2].iter().cycle()) {
+            let guest = Guest { nodes: *nodes, cpus: 2, ..Guest::new(platform) };
+            let line = |host| format!("{:?}", guest.machine(host));
+            assert_eq!(line("linux").matches(",reserve=off").count() as u64, *nodes);
+            for host in ["macos", "windows"] {
+                assert_eq!(line(host), line("linux").replace(",reserve=off", ""));
+            }
+        }
+    }
 }

@@ -1,8 +1,10 @@
 //! Installs what a command needs and the machine lacks: Rust targets, emulators and loader tools.
 
 mod from_source;
+mod packages;
 mod targets;
 mod tools;
 
+pub use packages::{install, require};
 pub use targets::{Target, sysroot};
-pub use tools::{Tool, install};
+pub use tools::Tool;

@@ -1,12 +1,9 @@
-//! Emulators and loader tools: installed by apt, or else named with the command that installs them.
+//! The emulators, compilers and loader tools that guests need, and where each system keeps them.
 
-use std::io::{self, IsTerminal};
-use std::path::{Path, PathBuf};
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::Command;
-
-use anyhow::{Context, Result, bail, ensure};
-
-use crate::process::{capture, show};
 
 /// A program or a file that a guest needs from the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,120 +22,121 @@ pub enum Tool {
 }
 
 impl Tool {
-    /// A program on `PATH` or an absolute path, and the Debian package that has it.
-    const fn source(self) -> (&'static str, &'static str) {
+    /// The program's or the file's name, and the Debian package that has it.
+    pub(super) const fn source(self) -> (&'static str, &'static str) {
         match self {
             Self::QemuX86_64 => ("qemu-system-x86_64", "qemu-system-x86"),
             Self::QemuAArch64 => ("qemu-system-aarch64", "qemu-system-arm"),
             Self::QemuArm => ("qemu-system-arm", "qemu-system-arm"),
             Self::QemuRiscV64 => ("qemu-system-riscv64", "qemu-system-misc"),
             Self::QemuRiscV32 => ("qemu-system-riscv32", "qemu-system-misc"),
-            Self::Ovmf => ("/usr/share/ovmf/OVMF.fd", "ovmf"),
+            Self::Ovmf => ("OVMF", "ovmf"),
             Self::GrubMkrescue => ("grub-mkrescue", "grub-common"),
-            Self::GrubBiosModules => ("/usr/lib/grub/i386-pc", "grub-pc-bin"),
+            Self::GrubBiosModules => ("grub-i386-pc", "grub-pc-bin"),
             Self::Xorriso => ("xorriso", "xorriso"),
             Self::Mtools => ("mformat", "mtools"),
             Self::Git => ("git", "git"),
         }
     }
 
-    /// The program's name, or the file's path.
+    /// Where to look, in order: absolute paths, and names of programs on `PATH`.
+    fn usual_places(self) -> Vec<PathBuf> {
+        let name = self.source().0;
+        let places: &[&str] = match self {
+            Self::Ovmf => &[
+                "/usr/share/ovmf/OVMF.fd",                      // Debian, Ubuntu
+                "/usr/share/edk2/ovmf/OVMF_CODE.fd",            // Fedora
+                "/usr/share/edk2/x64/OVMF_CODE.4m.fd",          // Arch
+                "/usr/share/qemu/edk2-x86_64-code.fd",          // QEMU's own copy
+                "/usr/local/share/qemu/edk2-x86_64-code.fd",    // the same, from source
+                "/opt/homebrew/share/qemu/edk2-x86_64-code.fd", // Homebrew
+                "C:/Program Files/qemu/share/edk2-x86_64-code.fd",
+            ],
+            Self::GrubMkrescue => &[name, "grub2-mkrescue", "i686-elf-grub-mkrescue"],
+            Self::GrubBiosModules => &[
+                "/usr/lib/grub/i386-pc",
+                "/usr/share/grub2/i386-pc",
+                "/opt/homebrew/opt/i686-elf-grub/lib/i686-elf/grub/i386-pc",
+            ],
+            // QEMU's installer for Windows leaves `PATH` alone.
+            _ if self.is_qemu() => &[name, &format!("C:/Program Files/qemu/{name}.exe")],
+            _ => &[name],
+        };
+        places.iter().map(PathBuf::from).collect()
+    }
+
+    pub(super) fn is_qemu(self) -> bool {
+        self.source().0.starts_with("qemu-")
+    }
+
+    /// The environment variable that overrides the search, such as `FRAMEWRIGHT_OVMF`.
+    pub(super) fn variable(self) -> String {
+        format!("FRAMEWRIGHT_{}", self.source().0.to_uppercase().replace(['-', '.'], "_"))
+    }
+
+    /// What the user set [`variable`](Self::variable) to.
+    pub(super) fn choice(self) -> Option<OsString> {
+        env::var_os(self.variable()).filter(|path| !path.is_empty())
+    }
+
+    /// The first place that `locate` finds. If the user has made a choice, no other is tried.
+    fn search(
+        self,
+        choice: Option<OsString>,
+        locate: impl Fn(PathBuf) -> Option<PathBuf>,
+    ) -> Option<PathBuf> {
+        let places = choice.map_or_else(|| self.usual_places(), |path| vec![path.into()]);
+        places.into_iter().find_map(locate)
+    }
+
+    pub(super) fn find(self) -> Option<PathBuf> {
+        self.search(self.choice(), |place| match self {
+            Self::Ovmf | Self::GrubBiosModules => {
+                std::path::absolute(place).ok().filter(|path| path.exists())
+            }
+            _ => which::which(place).ok(),
+        })
+    }
+
+    /// Where the tool is. If it is missing, its bare name, for the error that follows.
     pub fn path(self) -> PathBuf {
-        self.source().0.into()
+        self.find().unwrap_or_else(|| self.source().0.into())
     }
 
     pub fn command(self) -> Command {
         Command::new(self.path())
     }
+}
 
-    fn is_present(self) -> bool {
-        let path = Path::new(self.source().0);
-        if path.is_absolute() { path.exists() } else { which::which(path).is_ok() }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Searches on a system that has only `files`.
+    fn search(tool: Tool, choice: Option<&str>, files: &[&str]) -> Option<PathBuf> {
+        let locate = |place: PathBuf| files.contains(&place.to_str()?).then_some(place);
+        tool.search(choice.map(OsString::from), locate)
     }
 
-    fn package(self) -> &'static str {
-        // Debian 13 and Ubuntu 25.04 moved RISC-V to a package of its own.
-        const RISCV: &str = "qemu-system-riscv";
-        let apt_has_riscv = || {
-            capture(Command::new("apt-cache").args(["show", RISCV]))
-                .is_ok_and(|entry| entry.lines().any(|line| line == format!("Package: {RISCV}")))
-        };
-        match self {
-            Self::QemuRiscV64 | Self::QemuRiscV32 if apt_has_riscv() => RISCV,
-            _ => self.source().1,
+    #[test]
+    fn tools_are_found_where_other_systems_keep_them() {
+        for (tool, place) in [
+            (Tool::Ovmf, "/usr/share/edk2/ovmf/OVMF_CODE.fd"),
+            (Tool::Ovmf, "/usr/share/edk2/x64/OVMF_CODE.4m.fd"),
+            (Tool::Ovmf, "/opt/homebrew/share/qemu/edk2-x86_64-code.fd"),
+            (Tool::GrubMkrescue, "grub2-mkrescue"),
+            (Tool::QemuRiscV64, "C:/Program Files/qemu/qemu-system-riscv64.exe"),
+        ] {
+            assert_eq!(search(tool, None, &[place]), Some(place.into()));
+            assert_eq!(search(tool, None, &[]), None);
         }
     }
-}
 
-fn packages(tools: &[Tool]) -> Vec<&'static str> {
-    let mut packages: Vec<_> = tools.iter().map(|tool| tool.package()).collect();
-    packages.sort_unstable();
-    packages.dedup();
-    packages
-}
-
-fn apt_command(tools: &[Tool]) -> String {
-    let packages = packages(tools).join(" ");
-    format!("sudo apt-get update && sudo apt-get install --no-install-recommends {packages}")
-}
-
-/// The command for a system without apt, by the package manager that it has.
-fn foreign_command(tools: &[Tool]) -> String {
-    const MANAGERS: [(&str, &str); 3] = [
-        ("brew", "brew install qemu"),
-        ("dnf", "sudo dnf install qemu"),
-        ("pacman", "sudo pacman -S qemu-base qemu-emulators-full"),
-    ];
-    let only_qemu = tools.iter().all(|tool| tool.source().0.starts_with("qemu-"));
-    match MANAGERS.iter().find(|(manager, _)| which::which(manager).is_ok()) {
-        Some((_, command)) if only_qemu => format!("Run\n\n    {command}"),
-        _ => format!("On Debian or Ubuntu, run\n\n    {}", apt_command(tools)),
+    #[test]
+    fn an_override_is_the_only_place_that_is_tried() {
+        assert_eq!(Tool::GrubBiosModules.variable(), "FRAMEWRIGHT_GRUB_I386_PC");
+        let files = ["/usr/share/ovmf/OVMF.fd", "/mine/code.fd"];
+        assert_eq!(search(Tool::Ovmf, Some(files[1]), &files), Some(files[1].into()));
+        assert_eq!(search(Tool::Ovmf, Some("/mine/typo.fd"), &files), None);
     }
-}
-
-fn install_with_apt(tools: &[Tool]) -> Result<()> {
-    let is_root = capture(Command::new("id").arg("-u"))?.trim() == "0";
-    let apt_get = || {
-        let mut command = Command::new(if is_root { "env" } else { "sudo" });
-        if !is_root {
-            command.args((!io::stdin().is_terminal()).then_some("--non-interactive")).arg("env");
-        }
-        command.args([
-            "DEBIAN_FRONTEND=noninteractive",
-            "apt-get",
-            "-o",
-            "DPkg::Lock::Timeout=120",
-        ]);
-        command
-    };
-    // One unreachable repository fails the update, though the others may have all that is needed.
-    if let Err(error) = show(apt_get().arg("update")) {
-        eprintln!("warning: {error:#}");
-    }
-    let packages = packages(tools);
-    eprintln!("Installing with apt: {}", packages.join(", "));
-    show(apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages))
-}
-
-/// Installs those of `tools` that are missing.
-pub fn install(tools: &[Tool]) -> Result<()> {
-    let mut absent: Vec<_> = tools.iter().copied().filter(|tool| !tool.is_present()).collect();
-    absent.sort_unstable();
-    absent.dedup();
-    if absent.is_empty() {
-        return Ok(());
-    }
-    let names = absent.iter().map(|tool| tool.source().0).collect::<Vec<_>>().join(", ");
-    if which::which("apt-get").is_err() {
-        bail!("missing: {names}. {}\n", foreign_command(&absent));
-    }
-    eprintln!("Missing: {names}. Updating apt's package lists");
-    install_with_apt(&absent).inspect_err(|error| eprintln!("{error:#}")).ok().with_context(
-        || format!("cannot install {names}. Run\n\n    {}\n", apt_command(&absent)),
-    )?;
-    for tool in absent {
-        let name = tool.source().0;
-        ensure!(tool.is_present(), "{} is installed, but {name} is not found", tool.package());
-    }
-    Ok(())
 }

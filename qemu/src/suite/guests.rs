@@ -40,7 +40,10 @@ impl GuestTest {
 }
 
 pub(super) fn set_up(tests: &[GuestTest]) -> Result<()> {
-    setup::install(&tests.iter().flat_map(|test| test.tools.clone()).collect::<Vec<_>>())?;
+    let tools: Vec<_> = tests.iter().flat_map(|test| test.tools.clone()).collect();
+    if let Err(error) = setup::install(&tools) {
+        eprintln!("warning: the tests that need a missing tool will fail: {error:#}");
+    }
     setup::sysroot(&tests.iter().flat_map(|test| test.targets.clone()).collect::<Vec<_>>())?;
     Ok(())
 }
@@ -56,7 +59,8 @@ pub(super) fn run(tests: &[GuestTest], mut report: impl Write) -> io::Result<Tal
             scope.spawn(move || {
                 while let Some(test) = next() {
                     let started = Instant::now();
-                    let outcome = panic::catch_unwind(AssertUnwindSafe(&test.body))
+                    let body = || setup::require(&test.tools).and_then(|()| (test.body)());
+                    let outcome = panic::catch_unwind(AssertUnwindSafe(body))
                         .unwrap_or_else(|_| Err(anyhow!("the test panicked on the host")));
                     if sender.send((&test.name, outcome, started.elapsed())).is_err() {
                         break;
