@@ -74,6 +74,8 @@ pub struct Guest {
     pub q35: bool,
     /// More arguments for QEMU. A later `-cpu` overrides the usual one.
     pub extra: Vec<String>,
+    /// More files for the UEFI volume, by name.
+    pub files: Vec<(&'static str, Vec<u8>)>,
     pub time_limit: Duration,
 }
 
@@ -96,6 +98,7 @@ impl Guest {
             nodes: 1,
             q35: false,
             extra: Vec::new(),
+            files: Vec::new(),
             time_limit: Duration::from_secs(120),
         }
     }
@@ -110,7 +113,12 @@ impl Guest {
         let scratch = tempfile::tempdir()?;
         let mut qemu = self.machine(env::consts::OS);
         match self.platform {
-            Platform::Uefi => load_through_uefi(&mut qemu, scratch.path(), image, command_line)?,
+            Platform::Uefi => {
+                for (name, contents) in &self.files {
+                    fs::write(scratch.path().join(name), contents)?;
+                }
+                load_through_uefi(&mut qemu, scratch.path(), image, command_line)?
+            }
             Platform::Multiboot2 => {
                 load_through_grub(&mut qemu, scratch.path(), image, command_line)?
             }

@@ -5,6 +5,7 @@ mod catalogue;
 mod checks;
 mod demo;
 mod guest;
+mod loaders;
 mod starter;
 mod verdict;
 
@@ -22,6 +23,7 @@ const WORKSPACE: &str = "qemu/kernels";
 enum Kernel {
     Demo,
     Diagnostics,
+    Loaders,
     Scenarios,
     SmallStack,
 }
@@ -31,6 +33,7 @@ impl Kernel {
         let (name, profile) = match self {
             Self::Demo => ("demo", "release"),
             Self::Diagnostics => ("diagnostics", "dev"),
+            Self::Loaders => ("loaders", "release"),
             Self::Scenarios => ("scenarios", "release"),
             Self::SmallStack => ("small-stack", "dev"),
         };
@@ -40,10 +43,14 @@ impl Kernel {
 }
 
 pub fn tests() -> Vec<GuestTest> {
-    catalogue::cases().flat_map(case::Case::into_tests).chain(starter::tests()).collect()
+    catalogue::cases()
+        .flat_map(case::Case::into_tests)
+        .chain(starter::tests())
+        .chain(loaders::tests())
+        .collect()
 }
 
-/// What `cargo qemu lint` checks: the whole workspace for each target, and the starter.
+/// What `cargo qemu lint` checks: the whole workspace for each target, and the kernels outside it.
 pub fn builds() -> Vec<Build> {
     let arguments = ["--workspace", "--lib", "--bins", "--all-features"].map(String::from).to_vec();
     [Platform::X86_64, Platform::Uefi, Platform::AArch64, Platform::RiscV64]
@@ -52,6 +59,6 @@ pub fn builds() -> Vec<Build> {
             ..Kernel::Scenarios.build(platform.target())
         })
         .into_iter()
-        .chain([starter::build()])
+        .chain([starter::build(), loaders::bootloader_kernel()])
         .collect()
 }

@@ -46,8 +46,12 @@ unsafe fn table<'a, T>(address: u64, count: u32) -> &'a [T] {
     unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), count as usize) }
 }
 
-/// The map, less the kernel and its modules. The start info and the command line lie in usable RAM:
-/// copy what you need of them before `init`.
+/// The first MiB, to which a PC's firmware may write. The page at 0x8000 is left: claim it to start
+/// the other CPUs there.
+const LOW_MEMORY: [(u64, u64); 2] = [(0, 0x8000), (0x9000, 0x10_0000)];
+
+/// The map, less low memory, the kernel and its modules. The start info and the command line may lie
+/// in usable RAM: copy what you need of them before `init`.
 ///
 /// # Safety
 ///
@@ -64,4 +68,5 @@ pub unsafe fn regions(info: &StartInfo, kernel: PhysRange) -> impl Iterator<Item
             Region::new(PhysRange::at(entry.start, entry.size), RegionKind::from_e820(entry.kind))
         })
         .chain(modules.chain([kernel]).map(Region::reserved))
+        .chain(LOW_MEMORY.map(|(start, end)| Region::reserved(PhysRange::new(start, end))))
 }

@@ -32,7 +32,7 @@ pub fn distance(from: NodeId, to: NodeId) -> u8 {
 /// Only one call is allowed, on the CPU with id `boot_cpu`, with the tree's address.
 pub(crate) unsafe fn start(address: u64, boot_cpu: usize) -> ! {
     ADDRESS.store(address, Relaxed);
-    let tree = Fdt::new(get().data()).expect("the loader passes a device tree");
+    let tree = recipes::device_tree::open(get().data()).expect("the loader passes a device tree");
 
     let mut count = 1;
     let nodes = tree.find_node("/cpus").expect("the tree lists the CPUs").children();

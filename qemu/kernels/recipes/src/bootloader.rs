@@ -1,14 +1,18 @@
-//! The `bootloader` crate. Set `mappings.physical_memory` in the kernel's `BootloaderConfig`.
+//! `bootloader` 0.11. Set `mappings.physical_memory` in the kernel's `BootloaderConfig`.
 
 use bootloader_api::BootInfo;
 use bootloader_api::info::MemoryRegionKind;
 use framewright::PhysRange;
 use framewright::map::{Region, RegionKind};
 
-/// The map. The loader has already taken the kernel out of what it calls usable, and from its version
-/// 0.11.5 the ramdisk too.
+/// The first MiB, to which a PC's firmware may write. The page at 0x8000 is left: claim it to start
+/// the other CPUs there.
+const LOW_MEMORY: [(u64, u64); 2] = [(0, 0x8000), (0x9000, 0x10_0000)];
+
+/// The map, less low memory. The loader has already taken the kernel out of what it calls usable, and
+/// from its version 0.11.5 the ramdisk too.
 pub fn regions(info: &BootInfo) -> impl Iterator<Item = Region> {
-    info.memory_regions.iter().map(|region| {
+    let map = info.memory_regions.iter().map(|region| {
         let kind = match region.kind {
             MemoryRegionKind::Usable => RegionKind::Usable,
             MemoryRegionKind::UnknownBios(kind) => RegionKind::from_e820(kind),
@@ -17,7 +21,8 @@ pub fn regions(info: &BootInfo) -> impl Iterator<Item = Region> {
             _ => RegionKind::Reserved,
         };
         Region::new(PhysRange::new(region.start, region.end), kind)
-    })
+    });
+    map.chain(LOW_MEMORY.map(|(start, end)| Region::reserved(PhysRange::new(start, end))))
 }
 
 /// Where physical address 0 is mapped, for `Config::at_offset`.

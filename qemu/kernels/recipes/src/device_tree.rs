@@ -1,9 +1,23 @@
 //! A flattened device tree, as on AArch64 and RISC-V.
 
+use dtoolkit::error::{FdtErrorKind, FdtParseError};
 use dtoolkit::fdt::{Fdt, FdtNode};
 use dtoolkit::{Cells, Node, Property, ToCellInt};
 use framewright::map::Region;
 use framewright::{NodeId, PhysRange};
+
+/// Checks a tree, in place of `Fdt::new`. That refuses a name of over 31 characters, as the
+/// specification says, and most real boards' trees have one.
+///
+/// The check ends at the first such name. Damage after it causes a panic when it is read.
+pub fn open(bytes: &[u8]) -> Result<Fdt<'_>, FdtParseError> {
+    Fdt::new(bytes).or_else(|error| match error.kind {
+        FdtErrorKind::InvalidNodeName | FdtErrorKind::InvalidPropertyName => {
+            Ok(Fdt::new_unchecked(bytes))
+        }
+        _ => Err(error),
+    })
+}
 
 /// The ranges in a node's `reg`.
 pub fn ranges(node: FdtNode<'_>) -> impl Iterator<Item = PhysRange> {

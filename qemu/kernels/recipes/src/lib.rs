@@ -7,6 +7,8 @@
 
 #[cfg(feature = "bootloader_api")]
 pub mod bootloader;
+#[cfg(all(feature = "bootloader-0_9", target_arch = "x86_64"))]
+pub mod bootloader_0_9;
 #[cfg(feature = "device-tree")]
 pub mod device_tree;
 #[cfg(feature = "limine")]

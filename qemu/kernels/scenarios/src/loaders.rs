@@ -8,8 +8,8 @@ use framewright::{MIB, PhysRange};
 use machine::{Boot, paging, println};
 
 use crate::harness::{self, free_frames, leaves_no_trace};
-use crate::pattern::FRAME;
 use crate::scenario::{Scenario, early};
+use crate::start_up::usable_frames;
 use crate::{FRAMES, heap};
 
 pub const SCENARIOS: &[Scenario] = early![
@@ -42,6 +42,11 @@ fn loader_memory_is_kept_until_it_is_reclaimed(boot: Boot) {
     let reclaimable = ranges(boot.regions, |kind| KINDS.contains(&kind));
     let bytes: u64 = reclaimable.iter().map(|range| range.size().get()).sum();
     assert!(bytes > 0 && (boot.loader != "UEFI" || bytes > (8 * MIB).get()));
+    let mut afterwards: Vec<_> = boot.regions.to_vec();
+    for region in afterwards.iter_mut().filter(|region| KINDS.contains(&region.kind())) {
+        *region = Region::usable(region.range());
+    }
+    let expected = usable_frames(&mut afterwards) - usable_frames(boot.regions);
 
     harness::start(boot.regions);
     leaves_no_trace(|| overwrite_free_ram(&at_first));
@@ -51,8 +56,7 @@ fn loader_memory_is_kept_until_it_is_reclaimed(boot: Boot) {
     let reclaim = || KINDS.map(|kind| unsafe { FRAMES.reclaim(kind) }.get()).iter().sum::<u64>();
     let reclaimed = reclaim();
     println!("{} regions; {reclaimed} frames reclaimed", boot.regions.len());
-    // Multiboot2's information is a part of one or two frames.
-    assert!((bytes.div_ceil(FRAME)..=bytes.div_ceil(FRAME) + 1).contains(&reclaimed));
+    assert!(reclaimed == expected && expected > 0, "the map has {expected} to reclaim");
     assert_eq!((free_frames().get(), reclaim()), (before.get() + reclaimed, 0));
     leaves_no_trace(|| {
         overwrite_free_ram(&for_good);

@@ -186,9 +186,13 @@ fn smp_start_with_the_mmu_off_then_rebase_and_promote(boot: Boot) {
 /// Stays on the loader's identity map, where frame 0 has the address of a null pointer.
 #[cfg(target_arch = "x86_64")]
 fn heap_never_takes_frame_0_for_null(boot: Boot) {
-    assert_eq!(map::usable(boot.regions, 4 * KIB).next().unwrap().range().start().get(), 0);
+    // The recipe keeps the first MiB back, which a kernel's own might not.
+    let mut regions = boot.regions.to_vec();
+    regions
+        .retain(|region| region.kind() == RegionKind::Usable || region.range().end() > MIB.into());
+    assert_eq!(map::usable(&mut regions, 4 * KIB).next().unwrap().range().start().get(), 0);
     // SAFETY: the map is the machine's own, and every address is its own virtual address.
-    unsafe { MEMORY.init(boot.regions, harness::config(0)) }.unwrap();
+    unsafe { MEMORY.init(&mut regions, harness::config(0)) }.unwrap();
     harness::finish_start();
     leaves_no_trace(|| {
         let mut blocks = Vec::with_capacity(16_384);

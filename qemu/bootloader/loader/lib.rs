@@ -1,0 +1,1 @@
+//! Empty: Cargo wants a target, and only the dependencies are built.
