@@ -16,6 +16,7 @@ extern crate std;
 mod allocator_api;
 pub mod arena;
 mod base;
+mod frame_data;
 mod frames;
 mod heap;
 pub mod map;
@@ -28,6 +29,8 @@ pub mod platform;
 mod slab;
 pub mod sweep;
 mod sync;
+#[cfg(target_has_atomic = "8")]
+pub mod vm;
 
 pub use base::addr::{Bytes, FrameCount, GIB, KIB, MIB, PhysAddr, PhysRange, TIB};
 pub use base::attributes::{Capabilities, CpuId, NodeId, TaskId};
@@ -35,6 +38,7 @@ pub use base::corruption::Corruption;
 pub use base::misuse::{Misuse, MisuseKind};
 pub use base::refusal::{Refused, ResizeError};
 use base::{extent, hint, unwind};
+pub use frame_data::FrameData;
 #[cfg(feature = "stress")]
 pub use frames::Stress;
 pub use frames::{

@@ -133,6 +133,24 @@ impl<'a, P: Platform, F: Flush> Batch<'a, P, F> {
         }
     }
 
+    /// Notes that any translation may have changed.
+    #[cfg(target_has_atomic = "8")]
+    pub(crate) fn invalidate_all(&mut self, scope: Scope) {
+        self.stale.add_all(scope);
+    }
+
+    /// Whether the next free may have to flush.
+    #[cfg(target_has_atomic = "8")]
+    pub(crate) const fn is_full(&self) -> bool {
+        self.len == CAPACITY
+    }
+
+    /// Whether there is nothing to flush.
+    #[cfg(target_has_atomic = "8")]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.stale.get().is_none()
+    }
+
     fn hold(&mut self, start: PhysAddr, frames: FrameCount) {
         if let Some(last) = self.held[..self.len].last_mut()
             && last.frames == frames

@@ -39,6 +39,12 @@ pub unsafe trait Flush {
     /// Removes at least `stale`, and waits until that is done. Runs in the batch's context, with no
     /// lock of the allocator held.
     fn flush(&mut self, stale: Stale<'_>);
+
+    /// Whether a flush waits for other CPUs to take an interrupt; by default `true`. Such a flush can
+    /// deadlock under a spin lock, so [`vm`](crate::vm) makes it unasked only where the caller may block.
+    fn needs_interrupts(&self) -> bool {
+        true
+    }
 }
 
 /// A growing [`Stale`] that owns its addresses, and widens to a full flush when they do not fit.

@@ -77,7 +77,7 @@ impl PageSizes {
     }
 
     /// The largest size that divides `address` and is at most `room`, or else the base size.
-    pub(super) const fn largest_at(self, address: u64, room: u64) -> u64 {
+    pub(crate) const fn largest_at(self, address: u64, room: u64) -> u64 {
         let alignment = if address == 0 { u64::MAX } else { 1 << address.trailing_zeros() };
         let limit = if alignment < room { alignment } else { room };
         1 << self.up_to(Bytes::new(limit)).0.ilog2()

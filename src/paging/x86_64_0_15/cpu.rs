@@ -72,4 +72,8 @@ unsafe impl Flush for LocalTlb {
             }
         });
     }
+
+    fn needs_interrupts(&self) -> bool {
+        false
+    }
 }

@@ -33,14 +33,15 @@ pub(super) unsafe fn into_frame<P: Platform, S: PageSize>(
     Some(PhysFrame::containing_address(x86_64::PhysAddr::new_truncate(start.get())))
 }
 
-/// Gives unmovable frames with whatever they last held. A 4 KiB frame lies below the mapped
-/// ceiling, since it may become a page table. Time and contexts are those of any request.
+/// Gives unmovable frames. A 4 KiB frame is zeroed and lies below the mapped ceiling, since it may
+/// become a page table, which `Mapper` links before it clears it. Huge pages hold whatever they last
+/// did. Time and contexts are those of any request.
 // SAFETY: each frame is a run that the allocator has just handed out and still counts as held.
 unsafe impl<P: Platform, S: PageSize> FrameAllocator<S> for &Frames<P> {
     #[inline]
     fn allocate_frame(&mut self) -> Option<PhysFrame<S>> {
         let request = if S::SIZE == Size4KiB::SIZE {
-            self.request(frames_in::<P>(S::SIZE)).mapped()
+            self.request(frames_in::<P>(S::SIZE)).zeroed()
         } else {
             self.request_page(Bytes::new(S::SIZE))
         };

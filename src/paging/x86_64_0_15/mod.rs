@@ -24,6 +24,8 @@ mod walk;
 
 #[cfg(target_arch = "x86_64")]
 pub use cpu::{LocalTlb, page_sizes};
+#[cfg(all(target_arch = "x86_64", target_pointer_width = "64"))]
+pub(crate) use walk::unlink_table;
 #[cfg(target_pointer_width = "64")]
 pub use {
     backing::{Backing, Ownership, PageCounts},

@@ -10,10 +10,10 @@ use x86_64::structures::paging::{
 use super::frame_traits::{frames_in, into_frame};
 use super::split::cut_at;
 use super::tables::{ADDRESS, Content, HUGE, PageTables, Span, Table, canonical, span};
-use super::walk::{Kept, Walk, first_used};
+use super::walk::{Kept, Walk, first_used, lacks_rights};
 use super::{Backing, MapError, Ownership, PageCounts};
 use crate::frames::{AllocError, Frames};
-use crate::paging::{Batch, Flush, PageSizes, Plan, VirtAddr};
+use crate::paging::{Batch, Flush, PageSizes, Plan, Scope, VirtAddr};
 use crate::platform::Platform;
 use crate::{Bytes, PhysAddr};
 
@@ -39,7 +39,8 @@ impl<'r, 'a, T: PageTables, P: Platform, F: Flush> Regions<'r, 'a, T, P, F> {
     }
 
     /// Backs `size` bytes at `start` with new memory, in the largest pages that are available. The
-    /// pages are [`Ownership::Owned`]. Flushes what the batch holds first.
+    /// pages are [`Ownership::Owned`]. Flushes what the batch holds first, and again at the end if a
+    /// page table that was there had to be given more rights.
     ///
     /// # Errors
     ///
@@ -70,11 +71,13 @@ impl<'r, 'a, T: PageTables, P: Platform, F: Flush> Regions<'r, 'a, T, P, F> {
             // SAFETY: all that the span holds is what `back` put there, and nobody knows of it.
             unsafe { self.undo(span, Ownership::Owned, &kept) };
         }
+        self.batch.flush();
         result
     }
 
     /// Maps the pages of `plan` with `flags`, in which `PRESENT` is implied. The pages are
-    /// [`Ownership::Borrowed`]. Flushes what the batch holds first.
+    /// [`Ownership::Borrowed`]. Flushes what the batch holds first, and again at the end if a
+    /// page table that was there had to be given more rights.
     ///
     /// # Errors
     ///
@@ -104,6 +107,7 @@ impl<'r, 'a, T: PageTables, P: Platform, F: Flush> Regions<'r, 'a, T, P, F> {
             // SAFETY: all that the span holds is what this call put there, and nobody knows of it.
             unsafe { self.undo(span, Ownership::Borrowed, &kept) };
         }
+        self.batch.flush();
         result.map(|()| counts)
     }
 
@@ -227,7 +231,6 @@ impl<'r, 'a, T: PageTables, P: Platform, F: Flush> Regions<'r, 'a, T, P, F> {
         let root = Table::root(self.tables);
         // SAFETY: the caller's promise.
         unsafe { Walk::new(self.batch).unmap(root, span, ownership, Some(kept)) };
-        self.batch.flush();
     }
 
     /// # Safety
@@ -292,6 +295,10 @@ impl<'r, 'a, T: PageTables, P: Platform, F: Flush> Regions<'r, 'a, T, P, F> {
         size: Bytes,
         flags: PageTableFlags,
     ) -> Result<(), MapError> {
+        // `Mapper` widens the rights of the entries above, and a CPU may have cached the old ones.
+        if lacks_rights(Table::root(self.tables), address, size, flags.bits()) {
+            self.batch.invalidate_all(Scope::Global);
+        }
         let (tables, frames) = (&mut *self.tables, self.batch.frames());
         // SAFETY: the caller's promise.
         unsafe {

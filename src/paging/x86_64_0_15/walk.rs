@@ -9,9 +9,9 @@ use x86_64::structures::paging::PageTableFlags;
 use super::frame_traits::frames_in;
 use super::tables::{ADDRESS, Content, HUGE, Span, Table, USER, WRITABLE, canonical, scope};
 use super::{Ownership, PageCounts};
-use crate::PhysAddr;
 use crate::paging::{Batch, Flush, Scope};
 use crate::platform::Platform;
+use crate::{Bytes, PhysAddr};
 
 /// The first address in `span` that is in use.
 pub(super) fn first_used(table: Table<'_>, span: Span) -> Option<u64> {
@@ -20,6 +20,35 @@ pub(super) fn first_used(table: Table<'_>, span: Span) -> Option<u64> {
         Content::Table(below) => first_used(below, slot.clip(&span)),
         Content::Page | Content::Opaque => Some(slot.clip(&span).start),
     })
+}
+
+/// Whether a table on the way to the page of `size` bytes at `address` is linked without a right
+/// that `flags` grants.
+pub(super) fn lacks_rights(table: Table<'_>, address: u64, size: Bytes, flags: u64) -> bool {
+    table.slots(address..address + 1).any(|slot| match slot.content() {
+        Content::Table(below) if slot.size() > size => {
+            flags & (WRITABLE | USER) & !slot.get() != 0
+                || lacks_rights(below, address, size, flags)
+        }
+        _ => false,
+    })
+}
+
+/// If the entry that covers `size` bytes at `start` leads to a table, clears it and returns the table.
+///
+/// # Safety
+///
+/// Nothing uses what the table maps.
+#[cfg(target_arch = "x86_64")]
+pub(crate) unsafe fn unlink_table(
+    tables: &mut impl super::PageTables,
+    start: crate::paging::VirtAddr,
+    size: Bytes,
+) -> Option<PhysAddr> {
+    let slot =
+        Table::root(tables).descend(super::tables::span(start, size).ok()?.start, size.get());
+    let is_table = matches!(slot.content(), Content::Table(_));
+    is_table.then(|| PhysAddr::new(slot.entry.swap(0, Ordering::Relaxed) & ADDRESS))
 }
 
 /// Top-level entries whose tables stay even when they are empty.

@@ -63,3 +63,15 @@ fn a_size_that_does_not_fit_gives_none_and_a_bad_free_is_counted() {
     };
     assert_eq!((ram.free_frames(), ram.stats().misuses), (held, 1));
 }
+
+#[test]
+fn a_frame_that_may_become_a_table_holds_no_old_entry() {
+    let ram: Ram = Ram::new(MIB);
+    let all: Vec<_> = std::iter::from_fn(|| ram.alloc().ok()).collect();
+    // SAFETY: each frame is held.
+    all.into_iter().for_each(|run| unsafe { run.as_ptr().unwrap().as_mut() }.fill(0xff));
+    let frame: PhysFrame = (&*ram).allocate_frame().unwrap();
+    let table = ram.to_virt(frame.start_address().as_u64().into()).unwrap();
+    // SAFETY: the frame is held.
+    assert_eq!(unsafe { table.cast::<[u8; 4096]>().read() }, [0; 4096]);
+}

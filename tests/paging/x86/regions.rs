@@ -212,3 +212,16 @@ fn bad_ranges_flags_and_sizes_are_refused() {
     assert!(space.is_empty());
     ram.assert_back_to(start);
 }
+
+#[test]
+fn a_live_table_that_gains_a_right_is_flushed() {
+    let ram = Ram::new(8 * MIB);
+    let mut space = Space::new(&ram);
+    let user = READ_WRITE | Flags::USER_ACCESSIBLE;
+    let steps =
+        [(Flags::PRESENT, 0), (READ_WRITE, 1), (READ_WRITE, 1), (user, 2), (Flags::PRESENT, 2)];
+    for (page, (flags, flushes)) in (0..).zip(steps) {
+        space.map(BASE + page * 4096, 4 * KIB, Backing::new(flags, PageSizes::X86_64)).unwrap();
+        assert_eq!(space.flushes, vec!["Everything"; flushes]);
+    }
+}

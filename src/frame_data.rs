@@ -1,0 +1,244 @@
+//! A value of the kernel's own type for each frame, in a radix tree that is indexed by frame number.
+//!
+//! ```text
+//! roots[0] ── leaf 0
+//! roots[1] ── directory ── leaves 1 to 511
+//! roots[2] ── directory ── directories ── leaves 512 and up ...
+//! ```
+//!
+//! A leaf and a directory are one frame each. Each number of levels has its own root, so low
+//! addresses take few steps and the tree never has to grow taller. A link is written once, and stays
+//! until the whole table is dropped; that is why a reader needs no lock.
+
+use core::fmt;
+use core::marker::PhantomData;
+use core::ptr::{self, NonNull};
+use core::sync::atomic::{AtomicPtr, Ordering};
+
+use crate::platform::Platform;
+use crate::sync::Lock;
+use crate::{AllocError, Bytes, Frames, PhysAddr};
+
+/// To a directory, which is a frame full of links, or to a leaf; or null.
+type Link = AtomicPtr<u8>;
+
+struct Linked {
+    frames: u64,
+    /// Where physical address 0 is, or would be, in the direct map.
+    origin: usize,
+}
+
+/// Enough for 58 bits of frame number, in the smallest directories.
+const ROOTS: usize = 21;
+
+/// One `T` for each frame of RAM, like Linux's `struct page`: a reverse mapping, an age, an owner.
+///
+/// An entry starts as `T::default()`, never moves, and is only ever lent as `&T`. So what changes in
+/// it is an atomic or has a lock, and any CPU or handler may reach any entry at any time. The
+/// allocator never looks at an entry: it keeps its value when its frame is freed.
+///
+/// Entries are made a frameful at a time, so holes in RAM cost nothing. `T` is from one byte up to one
+/// frame in size.
+///
+/// ```
+/// use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+/// use framewright::platform::Hosted;
+/// use framewright::{Config, FrameData, Frames, MIB, PhysRange, map::Region};
+///
+/// #[derive(Default)]
+/// struct Page {
+///     mapped_at: AtomicU64,
+/// }
+///
+/// static FRAMES: Frames<Hosted> = Frames::new();
+/// static PAGES: FrameData<Page, Hosted> = FrameData::new(&FRAMES);
+///
+/// # let ram = unsafe { std::alloc::alloc(std::alloc::Layout::from_size_align(8 << 20, 4096)?) };
+/// // SAFETY: `ram` is 8 MiB that nothing else uses.
+/// unsafe { FRAMES.init(&mut [Region::usable(PhysRange::at(0, 8 * MIB))], Config::new(ram)) }?;
+/// PAGES.cover_ram()?;
+///
+/// let frame = FRAMES.alloc()?;
+/// PAGES.get(frame.start()).unwrap().mapped_at.store(0x40_0000, Relaxed);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// A type that cannot be shared keeps the table from being shared:
+///
+/// ```compile_fail,E0277
+/// # use framewright::{FrameData, Frames, platform::Hosted};
+/// # static FRAMES: Frames<Hosted> = Frames::new();
+/// static PAGES: FrameData<core::cell::Cell<u64>, Hosted> = FrameData::new(&FRAMES);
+/// ```
+pub struct FrameData<'a, T, P: Platform> {
+    frames: &'a Frames<P>,
+    roots: [Link; ROOTS],
+    /// Held to write a link.
+    linked: Lock<Linked, P>,
+    /// Invariant, since entries are made through a shared reference.
+    entries: PhantomData<*mut T>,
+}
+
+// SAFETY: the table owns its entries, and shares the frames.
+unsafe impl<T: Send, P: Platform + Sync> Send for FrameData<'_, T, P> {}
+// SAFETY: any CPU may make entries, which another drops, and all may borrow them.
+unsafe impl<T: Send + Sync, P: Platform + Sync> Sync for FrameData<'_, T, P> {}
+
+impl<'a, T, P: Platform> FrameData<'a, T, P> {
+    const ENTRIES: usize = {
+        let fits = size_of::<T>() > 0 && size_of::<T>() <= P::FRAME_SIZE;
+        assert!(fits, "an entry must be from one byte up to one frame in size");
+        P::FRAME_SIZE / size_of::<T>()
+    };
+    const LINKS: usize = P::FRAME_SIZE / size_of::<Link>();
+    const LINK_BITS: u32 = Self::LINKS.ilog2();
+
+    /// A table with no entries, which holds no memory. Takes constant time, in any context.
+    #[must_use]
+    pub const fn new(frames: &'a Frames<P>) -> Self {
+        let roots = [const { Link::new(ptr::null_mut()) }; ROOTS];
+        Self {
+            frames,
+            roots,
+            linked: Lock::new(Linked { frames: 0, origin: 0 }),
+            entries: PhantomData,
+        }
+    }
+
+    /// The entry of the frame that holds `address`; `None` if it has not been made.
+    ///
+    /// Takes constant time and no lock, in any context: with entries of 8 bytes, three loads for an
+    /// address below 512 GiB.
+    #[inline]
+    #[must_use]
+    pub fn get(&self, address: impl Into<PhysAddr>) -> Option<&T> {
+        self.walk(address.into(), |_, _| Err(())).ok()
+    }
+
+    /// The memory that the table has taken. Takes constant time. An interrupt handler may call it.
+    #[must_use]
+    pub fn size(&self) -> Bytes {
+        self.linked.with(|linked| linked.frames) * Bytes::of(P::FRAME_SIZE)
+    }
+
+    /// Follows the links to an entry. `missing` fills a null link, which has that many levels of
+    /// directories below it, and returns where it now leads.
+    #[inline]
+    fn walk<E>(
+        &self,
+        address: PhysAddr,
+        missing: impl Fn(&Link, u32) -> Result<NonNull<u8>, E>,
+    ) -> Result<&T, E> {
+        let frame = address.get() / P::FRAME_SIZE as u64;
+        let (leaf, index) = (frame / Self::ENTRIES as u64, (frame % Self::ENTRIES as u64) as usize);
+        let mut levels = (u64::BITS - leaf.leading_zeros()).div_ceil(Self::LINK_BITS);
+        let mut link = &self.roots[levels as usize];
+        loop {
+            // Acquire: pairs with the release in `fill`, which follows the writing of the frame.
+            let below = NonNull::new(link.load(Ordering::Acquire));
+            let below = below.map_or_else(|| missing(link, levels), Ok)?;
+            if levels == 0 {
+                // SAFETY: a leaf is full of entries, and stays as long as `self`.
+                return Ok(unsafe { below.cast::<T>().add(index).as_ref() });
+            }
+            levels -= 1;
+            let digit = (leaf >> (levels * Self::LINK_BITS)) as usize % Self::LINKS;
+            // SAFETY: a directory is full of links, and stays as long as `self`.
+            link = unsafe { below.cast::<Link>().add(digit).as_ref() };
+        }
+    }
+
+    /// Drops the entries under `frame`, and frees it and the frames below it.
+    ///
+    /// # Safety
+    ///
+    /// `frame` is a leaf, or a directory with `levels - 1` more below it, that nothing else reaches.
+    unsafe fn free(&self, frame: NonNull<u8>, levels: u32) {
+        // SAFETY: the caller's promise. The table took the frame from these frames.
+        unsafe {
+            if levels == 0 {
+                NonNull::slice_from_raw_parts(frame.cast::<T>(), Self::ENTRIES).drop_in_place();
+            } else {
+                let links = NonNull::slice_from_raw_parts(frame.cast::<Link>(), Self::LINKS);
+                for link in links.as_ref() {
+                    if let Some(below) = NonNull::new(link.load(Ordering::Relaxed)) {
+                        self.free(below, levels - 1);
+                    }
+                }
+            }
+            let address = frame.addr().get().wrapping_sub(self.linked.with(|it| it.origin));
+            let _ = self.frames.free(PhysAddr::from_usize(address), 1);
+        }
+    }
+}
+
+impl<T: Default, P: Platform> FrameData<'_, T, P> {
+    /// Makes the entries of all RAM that the frames have now. Call it again after [`Frames::add`].
+    ///
+    /// Takes time in the size of memory, with interrupts unmasked.
+    ///
+    /// # Errors
+    ///
+    /// If there is no mapped frame left. The entries made so far stay.
+    pub fn cover_ram(&self) -> Result<(), AllocError> {
+        let leaf = Self::ENTRIES as u64 * P::FRAME_SIZE as u64;
+        if !self.frames.pages().is_started() {
+            return Err(AllocError::NotStarted);
+        }
+        self.frames.blocks().filter(|block| block.frames.get() > 0).try_for_each(|block| {
+            let leaves = block.range.start().get() / leaf..block.range.end().get().div_ceil(leaf);
+            leaves.into_iter().try_for_each(|it| self.get_or_insert(it * leaf).map(drop))
+        })
+    }
+
+    /// As [`get`](Self::get), but makes the entry and its neighbours if they are missing. That takes
+    /// a few requests for a frame, and no lock is held while `T::default` runs.
+    ///
+    /// # Errors
+    ///
+    /// If there is no mapped frame left.
+    pub fn get_or_insert(&self, address: impl Into<PhysAddr>) -> Result<&T, AllocError> {
+        self.walk(address.into(), |link, levels| self.fill(link, levels))
+    }
+
+    #[cold]
+    fn fill(&self, link: &Link, levels: u32) -> Result<NonNull<u8>, AllocError> {
+        let run = self.frames.request(1).zeroed().alloc()?;
+        let frame = run.as_ptr().ok_or(AllocError::BadRequest)?.cast::<u8>();
+        for index in 0..if levels == 0 { Self::ENTRIES } else { 0 } {
+            // SAFETY: inside the frame, which is aligned to at least the size of a `T`.
+            unsafe { frame.cast::<T>().add(index).write(T::default()) };
+        }
+        let origin = frame.addr().get().wrapping_sub(run.into_raw().get() as usize);
+        let earlier = self.linked.with(|linked| {
+            let earlier = NonNull::new(link.load(Ordering::Relaxed));
+            if earlier.is_none() {
+                link.store(frame.as_ptr(), Ordering::Release);
+                *linked = Linked { frames: linked.frames + 1, origin };
+            }
+            earlier
+        });
+        if earlier.is_some() {
+            // SAFETY: another CPU came first, so this frame was never linked.
+            unsafe { self.free(frame, levels) };
+        }
+        Ok(earlier.unwrap_or(frame))
+    }
+}
+
+impl<T, P: Platform> Drop for FrameData<'_, T, P> {
+    fn drop(&mut self) {
+        for (levels, root) in (0..).zip(&self.roots) {
+            if let Some(frame) = NonNull::new(root.load(Ordering::Relaxed)) {
+                // SAFETY: nothing borrows the table any more.
+                unsafe { self.free(frame, levels) };
+            }
+        }
+    }
+}
+
+impl<T, P: Platform> fmt::Debug for FrameData<'_, T, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FrameData").field("size", &self.size()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,176 @@
+//! A global allocator that maps scattered frames for a large block that no run can serve.
+
+use core::alloc::{GlobalAlloc, Layout};
+use core::fmt;
+use core::ptr::{self, NonNull};
+
+use super::block::pointer;
+use super::space::Space;
+use super::{KernelSpace, PageMapper};
+use crate::base::unwind::without_unwinding;
+use crate::paging::Flush;
+use crate::platform::Platform;
+use crate::{Memory, ResizeError};
+
+/// A [`Memory`] whose blocks of more than one page come from a [`KernelSpace`] when no run of frames
+/// is at hand. Make this the `#[global_allocator]`; a large `Vec` is then no longer fit for DMA.
+///
+/// It falls back in every context, interrupt handlers included, but these. In them it is the plain
+/// heap, so it never waits for itself:
+///
+/// - before the space has started;
+/// - under the page-table lock, in [`KernelSpace::with_tables`] or a method of [`PageMapper`];
+/// - if [new pages need a flush](PageMapper::caches_absent_pages), the flush
+///   [needs interrupts](Flush::needs_interrupts), and the caller may not [block](Platform::may_block).
+///
+/// Such a block can be freed anywhere, as a [`Block`](super::Block) can. `realloc` remaps it.
+pub struct Fallback<P: Platform, T: 'static, F: Flush + 'static, const BOOT: usize = 32768> {
+    memory: &'static Memory<P, BOOT>,
+    space: &'static KernelSpace<P, T, F>,
+}
+
+impl<P, T, F, const BOOT: usize> Fallback<P, T, F, BOOT>
+where
+    P: Platform + Sync,
+    T: PageMapper,
+    F: Flush + Clone + Send + Sync,
+{
+    /// Pairs the two. Takes constant time, in any context.
+    #[must_use]
+    pub const fn new(
+        memory: &'static Memory<P, BOOT>,
+        space: &'static KernelSpace<P, T, F>,
+    ) -> Self {
+        Self { memory, space }
+    }
+
+    #[inline]
+    fn space_of(&self, block: *mut u8) -> Option<&Space<P, T, F>> {
+        self.space.started().ok().filter(|space| space.contains(block.addr()))
+    }
+
+    /// A run that is at hand, or else scattered frames, or else a run at any cost.
+    #[inline(never)]
+    fn alloc_large(&self, layout: Layout, zeroed: bool) -> *mut u8 {
+        let block = self.space.started().ok().and_then(|space| {
+            // SAFETY: the layout is not empty.
+            NonNull::new(unsafe {
+                if zeroed { self.memory.alloc_zeroed(layout) } else { self.memory.alloc(layout) }
+            })
+            .or_else(|| {
+                let flushing = Some(space.implicit_flushing()).filter(|&it| space.may_map(it))?;
+                let start = space.alloc_block(layout.size(), layout.align(), flushing).ok()?;
+                if zeroed {
+                    // SAFETY: the block is new, and has that size.
+                    unsafe { pointer(start).write_bytes(0, layout.size()) };
+                }
+                Some(pointer(start))
+            })
+        });
+        match block {
+            Some(block) => block.as_ptr(),
+            // SAFETY: the layout is not empty.
+            None if zeroed => unsafe { self.memory.alloc_zeroed(layout) },
+            // SAFETY: the layout is not empty.
+            None => unsafe { self.memory.alloc(layout) },
+        }
+    }
+
+    /// Resizes a block without a copy. `Ok(None)` if that cannot be done; an error if it is no block.
+    ///
+    /// # Safety
+    ///
+    /// As for [`GlobalAlloc::realloc`].
+    unsafe fn resize(
+        &self,
+        block: NonNull<u8>,
+        layout: Layout,
+        size: usize,
+    ) -> Result<Option<NonNull<u8>>, crate::Misuse> {
+        let Some(space) = self.space_of(block.as_ptr()) else {
+            // SAFETY: the caller's promise.
+            return match unsafe { self.memory.resize_in_place(block, layout, size) } {
+                Err(ResizeError::Misuse(misuse)) => Err(misuse),
+                resized => Ok(resized.ok().map(NonNull::cast)),
+            };
+        };
+        let area = space.block_at(block.addr().get(), Some(layout.size()))?;
+        let flushing = space.implicit_flushing();
+        if size > area.mapped.len() && !space.may_map(flushing) {
+            return Ok(None);
+        }
+        // SAFETY: the caller's promise.
+        Ok(unsafe { space.resize(area, size, layout.align(), flushing) }.ok().map(pointer))
+    }
+}
+
+// SAFETY: both sources give blocks that are as large and as aligned as asked and never overlap, and
+// the address says which one a block goes back to. A panic in the kernel's code aborts.
+unsafe impl<P, T, F, const BOOT: usize> GlobalAlloc for Fallback<P, T, F, BOOT>
+where
+    P: Platform + Sync,
+    T: PageMapper,
+    F: Flush + Clone + Send + Sync,
+{
+    #[inline]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if layout.size() > P::FRAME_SIZE {
+            return without_unwinding(|| self.alloc_large(layout, false));
+        }
+        // SAFETY: the trait's contract.
+        unsafe { self.memory.alloc(layout) }
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        if layout.size() > P::FRAME_SIZE {
+            return without_unwinding(|| self.alloc_large(layout, true));
+        }
+        // SAFETY: the trait's contract.
+        unsafe { self.memory.alloc_zeroed(layout) }
+    }
+
+    #[inline]
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the trait's contract. A refusal has been reported.
+        unsafe {
+            match self.space_of(block) {
+                Some(space) => {
+                    without_unwinding(|| _ = space.free(block.addr(), Some(layout.size())))
+                }
+                None => self.memory.dealloc(block, layout),
+            }
+        }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        let grows_large = size > P::FRAME_SIZE.max(layout.size());
+        if !grows_large && self.space_of(block).is_none() {
+            // SAFETY: the trait's contract.
+            return unsafe { self.memory.realloc(block, layout, size) };
+        }
+        let new = Layout::from_size_align(size, layout.align()).ok().filter(|_| size != 0);
+        let (Some(old), Some(new)) = (NonNull::new(block), new) else { return ptr::null_mut() };
+        // SAFETY: the trait's contract. Two live blocks do not overlap.
+        unsafe {
+            match without_unwinding(|| self.resize(old, layout, size)) {
+                Ok(Some(resized)) => resized.as_ptr(),
+                Ok(None) => {
+                    let moved = self.alloc(new);
+                    if !moved.is_null() {
+                        block.copy_to_nonoverlapping(moved, layout.size().min(size));
+                        self.dealloc(block, layout);
+                    }
+                    moved
+                }
+                Err(_) => ptr::null_mut(),
+            }
+        }
+    }
+}
+
+impl<P: Platform, T, F: Flush, const BOOT: usize> fmt::Debug for Fallback<P, T, F, BOOT> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fallback").field("memory", self.memory).field("space", self.space).finish()
+    }
+}

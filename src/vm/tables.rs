@@ -1,0 +1,245 @@
+//! The page tables under their lock, and what has been unmapped from them but not yet flushed.
+//!
+//! Pages are unmapped into one shared [`Batch`]. A CPU that flushes takes the batch away, and works
+//! with no lock held. If another flush is still under way, it flushes everything; so when any flush
+//! ends, all that was unmapped before it began has left every TLB.
+
+use core::mem::{self, ManuallyDrop};
+use core::ops::Range;
+
+use super::lock::TrackedLock;
+use super::{Access, MapFailure, PageMapper, SpareTables, VmError};
+use crate::paging::{Batch, Flush, Page, Scope, Stale, VirtAddr};
+use crate::platform::Platform;
+use crate::{Bytes, FrameCount, Frames, MIB, PhysRange};
+
+/// The most areas that wait for one flush.
+const MOST_AREAS: usize = 32;
+/// Once this much has been unmapped, a flush is due.
+const MOST_BYTES: Bytes = MIB;
+/// The most pages that are unmapped in one hold of the lock.
+const PAGES_A_TURN: usize = 64;
+
+/// Nothing more can be unmapped until a flush.
+pub(super) struct Full;
+
+pub(super) fn virt(address: usize) -> VirtAddr {
+    VirtAddr::new(address as u64)
+}
+
+pub(super) fn page(address: usize, memory: PhysRange) -> Page {
+    Page { virt: virt(address), phys: memory.start(), size: memory.size() }
+}
+
+pub(super) fn frames_in<P: Platform>(size: Bytes) -> FrameCount {
+    FrameCount::new(size.get() / P::FRAME_SIZE as u64)
+}
+
+/// What waits for one flush.
+struct Pending<P: Platform, F: Flush> {
+    batch: Batch<'static, P, F>,
+    /// The keys of the areas whose addresses can be released afterwards.
+    areas: [usize; MOST_AREAS],
+    area_count: usize,
+    bytes: Bytes,
+}
+
+impl<P: Platform, F: Flush> Pending<P, F> {
+    const fn new(frames: &'static Frames<P>, tlb: F) -> Self {
+        let batch = Batch::new(frames, tlb);
+        Self { batch, areas: [0; MOST_AREAS], area_count: 0, bytes: Bytes::new(0) }
+    }
+}
+
+struct State<P: Platform, T, F: Flush> {
+    /// Never dropped: some page tables free themselves, and these are live.
+    mapper: ManuallyDrop<T>,
+    pending: Pending<P, F>,
+    flushes_under_way: usize,
+    flushes: u64,
+}
+
+pub(super) struct Tables<P: Platform, T, F: Flush> {
+    state: TrackedLock<State<P, T, F>, P>,
+    frames: &'static Frames<P>,
+    tlb: F,
+}
+
+impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
+    pub(super) fn new(frames: &'static Frames<P>, mapper: ManuallyDrop<T>, tlb: F) -> Self {
+        let pending = Pending::new(frames, tlb.clone());
+        let state = State { mapper, pending, flushes_under_way: 0, flushes: 0 };
+        Self { state: TrackedLock::new(state), frames, tlb }
+    }
+
+    pub(super) fn with_mapper<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        self.state.with(|state| work(&mut state.mapper))
+    }
+
+    pub(super) fn may_be_locked_here(&self) -> bool {
+        self.state.may_be_held_here()
+    }
+
+    pub(super) fn is_locked_here(&self) -> bool {
+        self.state.is_held_here()
+    }
+
+    /// Whether a flush that the caller did not ask for is sure to end. One that needs other CPUs to
+    /// take an interrupt is not, if they may be spinning on a lock that the caller holds.
+    pub(super) fn may_flush(&self) -> bool {
+        !self.tlb.needs_interrupts() || P::may_block()
+    }
+
+    pub(super) fn translate(&self, address: usize) -> Option<PhysRange> {
+        self.with_mapper(|mapper| mapper.translate(virt(address)))
+    }
+
+    fn add_spare(&self, spare: &mut SpareTables) -> Result<(), VmError> {
+        spare.push(self.frames.request(1).zeroed().alloc_raw()?);
+        Ok(())
+    }
+
+    /// Runs `work` with `count` spare tables to begin with, and frees those that it leaves.
+    pub(super) fn with_spares<R>(
+        &self,
+        count: usize,
+        work: impl FnOnce(&mut SpareTables) -> Result<R, VmError>,
+    ) -> Result<R, VmError> {
+        let mut spare = SpareTables::new();
+        let result =
+            (0..count).try_for_each(|_| self.add_spare(&mut spare)).and_then(|()| work(&mut spare));
+        while let Some(table) = spare.take() {
+            // SAFETY: the frame was never linked.
+            let _ = unsafe { self.frames.free(table, 1) };
+        }
+        result
+    }
+
+    /// # Safety
+    ///
+    /// The caller has reserved the page's addresses, and may use its memory in this way.
+    pub(super) unsafe fn map(&self, page: Page, access: Access) -> Result<(), VmError> {
+        self.with_spares(0, |spare| {
+            loop {
+                // SAFETY: the caller's promise.
+                match self.with_mapper(|mapper| unsafe { mapper.map(page, access, spare) }) {
+                    Ok(()) => return Ok(()),
+                    Err(MapFailure::NeedsTable) if !spare.is_full() => self.add_spare(spare)?,
+                    Err(MapFailure::Occupied) => return Err(VmError::Occupied(page.virt)),
+                    Err(_) => return Err(VmError::BadRange),
+                }
+            }
+        })
+    }
+
+    /// Unmaps some pages from the start of `mapped`, and takes them off it. The frames of those from
+    /// `owns_from` on are freed after the flush.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses the pages any more, and each from `owns_from` on holds one run of its own size.
+    pub(super) unsafe fn unmap_some(
+        &self,
+        mapped: &mut Range<usize>,
+        owns_from: usize,
+    ) -> Result<(), Full> {
+        self.state.with(|State { mapper, pending, .. }| {
+            for _ in 0..PAGES_A_TURN {
+                if mapped.start >= mapped.end {
+                    break;
+                }
+                if pending.batch.is_full() {
+                    return Err(Full);
+                }
+                let address = mapped.start;
+                let Some(memory) = mapper.translate(virt(address)) else {
+                    mapped.start += P::FRAME_SIZE;
+                    continue;
+                };
+                let page = page(address, memory);
+                // SAFETY: the caller's promise. The batch has room, so it does not flush here.
+                unsafe {
+                    mapper.unmap(page);
+                    if address >= owns_from {
+                        let frames = frames_in::<P>(page.size);
+                        pending.batch.free(page.virt, Scope::Global, page.phys, frames);
+                    } else {
+                        pending.batch.invalidate(page.virt, Scope::Global);
+                    }
+                }
+                pending.bytes = pending.bytes + page.size;
+                mapped.start += page.size.get() as usize;
+            }
+            Ok(())
+        })
+    }
+
+    /// Unlinks the table that reaches `size` bytes from `start`, if there is one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`PageMapper::unlink_table`], and nobody maps those addresses before the flush.
+    pub(super) unsafe fn unlink(&self, start: usize, size: usize) -> Result<(), Full> {
+        self.state.with(|State { mapper, pending, .. }| {
+            if pending.batch.is_full() {
+                return Err(Full);
+            }
+            // SAFETY: the caller's promise.
+            match unsafe { mapper.unlink_table(virt(start), Bytes::of(size)) } {
+                // SAFETY: its entry is cleared, and `init` was promised that the table is ours.
+                Some(table) if self.frames.holders(table).is_ok() => unsafe {
+                    pending.batch.free_table(Scope::Global, table, 1);
+                },
+                // The mapper took the table from somewhere else.
+                Some(_) => pending.batch.invalidate_all(Scope::Global),
+                None => {}
+            }
+            Ok(())
+        })
+    }
+
+    /// Notes that the area with this key has been taken down, and can go after the flush.
+    pub(super) fn release_later(&self, key: usize) -> Result<(), Full> {
+        self.state.with(|State { pending, .. }| {
+            *pending.areas.get_mut(pending.area_count).ok_or(Full)? = key;
+            pending.area_count += 1;
+            Ok(())
+        })
+    }
+
+    /// Whether anything waits for a flush, and whether enough does to pay for one.
+    pub(super) fn pending(&self) -> (bool, bool) {
+        self.state.with(|State { pending, .. }| {
+            let (areas, bytes) = (pending.area_count, pending.bytes);
+            (areas > 0 || bytes.get() > 0, areas == MOST_AREAS || bytes >= MOST_BYTES)
+        })
+    }
+
+    /// Flushes, frees the frames that waited, and passes the key of each area that did to `release`.
+    #[inline(never)]
+    pub(super) fn flush(&self, release: impl FnMut(usize)) {
+        let mut taken = Pending::new(self.frames, self.tlb.clone());
+        self.state.with(|state| {
+            mem::swap(&mut taken, &mut state.pending);
+            if state.flushes_under_way > 0 {
+                taken.batch.invalidate_all(Scope::Global);
+            }
+            state.flushes_under_way += 1;
+            state.flushes += u64::from(!taken.batch.is_empty());
+        });
+        taken.batch.flush();
+        self.state.with(|state| state.flushes_under_way -= 1);
+        taken.areas[..taken.area_count].iter().copied().for_each(release);
+    }
+
+    /// Flushes `stale` alone, and frees nothing.
+    pub(super) fn flush_only(&self, stale: Stale<'_>) {
+        self.state.with(|state| state.flushes += 1);
+        self.tlb.clone().flush(stale);
+    }
+
+    /// The frames that wait for a flush, and the flushes so far.
+    pub(super) fn stats(&self) -> (FrameCount, u64) {
+        self.state.with(|state| (state.pending.batch.held(), state.flushes))
+    }
+}

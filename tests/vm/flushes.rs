@@ -1,0 +1,92 @@
+//! When the TLBs are flushed, and when they must not be.
+
+use framewright::vm::Block;
+use framewright::{KIB, MIB};
+
+use crate::host::MAY_BLOCK;
+use crate::machine::Machine;
+
+fn blocks(machine: &Machine, count: usize) -> Vec<Block> {
+    (0..count).map(|_| machine.space.vmalloc(4 * KIB).unwrap()).collect()
+}
+
+#[test]
+fn a_drop_unmaps_at_once_and_frees_after_the_flush() {
+    let machine = Machine::new(8 * MIB);
+    let block = machine.space.vmalloc(12 * KIB).unwrap();
+    let (start, flushes) = (block.as_ptr(), machine.mmu.state().flushes);
+    drop(block);
+    let other = machine.space.vmalloc(12 * KIB).unwrap();
+    assert!(other.as_ptr() != start && machine.space.translate(start as u64).is_none());
+    assert_eq!(machine.space.stats().awaiting_flush.get(), 3);
+    assert_eq!(machine.mmu.state().flushes, flushes);
+
+    machine.space.flush();
+    assert_eq!(machine.mmu.state().flushes, flushes + 1);
+    assert_eq!(machine.space.vmalloc(12 * KIB).unwrap().as_ptr(), start);
+}
+
+#[test]
+fn one_flush_serves_32_mappings_or_a_mebibyte() {
+    let machine = Machine::new(8 * MIB);
+    let (small, large) = (blocks(&machine, 192), machine.space.vmalloc(2 * MIB).unwrap());
+    let before = machine.mmu.state().flushes;
+    drop(small);
+    assert_eq!(machine.mmu.state().flushes - before, 6);
+    drop(large);
+    let stats = machine.space.stats();
+    assert_eq!((stats.flushes, stats.mappings), (machine.mmu.state().flushes, 0));
+}
+
+#[test]
+fn a_caller_that_may_not_block_never_waits_for_other_cpus() {
+    let machine = Machine::new(8 * MIB);
+    let (many, before) = (blocks(&machine, 500), machine.mmu.state().flushes);
+    MAY_BLOCK.set(false);
+    drop(many);
+    machine.frames.drain();
+    assert_eq!(machine.mmu.state().flushes, before);
+    MAY_BLOCK.set(true);
+    machine.frames.drain();
+    assert_eq!(machine.space.stats().mappings, 0);
+    machine.assert_clean();
+}
+
+#[test]
+fn a_flush_that_needs_no_interrupts_runs_anywhere() {
+    let machine = Machine::new(8 * MIB);
+    machine.mmu.state().needs_interrupts = false;
+    MAY_BLOCK.set(false);
+    drop(blocks(&machine, 64));
+    assert_eq!(machine.space.stats().mappings, 0);
+}
+
+#[test]
+fn frames_that_wait_for_a_flush_make_no_request_fail() {
+    for may_block in [true, false] {
+        let machine = Machine::new(4 * MIB);
+        let block = machine.space.vmalloc(200 * KIB).unwrap();
+        let _rest: Vec<_> = std::iter::from_fn(|| machine.frames.alloc().ok()).collect();
+        MAY_BLOCK.set(may_block);
+        drop(block);
+        assert_eq!(machine.space.stats().awaiting_flush.get(), 50);
+        if may_block {
+            assert!(machine.frames.alloc().is_ok());
+        }
+        assert!(machine.space.vmalloc(100 * KIB).is_ok());
+        MAY_BLOCK.set(true);
+    }
+}
+
+#[test]
+fn new_pages_are_flushed_where_a_tlb_remembers_their_absence() {
+    for (caches_absent_pages, flushes) in [(false, 0), (true, 2)] {
+        let machine = Machine::unstarted(8 * MIB);
+        machine.mmu.state().caches_absent_pages = caches_absent_pages;
+        let machine = machine.start(64 * MIB);
+        let before = machine.mmu.state().flushes;
+        let mut block = machine.space.vmalloc(8 * KIB).unwrap();
+        block.resize(MIB).unwrap();
+        assert_eq!(machine.mmu.state().flushes - before, flushes);
+    }
+}

@@ -1,0 +1,63 @@
+//! Guards, and the caches of stacks.
+
+use framewright::{CpuId, KIB, MIB};
+
+use crate::host::run_on;
+use crate::machine::Machine;
+
+#[test]
+fn only_the_page_below_a_live_stack_is_its_guard() {
+    let machine = Machine::new(8 * MIB);
+    let first = machine.space.stack(10 * KIB, "idle", 0).unwrap();
+    let second = machine.space.stack(16 * KIB, "worker", 7).unwrap();
+    let block = machine.space.vmalloc(1).unwrap();
+    assert_eq!(first.top().addr().get() - first.bottom().addr().get(), 12 << 10);
+
+    let bottom = second.bottom().addr().get() as u64;
+    for address in [bottom - 1, bottom - 4096] {
+        assert_eq!(machine.space.translate(address), None);
+        assert_eq!(
+            machine.space.guard_at(address).unwrap().to_string(),
+            format!("stack overflow in worker 7: its 16 KiB end at {bottom:#x}")
+        );
+    }
+    for address in [0, bottom - 4097, bottom, block.as_ptr() as u64 - 1, u64::MAX] {
+        assert_eq!(machine.space.guard_at(address), None);
+    }
+    drop(second);
+    assert_eq!(machine.space.guard_at(bottom - 1), None);
+}
+
+#[test]
+fn a_cpu_reuses_its_own_stacks_with_no_flush() {
+    let machine = Machine::new(8 * MIB);
+    let stack = |size, id| machine.space.stack(size, "task", id).unwrap();
+    let (bottom, flushes) = (stack(16 * KIB, 0).bottom(), machine.mmu.state().flushes);
+    for id in 1..1000 {
+        let again = stack(16 * KIB, id);
+        assert_eq!(again.bottom(), bottom);
+        assert_eq!(machine.space.guard_at(bottom.addr().get() as u64 - 1).unwrap().id, id);
+    }
+    assert_eq!(machine.mmu.state().flushes, flushes);
+    assert_ne!(stack(32 * KIB, 0).bottom(), bottom);
+    run_on(1, 0);
+    assert_ne!(stack(16 * KIB, 0).bottom(), bottom);
+    machine.assert_clean();
+}
+
+#[test]
+fn caches_are_small_and_give_way() {
+    let machine = Machine::new(8 * MIB);
+    drop(machine.space.stack(260 * KIB, "large", 0).unwrap());
+    for cpu in 0..2 {
+        run_on(cpu, 0);
+        drop([0; 5].map(|id| machine.space.stack(4 * KIB, "task", id).unwrap()));
+    }
+    assert_eq!(machine.page_counts(), (4, 0));
+    machine.frames.drain_cpu(CpuId::new(0));
+    assert_eq!(machine.page_counts(), (2, 0));
+    machine.frames.tick();
+    assert_eq!(machine.page_counts(), (1, 0));
+    machine.frames.drain();
+    assert_eq!(machine.space.stats().mappings, 0);
+}
