@@ -158,6 +158,34 @@ fn cpus_and_nodes() -> Vec<Case> {
     cases
 }
 
+fn virtual_memory() -> Vec<Case> {
+    let alone = &[
+        "vmalloc_serves_a_third_of_ram_with_every_second_frame_held",
+        "vmalloc_grows_and_shrinks_without_a_copy",
+        "vmalloc_gives_every_frame_back_whichever_allocation_fails",
+        "vmalloc_maps_frames_that_are_held",
+        "vmalloc_backs_the_heap_when_no_run_is_left",
+        "stack_overflow_faults_and_is_named",
+        "stack_gives_every_frame_back_whichever_allocation_fails",
+        "mmio_reads_a_device_register",
+        "mmio_gives_every_frame_back_whichever_allocation_fails",
+        "frame_data_has_an_entry_for_every_frame",
+        "frame_data_gives_every_frame_back_whichever_allocation_fails",
+    ];
+    let together = &[
+        "vmalloc_faults_on_another_cpu_after_the_shootdown",
+        "vmalloc_survives_churn_on_every_cpu",
+        "stack_comes_from_the_cache_of_its_cpu",
+        "frame_data_is_shared_by_all_cpus",
+    ];
+    let large =
+        &["vmalloc_takes_1g_2m_and_4k_pages", "frame_data_skips_holes_and_covers_added_ram"];
+    each(ARCHITECTURES, alone)
+        .chain(each(ARCHITECTURES, together).map(|it| it.cpus(2)))
+        .chain(each(ARCHITECTURES, large).map(|it| it.ram(6 * GIB)))
+        .collect()
+}
+
 fn loaders() -> Vec<Case> {
     vec![
         case(&[Uefi, Multiboot2], "loader_memory_is_kept_until_it_is_reclaimed"),
@@ -209,7 +237,17 @@ fn other_kernels() -> Vec<Case> {
 }
 
 pub(super) fn cases() -> impl Iterator<Item = Case> {
-    [runner, frames, heap, huge_pages, cpus_and_nodes, loaders, pressure, other_kernels]
-        .into_iter()
-        .flat_map(|group| group())
+    [
+        runner,
+        frames,
+        heap,
+        huge_pages,
+        virtual_memory,
+        cpus_and_nodes,
+        loaders,
+        pressure,
+        other_kernels,
+    ]
+    .into_iter()
+    .flat_map(|group| group())
 }

@@ -3,7 +3,9 @@
 //! Each architecture has a load and a store function whose first instruction makes the access. A
 //! fault there resumes in a function that returns `false` in their place.
 
-use crate::arch;
+use framewright::platform::Platform;
+
+use crate::{Machine, arch};
 
 /// The word at `address`, or `None` if reading it faults.
 ///
@@ -25,6 +27,18 @@ pub unsafe fn try_read(address: u64) -> Option<u64> {
 pub unsafe fn try_write(address: u64, value: u64) -> bool {
     // SAFETY: the caller's promise.
     unsafe { arch::store(address, value) }
+}
+
+/// Runs `work` on the stack that ends at `top`, with interrupts masked. If it faults, as when the
+/// stack overflows, it is abandoned and the address of the access is returned.
+///
+/// # Safety
+///
+/// The stack is the caller's, and only CPU 0 calls this. `work` does not ask which CPU it runs on,
+/// and can be abandoned at any point.
+pub unsafe fn run_on_stack(top: *mut u8, work: fn()) -> Option<u64> {
+    // SAFETY: the caller's promise.
+    Some(Machine::masked(|| unsafe { arch::run_on_stack(top, &work) })).filter(|&it| it != 0)
 }
 
 /// Where to resume after a page fault at instruction `pc`.

@@ -8,6 +8,7 @@ extern crate alloc;
 mod caches;
 #[cfg(not(target_arch = "x86_64"))]
 mod edited_tree;
+mod frame_data;
 mod frames;
 mod harness;
 mod heap;
@@ -26,6 +27,7 @@ mod start_up;
 mod sweep;
 #[cfg(not(target_arch = "x86_64"))]
 mod virtio;
+mod vm;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -41,6 +43,8 @@ const SCENARIOS: &[&[Scenario]] = &[
     caches::SCENARIOS,
     #[cfg(not(target_arch = "x86_64"))]
     edited_tree::SCENARIOS,
+    frame_data::SCENARIOS,
+    frame_data::EARLY_SCENARIOS,
     frames::SCENARIOS,
     heap::SCENARIOS,
     interrupts::SCENARIOS,
@@ -56,6 +60,9 @@ const SCENARIOS: &[&[Scenario]] = &[
     sweep::SCENARIOS,
     #[cfg(not(target_arch = "x86_64"))]
     virtio::SCENARIOS,
+    vm::blocks::SCENARIOS,
+    vm::devices::SCENARIOS,
+    vm::stacks::SCENARIOS,
     #[cfg(target_arch = "x86_64")]
     x86::compaction::SCENARIOS,
     #[cfg(target_arch = "x86_64")]
@@ -80,6 +87,11 @@ fn main(boot: Boot) {
         Body::Early(body) => body(boot),
         Body::Started(body) => {
             harness::start(boot.regions);
+            harness::leaves_no_trace(body);
+        }
+        Body::WithSpace(body) => {
+            harness::start(boot.regions);
+            vm::start();
             harness::leaves_no_trace(body);
         }
     }

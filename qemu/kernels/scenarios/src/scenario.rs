@@ -10,6 +10,8 @@ pub struct Scenario {
 pub enum Body {
     /// Runs once the allocator has started, and must leave it as it found it.
     Started(fn()),
+    /// As `Started`, once the kernel's address space has started too.
+    WithSpace(fn()),
     /// Runs straight from the loader, and starts the allocator in a way of its own.
     Early(fn(Boot)),
 }
@@ -23,6 +25,15 @@ macro_rules! scenarios {
     };
 }
 
+macro_rules! with_space {
+    ($($name:ident),* $(,)?) => {
+        &[$($crate::scenario::Scenario {
+            name: stringify!($name),
+            body: $crate::scenario::Body::WithSpace($name),
+        }),*]
+    };
+}
+
 macro_rules! early {
     ($($(#[$only:meta])* $name:ident),* $(,)?) => {
         &[$($(#[$only])* $crate::scenario::Scenario {
@@ -32,4 +43,4 @@ macro_rules! early {
     };
 }
 
-pub(crate) use {early, scenarios};
+pub(crate) use {early, scenarios, with_space};

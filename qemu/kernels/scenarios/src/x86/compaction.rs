@@ -1,9 +1,12 @@
 //! Compaction of pages that are mapped and in use.
 
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
 use framewright::paging::x86_64_0_15::{Backing, page_sizes};
-use framewright::{Bytes, CompactGoal, KIB, Lifetime, MIB, Move, PhysAddr};
+use framewright::{Bytes, CompactGoal, FrameData, KIB, Lifetime, MIB, Move, PhysAddr};
 use machine::paging::{SCRATCH, to_virt};
-use machine::println;
+use machine::{Machine, println};
 use x86_64::VirtAddr;
 use x86_64::instructions::tlb;
 
@@ -15,16 +18,20 @@ use crate::scenario::{Scenario, scenarios};
 
 pub const SCENARIOS: &[Scenario] = scenarios![huge_page_is_won_back_by_compacting_live_pages];
 
-/// Copies, remaps and flushes. A page's first word is its virtual address: the reverse map.
-fn move_page(from: PhysAddr, to: PhysAddr) -> Move {
+/// The reverse map: for each frame, the virtual address that maps it, or 0.
+type MappedAt = FrameData<'static, AtomicU64, Machine>;
+
+/// Finds the page-table entry from the frame's data, then copies, remaps and flushes.
+fn move_page(mapped_at: &MappedAt, from: PhysAddr, to: PhysAddr) -> Move {
+    let virt = mapped_at.get(from).unwrap().swap(0, Relaxed);
+    mapped_at.get(to).unwrap().store(virt, Relaxed);
     let [source, destination] = [from, to].map(to_virt::<[u64; 512]>);
     // SAFETY: both frames are the callback's, and are in the direct map.
-    let virt = unsafe {
+    unsafe {
         destination.copy_from_nonoverlapping(source, 1);
         // Whatever still reaches the old frame must not find the right contents there.
         source.write_bytes(0xdd, 1);
-        (*destination)[0]
-    };
+    }
     walk(virt, |entry, page| {
         assert_eq!(page.start(), from, "a frame that is not a mapped page was offered");
         entry.set_addr(x86_64::PhysAddr::new(to.get()), entry.flags());
@@ -35,6 +42,9 @@ fn move_page(from: PhysAddr, to: PhysAddr) -> Move {
 }
 
 fn huge_page_is_won_back_by_compacting_live_pages() {
+    let mapped_at = MappedAt::new(FRAMES);
+    mapped_at.cover_ram().unwrap();
+    let move_page = |from, to| move_page(&mapped_at, from, to);
     let movable = Backing::new(DATA, page_sizes().up_to(4 * KIB)).lifetime(Lifetime::Movable);
     let mut end = SCRATCH;
     while map_with(end, 16 * KIB, movable).is_ok() {
@@ -44,7 +54,10 @@ fn huge_page_is_won_back_by_compacting_live_pages() {
     let live = (SCRATCH..end).step_by(4 * FRAME as usize);
     let words = live.clone().flat_map(|page| [page, page + FRAME / 2, page + FRAME - 8]);
     assert!(words.clone().all(|word| write(word, word)));
-    live.clone().for_each(|page| _ = unmap(page + FRAME, 12 * KIB));
+    for page in live.clone() {
+        mapped_at.get(page_at(page).unwrap().start()).unwrap().store(page, Relaxed);
+        unmap(page + FRAME, 12 * KIB);
+    }
 
     let (free, before) = (free_frames(), FRAMES.fragmentation());
     println!("{before}");

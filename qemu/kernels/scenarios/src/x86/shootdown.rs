@@ -22,9 +22,9 @@ pub const SCENARIOS: &[Scenario] = scenarios![
     smp_shootdowns_from_all_cpus_at_once_do_not_deadlock,
 ];
 
-struct Apic;
+pub struct Apic;
 
-static SHOOTDOWN: Shootdown<Apic> = Shootdown::new();
+pub static SHOOTDOWN: Shootdown<Apic> = Shootdown::new();
 static INTERRUPTS: AtomicUsize = AtomicUsize::new(0);
 static FLUSHES: AtomicUsize = AtomicUsize::new(0);
 
@@ -47,7 +47,7 @@ unsafe impl paging::Machine for Apic {
     }
 }
 
-fn join_all() {
+pub fn join_all() {
     arch::on_ipi(|| {
         INTERRUPTS.fetch_add(1, SeqCst);
         SHOOTDOWN.serve();

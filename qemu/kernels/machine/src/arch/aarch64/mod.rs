@@ -1,6 +1,7 @@
 //! QEMU's AArch64 `virt` at EL1, with a GICv2.
 
 mod mmu;
+mod overflow;
 mod start;
 mod traps;
 
@@ -10,6 +11,7 @@ use core::ptr;
 pub use framewright::platform::AArch64 as Platform;
 pub use mmu::flush_tlb;
 pub(crate) use mmu::{activate, decode, encode, load, refused, store};
+pub(crate) use overflow::run_on_stack;
 pub(crate) use start::start_other_cpus;
 pub(crate) use traps::arm_timer;
 

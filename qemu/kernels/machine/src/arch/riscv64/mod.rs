@@ -1,6 +1,7 @@
 //! QEMU's RISC-V `virt` in supervisor mode, over OpenSBI.
 
 mod mmu;
+mod overflow;
 mod start;
 mod traps;
 
@@ -11,6 +12,7 @@ use core::ptr::NonNull;
 pub use framewright::platform::RiscV64 as Platform;
 pub use mmu::flush_tlb;
 pub(crate) use mmu::{activate, decode, encode, load, refused, store};
+pub(crate) use overflow::run_on_stack;
 pub(crate) use start::start_other_cpus;
 pub(crate) use traps::arm_timer;
 use uart_16550::Uart16550;

@@ -2,6 +2,7 @@
 
 mod apic;
 mod mmu;
+mod overflow;
 #[cfg(target_os = "none")]
 mod start_32;
 #[cfg(target_os = "uefi")]
@@ -13,6 +14,7 @@ pub(crate) use apic::{arm_timer, start_other_cpus};
 pub use framewright::platform::X86_64 as Platform;
 pub(crate) use mmu::{activate, decode, encode, load, refused, store};
 pub use mmu::{flush_tlb, page_table};
+pub(crate) use overflow::run_on_stack;
 pub use traps::{PageFault, on_ipi, on_page_fault};
 use uart_16550::Uart16550;
 use x86_64::instructions::hlt;

@@ -1,0 +1,71 @@
+//! Scenarios on the kernel's address space, through each architecture's ready-made page tables.
+
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "riscv64", path = "riscv64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
+pub mod blocks;
+pub mod devices;
+pub mod stacks;
+
+use alloc::vec::Vec;
+use core::iter;
+
+use framewright::vm::{KernelSpace, VmError};
+use framewright::{Run, Stress, TIB};
+use machine::{Machine, fault};
+
+use crate::FRAMES;
+use crate::harness::free_frames;
+
+/// The space is the 1 TiB from here, so it has two top-level entries.
+const START: u64 = 0xffff_c000_0000_0000;
+
+static SPACE: KernelSpace<Machine, arch::Tables, arch::Tlb> = KernelSpace::new(FRAMES);
+
+pub fn start() {
+    let (tables, tlb) = arch::prepare();
+    // SAFETY: nothing else uses these addresses, and after `publish` every CPU sees them.
+    unsafe { SPACE.init(START, TIB, tables, tlb) }.unwrap();
+    #[cfg(target_arch = "riscv64")]
+    arch::publish();
+}
+
+fn read(address: u64) -> Option<u64> {
+    assert!(address >= START && address.is_multiple_of(8));
+    // SAFETY: the scenarios pass only addresses of RAM, or ones that should fault.
+    unsafe { fault::try_read(address) }
+}
+
+/// Takes all RAM, and gives back the frames with even numbers.
+fn hold_every_second_frame() -> Vec<Run<'static, Machine>> {
+    let mut held = Vec::with_capacity(FRAMES.stats().total.get() as usize);
+    held.extend(iter::from_fn(|| FRAMES.alloc().ok()));
+    held.retain(|run| run.start().get() / 4096 % 2 == 1);
+    assert!(FRAMES.request(2).alloc().is_err());
+    held
+}
+
+/// Runs `operation` with its first allocation failing, then its second, until it has none left to
+/// fail. After each failure every frame is back. Returns how many runs failed.
+fn fail_each_allocation<R>(mut operation: impl FnMut() -> Result<R, VmError>) -> u64 {
+    let mut failures = 0;
+    for nth in 1.. {
+        let (free, mappings) = (free_frames(), SPACE.stats().mappings);
+        FRAMES.set_stress(Stress::FailNth(nth));
+        let outcome = operation();
+        let has_struck = FRAMES.set_stress(Stress::Off) == Stress::Off;
+        if let Err(error) = outcome {
+            assert!(
+                has_struck && matches!(error, VmError::Alloc(_) | VmError::NoRecord),
+                "{error}"
+            );
+            assert_eq!(SPACE.stats().mappings, mappings, "allocation {nth} left a mapping");
+            assert_eq!(free_frames(), free, "allocation {nth} lost frames");
+            failures += 1;
+        } else if !has_struck {
+            break;
+        }
+    }
+    failures
+}
