@@ -102,9 +102,9 @@ unsafe impl PageMapper for Mmu {
         }
         state.pages.insert(start, (PhysRange::at(page.phys, size), access));
         if page.phys < self.0.ram.into() {
-            let protection = libc::PROT_READ | i32::from(access.is_writable()) * libc::PROT_WRITE;
+            let write = if access.is_writable() { libc::PROT_WRITE } else { 0 };
             let flags = libc::MAP_SHARED | libc::MAP_FIXED;
-            mmap(start, page.size, protection, flags, self.0.file, page.phys.get());
+            mmap(start, page.size, libc::PROT_READ | write, flags, self.0.file, page.phys.get());
         }
         Ok(())
     }
