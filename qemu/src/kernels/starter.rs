@@ -22,16 +22,50 @@ pub fn build() -> Build {
     Build::new(DIRECTORY, "starter", Target::X86_64)
 }
 
+/// Code to put in the place of the starter's `run`, and what the failure must then say.
+type Fault = (&'static str, &'static str);
+
+const RUN: &str = "run().unwrap();";
+const FAULTS: &[Fault] = &[
+    (
+        "fn down(n: u64) -> u64 { core::hint::black_box([n; 30]); down(n + 1) + 1 } down(0);",
+        "stack overflow in main 0",
+    ),
+    (
+        "let runs = [MEMORY.frames().alloc().unwrap()];
+         let page = SPACE.map_runs(&runs, framewright::vm::Access::ReadOnly).unwrap();
+         unsafe { page.as_ptr().cast::<u8>().write_volatile(1) };",
+        "page fault, code 0x3,",
+    ),
+    (
+        "let mut page = SPACE.vmalloc(1).unwrap();
+         page[0] = 0xc3;
+         unsafe { core::mem::transmute::<_, fn()>(page.as_ptr())() };",
+        "page fault, code 0x11,",
+    ),
+    (r#"unsafe { asm!("push 0", "push 0", "lidt [rsp]", "int3") };"#, "the machine was reset"),
+];
+
 pub fn tests() -> [GuestTest; 2] {
-    let test = |name, tools, source: fn(&Path) -> Result<String>| {
+    let test = |name, tools, source: fn(&Path) -> Result<String>, faults: &'static [Fault]| {
         GuestTest::new(name, &[Target::X86_64], tools, move || {
             let scratch = tempfile::tempdir()?;
-            boot_a_copy(&scratch.path().join("my kernel"), &source(scratch.path())?)
+            boot_a_copy(&scratch.path().join("my kernel"), &source(scratch.path())?, faults)
         })
     };
     [
-        test("x86_64/starter_boots_with_the_packaged_crate", &[Tool::QemuX86_64][..], packaged),
-        test("x86_64/starter_boots_with_a_git_url", &[Tool::QemuX86_64, Tool::Git], repository),
+        test(
+            "x86_64/starter_boots_with_the_packaged_crate",
+            &[Tool::QemuX86_64][..],
+            packaged,
+            FAULTS,
+        ),
+        test(
+            "x86_64/starter_boots_with_a_git_url",
+            &[Tool::QemuX86_64, Tool::Git],
+            repository,
+            &[],
+        ),
     ]
 }
 
@@ -94,7 +128,7 @@ fn copy_sources(from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn boot_a_copy(copy: &Path, source: &str) -> Result<()> {
+fn boot_a_copy(copy: &Path, source: &str, faults: &[Fault]) -> Result<()> {
     copy_sources(&checkout().join(DIRECTORY), copy)?;
     let manifest = fs::read_to_string(copy.join("Cargo.toml"))?;
     ensure!(manifest.contains(IN_THE_CHECKOUT), "the manifest lacks `{IN_THE_CHECKOUT}`");
@@ -105,16 +139,23 @@ fn boot_a_copy(copy: &Path, source: &str) -> Result<()> {
         use_sysroot(command.args([subcommand, "--target-dir=target"]), Target::X86_64)?;
         Ok(command)
     };
-    capture(&mut command("build")?)?;
-    let run = emulator::run(&mut command("run")?, Duration::from_secs(60), io::sink())?;
-    let log = String::from_utf8_lossy(&run.output);
-    // A triple fault also ends QEMU with status 0, so the last of the output counts too.
-    let finished = log.contains("squares: 333338333350000") && log.contains("\ntask  ");
-    ensure!(
-        run.end == End::Exited(0) && finished,
-        "the starter failed ({:?}). Serial log:\n{log}{}",
-        run.end,
-        run.errors
-    );
-    Ok(())
+    let ends_with = |status, texts: &[&str]| {
+        capture(&mut command("build")?)?;
+        let run = emulator::run(&mut command("run")?, Duration::from_secs(60), io::sink())?;
+        let log = String::from_utf8_lossy(&run.output);
+        ensure!(
+            run.end == End::Exited(status) && texts.iter().all(|text| log.contains(text)),
+            "the starter should print {texts:?} and exit with {status} ({:?}). Serial log:\n{log}{}",
+            run.end,
+            run.errors
+        );
+        Ok(())
+    };
+    ends_with(0, &["squares: 333338333350000", "\ntask  "])?;
+
+    let main = fs::read_to_string(copy.join("src/main.rs"))?;
+    faults.iter().try_for_each(|(code, report)| {
+        fs::write(copy.join("src/main.rs"), main.replace(RUN, code))?;
+        ends_with(3, &[report])
+    })
 }

@@ -29,13 +29,13 @@ _start:
 
     mov $boot_level_4, %eax
     mov %eax, %cr3
-    mov $0x20, %eax                     # PAE
+    mov $0xa0, %eax                     # PAE, global pages
     mov %eax, %cr4
-    mov $0xc0000080, %ecx               # EFER: long mode
+    mov $0xc0000080, %ecx               # EFER: long mode, no-execute
     rdmsr
-    or $0x100, %eax
+    or $0x900, %eax
     wrmsr
-    mov $0x80000011, %eax               # paging, protection
+    mov $0x80010011, %eax               # paging, write protection, protection
     mov %eax, %cr0
     lgdt boot_gdt_pointer
     ljmp $8, $3f

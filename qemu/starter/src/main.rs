@@ -1,4 +1,5 @@
-//! A kernel to start from: it boots, starts framewright, and uses frames, a cache and the heap.
+//! A kernel to start from: it boots, starts framewright, moves to a guarded stack, and uses frames,
+//! a cache and the heap.
 
 #![no_std]
 #![no_main]
@@ -7,18 +8,29 @@ extern crate alloc;
 
 mod pvh;
 mod qemu;
+mod traps;
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
-use core::arch::global_asm;
+use core::arch::{asm, global_asm};
 use core::error::Error;
 use core::panic::PanicInfo;
 
+use framewright::paging::x86_64_0_15::LocalTlb;
 use framewright::platform::X86_64;
-use framewright::{Cache, Config, GIB, MIB, Memory, PhysRange};
+use framewright::vm::{Fallback, KernelSpace};
+use framewright::{Cache, Config, GIB, KIB, MIB, Memory, PhysRange};
+use x86_64::VirtAddr;
+use x86_64::registers::control::Cr3;
+use x86_64::structures::paging::OffsetPageTable;
 
-#[global_allocator]
+type Tables = OffsetPageTable<'static>;
+
 static MEMORY: Memory<X86_64> = Memory::new();
+static SPACE: KernelSpace<X86_64, Tables, LocalTlb> = KernelSpace::new(MEMORY.frames());
+/// The heap of `MEMORY`. A large block that no run of frames can serve is mapped in `SPACE`.
+#[global_allocator]
+static HEAP: Fallback<X86_64, Tables, LocalTlb> = Fallback::new(&MEMORY, &SPACE);
 static TASKS: Cache<Task, X86_64> = Cache::new("task", MEMORY.frames());
 
 struct Task {
@@ -33,6 +45,7 @@ unsafe extern "C" {
 }
 
 extern "sysv64" fn main(info: &pvh::StartInfo) -> ! {
+    qemu::exit_if_reset();
     let [start, end] = [&raw const __kernel_start, &raw const __kernel_end];
     let kernel = PhysRange::new(start.addr() as u64, end.addr() as u64);
     // `Vec` works before `init`, from a small boot heap.
@@ -43,6 +56,25 @@ extern "sysv64" fn main(info: &pvh::StartInfo) -> ! {
     unsafe { MEMORY.init(&mut regions, Config::at_offset(0).mapped_below(4 * GIB)) }.unwrap();
     MEMORY.frames().on_misuse(|misuse| panic!("{misuse}"));
 
+    // SAFETY: the running tables are identity-mapped, nothing else changes them, nothing is mapped
+    // in the upper half, and there is one CPU.
+    unsafe {
+        let root = Cr3::read().0.start_address().as_u64() as *mut _;
+        let tables = OffsetPageTable::new(&mut *root, VirtAddr::zero());
+        SPACE.init(0xffff_c000_0000_0000, 512 * GIB, tables, LocalTlb::new()).unwrap();
+    }
+
+    let handlers = SPACE.stack(32 * KIB, "handlers", 0).unwrap();
+    let stack = SPACE.stack(128 * KIB, "main", 0).unwrap();
+    // SAFETY: neither stack is ever dropped, since nothing returns here.
+    unsafe {
+        traps::init(VirtAddr::from_ptr(handlers.top().as_ptr()));
+        let top = stack.top().as_ptr();
+        asm!("mov rsp, {}", "call {}", in(reg) top, sym on_guarded_stack, options(noreturn))
+    }
+}
+
+extern "sysv64" fn on_guarded_stack() -> ! {
     run().unwrap();
     qemu::exit(true)
 }
