@@ -26,9 +26,10 @@ pub const SCRATCH: u64 = 0x4000_0000_0000;
 pub const BOOT_CEILING: PhysAddr = PhysAddr::new(4 << 30);
 
 #[repr(C, align(4096))]
-struct Table([AtomicU64; 512]);
+pub(crate) struct Table([AtomicU64; 512]);
 
-static TABLES: [Table; 32] = [const { Table([const { AtomicU64::new(0) }; 512]) }; 32];
+/// The first is the top-level table.
+pub(crate) static TABLES: [Table; 32] = [const { Table([const { AtomicU64::new(0) }; 512]) }; 32];
 static TABLES_USED: AtomicUsize = AtomicUsize::new(1);
 static ENABLED: AtomicBool = AtomicBool::new(false);
 

@@ -152,9 +152,23 @@ fn heap_works_before_init(boot: Boot) {
     assert_eq!(MEMORY.stats().boot.used.get(), 0);
 }
 
+/// While AArch64's MMU is off, drops what its caches hold of the usable RAM, where the metadata lies.
+/// The other architectures' caches stay coherent.
+fn invalidate_ram(regions: &mut [Region]) {
+    assert!(!paging::is_enabled());
+    for _region in map::usable(regions, 4 * KIB) {
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: the MMU is off, so nothing that is needed has been written to a cache.
+        unsafe {
+            machine::arch::invalidate_data_cache(_region.range());
+        }
+    }
+}
+
 /// x86-64 has no 64-bit mode without paging, so there the start is identity-mapped instead.
 fn smp_start_with_the_mmu_off_then_rebase_and_promote(boot: Boot) {
     assert!(!paging::is_enabled() && cpu::count() > 1);
+    invalidate_ram(boot.regions);
     let mut early = Frames::<Local<Machine>>::new();
     // SAFETY: the map is the machine's own, and every address is its own virtual address.
     unsafe { early.init(boot.regions, harness::config(0)) }.unwrap();
@@ -165,6 +179,7 @@ fn smp_start_with_the_mmu_off_then_rebase_and_promote(boot: Boot) {
     unsafe { identity.write_volatile(0xb007) };
     let address = run.into_raw();
     drop(early.alloc().unwrap());
+    invalidate_ram(boot.regions);
 
     // SAFETY: the allocator is rebased before its next use, and `identity` is not used again.
     unsafe {

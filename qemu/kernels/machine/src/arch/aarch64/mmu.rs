@@ -2,6 +2,8 @@
 
 use core::arch::{asm, naked_asm};
 
+use framewright::PhysRange;
+
 use crate::paging::Entry;
 
 const VALID: u64 = 1;
@@ -33,40 +35,79 @@ pub(crate) fn decode(bits: u64, level: u32) -> Entry {
     }
 }
 
-/// Turns this CPU's MMU and caches on, with `root` for both halves of the address space.
+/// Drops whatever the data caches hold of `range`.
+///
+/// With the MMU off, loads and stores go past the caches. A dirty line from the loader could later be
+/// written over such a store, and a clean one would hide it once the caches are on. So do this before
+/// the first store to the range, and again after the last.
+///
+/// # Safety
+///
+/// The MMU is off, and no cache holds the only copy of anything in the range that is needed.
+pub unsafe fn invalidate_data_cache(range: PhysRange) {
+    // SAFETY: reads the size of the smallest line. The caller vouches for what is dropped.
+    unsafe {
+        let cache_type: u64;
+        asm!("mrs {}, ctr_el0", "dmb sy", out(reg) cache_type, options(nostack));
+        let line = 4 << (cache_type >> 16 & 0xf);
+        for address in (range.start().get() & !(line - 1)..range.end().get()).step_by(line as usize)
+        {
+            asm!("dc ivac, {}", in(reg) address, options(nostack));
+        }
+        asm!("dsb sy", options(nostack));
+    }
+}
+
+/// Turns the first CPU's MMU and caches on.
 ///
 /// # Safety
 ///
 /// The tables map everything that is in use.
 pub(crate) unsafe fn activate(root: u64) {
-    const ATTRIBUTES: u64 = 0x04_ff;
-    /// 48 bits, and tables that are write-back and inner shareable.
-    const HALF: u64 = 16 | 0b11_01_01 << 8;
-    const UPPER_GRANULE_4K: u64 = 0b10 << 30;
-    const PHYSICAL_40_BITS: u64 = 0b010 << 32;
-    const MMU_AND_CACHES: u64 = 1 | 1 << 2 | 1 << 12;
-    // SAFETY: the caller's promise.
+    // SAFETY: the image holds the tables, the statics and the stack, which is all that this crate has
+    // written. A loader cleans the image from the caches before it jumps there.
     unsafe {
-        asm!(
-            "msr mair_el1, {attributes}",
-            "msr tcr_el1, {translation}",
-            "msr ttbr0_el1, {root}",
-            "msr ttbr1_el1, {root}",
-            "dsb sy",
-            "tlbi vmalle1",
-            "dsb sy",
-            "isb",
-            "mrs {control}, sctlr_el1",
-            "orr {control}, {control}, {enable}",
-            "msr sctlr_el1, {control}",
-            "isb",
-            attributes = in(reg) ATTRIBUTES,
-            translation = in(reg) HALF | HALF << 16 | UPPER_GRANULE_4K | PHYSICAL_40_BITS,
-            root = in(reg) root,
-            enable = in(reg) MMU_AND_CACHES,
-            control = out(reg) _,
-        );
+        invalidate_data_cache(crate::kernel_image());
+        turn_on(root);
     }
+}
+
+const ATTRIBUTES: u64 = 0x04_ff;
+/// 48 bits, and tables that are write-back and inner shareable.
+const HALF: u64 = 16 | 0b11_01_01 << 8;
+const UPPER_GRANULE_4K: u64 = 0b10 << 30;
+const PHYSICAL_40_BITS: u64 = 0b010 << 32;
+const MMU_AND_CACHES: u64 = 1 | 1 << 2 | 1 << 12;
+
+/// Turns this CPU's MMU and caches on, with `root` for both halves of the address space. Uses no stack.
+///
+/// # Safety
+///
+/// The tables map everything that is in use, and no cache hides what this CPU has written.
+#[unsafe(naked)]
+pub(super) unsafe extern "C" fn turn_on(root: u64) {
+    naked_asm!(
+        "mov x1, #{attributes}",
+        "msr mair_el1, x1",
+        "ldr x1, ={translation}",
+        "msr tcr_el1, x1",
+        "msr ttbr0_el1, x0",
+        "msr ttbr1_el1, x0",
+        "dsb sy",
+        "tlbi vmalle1",
+        "dsb sy",
+        "isb",
+        "mrs x0, sctlr_el1",
+        "mov x1, #{enable}",
+        "orr x0, x0, x1",
+        "msr sctlr_el1, x0",
+        "isb",
+        "ret",
+        ".ltorg",
+        attributes = const ATTRIBUTES,
+        translation = const HALF | HALF << 16 | UPPER_GRANULE_4K | PHYSICAL_40_BITS,
+        enable = const MMU_AND_CACHES,
+    )
 }
 
 /// Forgets this CPU's translations.

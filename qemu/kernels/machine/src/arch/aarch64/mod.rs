@@ -9,8 +9,8 @@ use core::arch::asm;
 use core::ptr;
 
 pub use framewright::platform::AArch64 as Platform;
-pub use mmu::flush_tlb;
 pub(crate) use mmu::{activate, decode, encode, load, refused, store};
+pub use mmu::{flush_tlb, invalidate_data_cache};
 pub(crate) use overflow::run_on_stack;
 pub(crate) use start::start_other_cpus;
 pub(crate) use traps::arm_timer;

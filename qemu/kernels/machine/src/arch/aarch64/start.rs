@@ -26,14 +26,21 @@ extern "C" fn start_first() -> ! {
     unsafe { device_tree::start(RAM_START, 0) }
 }
 
+/// The caches go on before the first store, which the other CPUs' caches would otherwise hide.
 #[unsafe(naked)]
 unsafe extern "C" fn take_stack(top: *mut u8) -> ! {
-    naked_asm!("mov sp, x0", "b {}", sym start_other)
+    naked_asm!(
+        "mov sp, x0",
+        "adrp x0, {root}",
+        "bl {turn_on}",
+        "b {start}",
+        root = sym paging::TABLES,
+        turn_on = sym super::mmu::turn_on,
+        start = sym start_other,
+    )
 }
 
 extern "C" fn start_other() -> ! {
-    // SAFETY: this CPU has used only the image so far, which the tables identity-map.
-    unsafe { super::activate(paging::root()) };
     traps::init();
     cpu::serve()
 }
