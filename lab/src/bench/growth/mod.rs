@@ -1,6 +1,8 @@
 //! The `growth` group: each job at one size and at ten times that. Every figure is for one unit of
 //! the job, so it stays level where the cost grows no faster than the job does.
 
+mod mappings;
+
 use std::alloc::Layout;
 
 use anyhow::{Context, Result};
@@ -99,5 +101,6 @@ fn entries(contest: &mut Contest<'_>, count: u32) -> Result<()> {
 pub fn run(contest: &mut Contest<'_>) -> Result<()> {
     [1_000_000, 10_000_000].into_iter().try_for_each(|total| frames(contest, total))?;
     [10_000, 100_000].into_iter().try_for_each(|live| objects(contest, live))?;
+    [10_000, 100_000].into_iter().try_for_each(|live| mappings::run(contest, live))?;
     [1_000, 10_000].into_iter().try_for_each(|count| entries(contest, count))
 }
