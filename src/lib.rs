@@ -48,7 +48,7 @@ pub use frames::{
 };
 pub use heap::{HeapStats, TierStats};
 pub use memory::{Memory, Report};
-pub use slab::{Cache, Object, SlabStats, Vacant};
+pub use slab::{Cache, CacheInUse, Object, RawCache, SlabStats, Vacant};
 
 /// Compiles the examples in the manual.
 #[cfg(doctest)]

@@ -154,7 +154,8 @@ impl<P: Platform> Frames<P> {
                 .take_site(&mut search)
                 .map(|site| Found { start: site.start, clean: false });
         }
-        let want = Want { node, ..Want::anywhere(shape, state) };
+        let want =
+            Want { node, spanning: effort == Effort::Search, ..Want::anywhere(shape, state) };
         let found = if state == State::HEAP_SINGLE && align == 1 {
             self.take_single(&want)
         } else {

@@ -8,14 +8,14 @@
 
 use core::alloc::Layout;
 use core::cell::UnsafeCell;
-use core::marker::{PhantomData, PhantomPinned};
+use core::marker::PhantomPinned;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 use core::slice;
 
-use linked_list_allocator::Heap as List;
+use linked_list_allocator::Heap as HoleList;
 
-use super::{Resized, TierStats, usable_size_for};
+use super::{TierStats, usable_size_for};
 use crate::platform::Platform;
 use crate::sync::Lock;
 use crate::{Bytes, MisuseKind};
@@ -25,7 +25,7 @@ const GRANULE: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
-enum Mark {
+enum BootMark {
     Free = 0,
     First,
     Later,
@@ -33,23 +33,24 @@ enum Mark {
 
 /// The list points into it, so a `&mut` to it must not count as the only way there.
 #[repr(C, align(16))]
-struct Buffer<const SIZE: usize>(UnsafeCell<MaybeUninit<[u8; SIZE]>>, PhantomPinned);
+struct BootBuffer<const SIZE: usize>(UnsafeCell<MaybeUninit<[u8; SIZE]>>, PhantomPinned);
 
 // SAFETY: the marks and the free granules are reached only under the lock of the `BootHeap`, and a
 // block only by the one it was handed to.
-unsafe impl<const SIZE: usize> Sync for Buffer<SIZE> {}
+unsafe impl<const SIZE: usize> Sync for BootBuffer<SIZE> {}
 
-struct State {
-    list: List,
+struct BootState {
+    list: HoleList,
     /// The buffer's address when the marks were last cleared; 0 before.
     made_at: usize,
     /// Granules in live blocks.
     used: usize,
+    peak: usize,
     /// Whether safe code has asked for a block, which it may leak to end its borrow.
     may_move: bool,
 }
 
-impl State {
+impl BootState {
     /// Whether the list's pointers are still good. A move that ends at the same address cannot be
     /// seen, and leaves them with the provenance of a place that is gone. So the list is kept only
     /// while a block rules out a move, and is otherwise made afresh from the marks.
@@ -59,9 +60,8 @@ impl State {
 }
 
 pub(crate) struct BootHeap<P, const SIZE: usize> {
-    state: Lock<State>,
-    buffer: Buffer<SIZE>,
-    platform: PhantomData<P>,
+    state: Lock<BootState, P>,
+    buffer: BootBuffer<SIZE>,
 }
 
 impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
@@ -70,9 +70,14 @@ impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
 
     pub(crate) const fn new() -> Self {
         Self {
-            state: Lock::new(State { list: List::empty(), made_at: 0, used: 0, may_move: false }),
-            buffer: Buffer(UnsafeCell::new(MaybeUninit::uninit()), PhantomPinned),
-            platform: PhantomData,
+            state: Lock::new(BootState {
+                list: HoleList::empty(),
+                made_at: 0,
+                used: 0,
+                peak: 0,
+                may_move: false,
+            }),
+            buffer: BootBuffer(UnsafeCell::new(MaybeUninit::uninit()), PhantomPinned),
         }
     }
 
@@ -90,13 +95,13 @@ impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
         self.base().as_ptr().with_addr(address)
     }
 
-    fn with<R>(&self, work: impl FnOnce(&mut State, &mut [Mark]) -> R) -> R {
+    fn with<R>(&self, work: impl FnOnce(&mut BootState, &mut [BootMark]) -> R) -> R {
         let base = self.base();
-        self.state.with::<P, R>(|state| {
+        self.state.with(|state| {
             // A move leaves all blocks behind. Their owners borrowed the allocator, so they are gone.
             if core::mem::replace(&mut state.made_at, base.addr().get()) != base.addr().get() {
                 // SAFETY: the marks fit in the buffer, and the lock is held.
-                unsafe { base.write_bytes(Mark::Free as u8, Self::GRANULES) };
+                unsafe { base.write_bytes(BootMark::Free as u8, Self::GRANULES) };
                 state.used = 0;
             }
             // SAFETY: the marks are initialised, and the lock is held.
@@ -108,19 +113,19 @@ impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
     ///
     /// # Safety
     /// These are this heap's marks, under its lock, and no earlier list is used again.
-    unsafe fn list_of(&self, marks: &[Mark]) -> Option<List> {
+    unsafe fn list_of(&self, marks: &[BootMark]) -> Option<HoleList> {
         // A new list writes to its first granule, so it starts at a free one.
-        let first = marks.iter().position(|&mark| mark == Mark::Free)?;
+        let first = marks.iter().position(|&mark| mark == BootMark::Free)?;
         let mut end = marks.len();
         // SAFETY: the granules lie in the buffer. Taking them all as one block writes nothing, and
         // giving back a free run writes only to free runs. From the top down, none needs a walk.
         unsafe {
             let at = |granule| self.base().add(Self::FIRST + granule * GRANULE);
-            let mut list = List::new(at(first).as_ptr(), (end - first) * GRANULE);
+            let mut list = HoleList::new(at(first).as_ptr(), (end - first) * GRANULE);
             list.allocate_first_fit(Self::padded(end - first)).ok()?;
             for run in marks.chunk_by(|one, next| one == next).rev() {
                 end -= run.len();
-                if run[0] == Mark::Free {
+                if run[0] == BootMark::Free {
                     list.deallocate(at(end), Self::padded(run.len()));
                 }
             }
@@ -165,9 +170,10 @@ impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
             }
             let block = state.list.allocate_first_fit(padded).ok()?;
             state.used += count;
+            state.peak = state.peak.max(state.used);
             let marks = &mut marks[self.granule_at(block.addr().get())?..][..count];
-            marks.fill(Mark::Later);
-            marks[0] = Mark::First;
+            marks.fill(BootMark::Later);
+            marks[0] = BootMark::First;
             Some(block)
         })?;
         if zeroed {
@@ -180,18 +186,18 @@ impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
     /// The marks of the live block at `address`, which this heap [holds](Self::holds).
     fn find<'a>(
         &self,
-        marks: &'a mut [Mark],
+        marks: &'a mut [BootMark],
         address: usize,
         layout: Option<Layout>,
-    ) -> Result<&'a mut [Mark], MisuseKind> {
+    ) -> Result<&'a mut [BootMark], MisuseKind> {
         let marks = self.granule_at(address).and_then(|first| marks.get_mut(first..));
         let marks = marks.filter(|marks| !marks.is_empty()).ok_or(MisuseKind::Foreign)?;
         match marks[0] {
-            Mark::Free => return Err(MisuseKind::Double),
-            Mark::First if address.is_multiple_of(GRANULE) => {}
+            BootMark::Free => return Err(MisuseKind::Double),
+            BootMark::First if address.is_multiple_of(GRANULE) => {}
             _ => return Err(MisuseKind::Interior),
         }
-        let count = 1 + marks[1..].iter().take_while(|&&mark| mark == Mark::Later).count();
+        let count = 1 + marks[1..].iter().take_while(|&&mark| mark == BootMark::Later).count();
         if layout.is_some_and(|layout| Self::granules(layout) != count) {
             return Err(MisuseKind::WrongSize);
         }
@@ -207,45 +213,43 @@ impl<P: Platform, const SIZE: usize> BootHeap<P, SIZE> {
         self.with(|_, marks| Ok(self.find(marks, address, layout)?.len() * GRANULE))
     }
 
-    /// A boot block stays in place only while its length does not change.
-    #[cold]
-    pub(crate) fn resize(
-        &self,
-        address: usize,
-        old: Option<Layout>,
-        new: Layout,
-    ) -> Result<Resized, MisuseKind> {
-        let old = self.usable_size(address, old)?;
-        Ok(Resized { old, new: (Self::granules(new) == old / GRANULE).then_some(old) })
+    /// Whether a block of `size` bytes is just what `layout` would get.
+    pub(crate) fn takes(size: usize, layout: Layout) -> bool {
+        Self::granules(layout) == size / GRANULE
     }
 
+    /// Frees all of a block that `kept` does not need, and returns its new size. `None` if the block is
+    /// too short for that, or is not live.
+    ///
     /// # Safety
-    /// The user has finished with the block.
+    /// The user has finished with those bytes.
     #[cold]
-    pub(crate) unsafe fn free(
-        &self,
-        address: usize,
-        layout: Option<Layout>,
-    ) -> Result<(), MisuseKind> {
+    pub(crate) unsafe fn shrink(&self, address: usize, kept: Option<Layout>) -> Option<usize> {
+        let kept = kept.map_or(0, Self::granules);
         self.with(|state, marks| {
-            let marks = self.find(marks, address, layout)?;
-            marks.fill(Mark::Free);
-            if state.list_holds() {
-                // SAFETY: the marks showed a live block of this size, inside the buffer. The list was
-                // made when all of it was free.
+            let freed = self.find(marks, address, None).ok()?.get_mut(kept..)?;
+            freed.fill(BootMark::Free);
+            if state.list_holds() && !freed.is_empty() {
+                // SAFETY: the marks showed these granules in a live block, inside the buffer. The list
+                // was made when all of it was free.
                 unsafe {
-                    let block = NonNull::new_unchecked(self.pointer(address));
-                    state.list.deallocate(block, Self::padded(marks.len()));
+                    let start = NonNull::new_unchecked(self.pointer(address + kept * GRANULE));
+                    state.list.deallocate(start, Self::padded(freed.len()));
                 }
             }
-            state.used -= marks.len();
-            Ok(())
+            state.used -= freed.len();
+            Some(kept * GRANULE)
         })
     }
 
-    pub(crate) fn stats(&self) -> TierStats {
-        let (used, size) = (self.with(|state, _| state.used) * GRANULE, Self::GRANULES * GRANULE);
-        let overhead = Bytes::of(SIZE - size);
-        TierStats { used: Bytes::of(used), free: Bytes::of(size - used), overhead }
+    /// The figures, and the most bytes that were in use at once.
+    pub(crate) fn stats(&self) -> (TierStats, Bytes) {
+        let ((used, peak), all) = (self.with(|state, _| (state.used, state.peak)), Self::GRANULES);
+        let [used, free, peak] = [used, all - used, peak].map(|it| Bytes::from_usize(it * GRANULE));
+        (TierStats { used, free, overhead: Bytes::from_usize(SIZE - all * GRANULE) }, peak)
+    }
+
+    pub(crate) fn reset_peak(&self) {
+        self.with(|state, _| state.peak = state.used);
     }
 }

@@ -1,291 +1,456 @@
-//! The medium tier: one arena a node, over spans of frames that come and go with demand.
+//! The medium tier: an arena for each CPU on each node, over spans that come and go with demand.
+//!
+//! A CPU takes chunks from its own arena, and frees its own chunks there. Chunks of other arenas gather
+//! in its outbox, and go home a batch at a time. An outbox's lock may be held while an arena's is taken.
 
-use core::alloc::Layout;
-use core::marker::PhantomData;
 use core::ptr::NonNull;
 
-use super::spans::{Span, Spans};
-use super::{Resized, TierStats};
-use crate::Corruption;
-use crate::arena::poison;
-use crate::frames::{Effort, Errand, Frames};
-use crate::platform::Platform;
-use crate::slab::{Carver, Label, Nodes, Use};
-use crate::sync::{Lock, Padded};
-use crate::{Bytes, MisuseKind};
+use super::TierStats;
+use super::free_lists::{BINS, FreeLists, ListNode, SHORTEST, bin_of};
+use super::span::{CACHED, GRANULE, LARGEST_SPAN, Span, SpanChunk};
+use super::span_arena::{CACHED_LENGTHS, EvictedSpans, SpanArena};
+use crate::base::carver::Carver;
+use crate::base::poison;
+use crate::frames::{Effort, PageSource, ShrinkRequest};
+use crate::platform::{Cpus, Platform};
+use crate::slab::{Budget, FrameUse, NodeSet, PeakCounter, Role, check_poison};
+use crate::sync::{Lock, Magazine, Padded};
+use crate::{Bytes, Corruption};
 
-const LARGEST_SPAN: usize = 2 << 20;
-/// Empty spans that a node keeps, so that a load that hovers at a span's edge does not thrash.
-const MOST_EMPTY: usize = 1;
+const OUTBOX: usize = 32;
+/// The most chunks in a magazine.
+const DEPTH: usize = 16;
+/// The bytes in one chunk of each length that has a magazine.
+const ONE_OF_EACH: usize = (CACHED_LENGTHS.start + CACHED_LENGTHS.end - 1) * LENGTHS / 2 * GRANULE;
+const LENGTHS: usize = CACHED_LENGTHS.end - CACHED_LENGTHS.start;
 
-struct Shelf {
-    spans: Spans,
-    /// Whether a span was empty at the last tick.
-    had_empty: bool,
+/// Freed chunks with the indices of their arenas, and their bytes.
+struct Outbox(Magazine<(SpanChunk, usize)>, usize);
+
+struct Shard<P> {
+    arena: Padded<Lock<SpanArena, P>>,
+    outbox: Lock<Outbox, P>,
+}
+
+/// What a medium request asks for: granules, their alignment in bytes, and the granules of the free
+/// chunk that it would like to be cut from, so that it can grow.
+#[derive(Clone, Copy)]
+pub(super) struct ChunkRequest {
+    pub(super) len: usize,
+    pub(super) align: usize,
+    pub(super) room: usize,
 }
 
 pub(super) struct Medium<P> {
-    shelves: &'static [Padded<Lock<Shelf>>],
-    nodes: Nodes,
-    /// Spans double up to this many bytes. One live chunk pins a span, so it is a small share of RAM.
-    span_limit: usize,
-    platform: PhantomData<P>,
+    /// A row for each node, with a shard for each CPU.
+    shards: NonNull<[Shard<P>]>,
+    /// The length of a row: a power of two.
+    cpus: usize,
+    nodes: NodeSet,
+    budget: Budget,
+    /// Counts the bytes that are in use or cached in all three tiers.
+    pub(super) counter: PeakCounter,
 }
 
 impl<P: Platform> Medium<P> {
-    pub(super) fn room(nodes: usize) -> usize {
-        Carver::room::<Padded<Lock<Shelf>>>(nodes)
-    }
-
-    pub(super) fn new(nodes: Nodes, ram: usize, carver: &mut Carver) -> Self {
-        let shelf =
-            |_: &mut Carver| Padded(Lock::new(Shelf { spans: Spans::new(), had_empty: false }));
-        let span_limit = 1 << (ram / 64).clamp(4 * P::FRAME_SIZE, LARGEST_SPAN).ilog2();
-        Self {
-            shelves: carver.table(nodes.count(), shelf),
-            nodes,
-            span_limit,
-            platform: PhantomData,
+    /// # Safety
+    /// Unless `carver` only measures, which `write` says, its memory is from the frames and lasts as long
+    /// as the result. A result that was only measured is not used.
+    pub(super) unsafe fn new(
+        budget: Budget,
+        nodes: NodeSet,
+        carver: &mut Carver,
+        write: bool,
+    ) -> Self {
+        let cpus = budget.cpus.min(FrameUse::MOST_ARENAS / nodes.len().next_power_of_two());
+        let shards = carver.table::<Shard<P>>((cpus * nodes.len()) as u64);
+        let medium = Self { shards, cpus, nodes, budget, counter: PeakCounter::new() };
+        let lengths = if medium.depth() == 0 { 0 } else { LENGTHS };
+        for index in 0..shards.len() {
+            let heads = carver.table::<ListNode>(BINS as u64);
+            let outbox = carver.table(if shards.len() == 1 { 0 } else { OUTBOX as u64 });
+            let mut magazines = carver.table::<Magazine<SpanChunk>>(lengths as u64);
+            // SAFETY: each table is new, and is written before it is used.
+            unsafe {
+                for length in 0..lengths {
+                    let entries = carver.table::<SpanChunk>(medium.depth() as u64);
+                    if write {
+                        magazines.cast::<Magazine<_>>().add(length).write(Magazine::new(entries));
+                    }
+                }
+                if write {
+                    let lists = FreeLists::new(heads.cast());
+                    let arena = SpanArena::new(lists, magazines.as_mut(), medium.spare_limit());
+                    let outbox = Lock::new(Outbox(Magazine::new(outbox), 0));
+                    shards
+                        .cast()
+                        .add(index)
+                        .write(Shard::<P> { arena: Padded(Lock::new(arena)), outbox });
+                }
+            }
         }
+        medium
     }
 
-    /// Runs `work` under the shelf's lock, then reports any damage that the arena came across.
+    fn depth(&self) -> usize {
+        if P::CPU_CACHES { (self.budget.per_cpu() / 2 / ONE_OF_EACH).min(DEPTH) } else { 0 }
+    }
+
+    /// Spans double up to this many bytes. One live chunk pins a span, so it is a small share of RAM.
+    fn span_limit(&self) -> usize {
+        let largest = LARGEST_SPAN.min(FrameUse::MOST_SPAN_FRAMES * P::FRAME_SIZE);
+        1 << (self.budget.ram / 64).clamp(4 * P::FRAME_SIZE, largest).ilog2()
+    }
+
+    fn spare_limit(&self) -> usize {
+        self.span_limit().min(1 << (self.budget.per_cpu() / 2).max(1).ilog2())
+    }
+
+    /// The most bytes in an outbox, and the most by which an arena's count may exceed its use.
+    #[inline]
+    fn slack(&self) -> usize {
+        (self.budget.per_cpu() / 8).min(512 << 10)
+    }
+
+    /// The most that magazines, outboxes and spare spans can hold.
+    pub(super) fn cache_capacity(&self) -> usize {
+        self.shards.len() * (self.depth() * ONE_OF_EACH + 2 * self.slack() + self.spare_limit())
+    }
+
+    #[inline]
+    fn shards(&self) -> &[Shard<P>] {
+        // SAFETY: promised to `new`.
+        unsafe { self.shards.as_ref() }
+    }
+
+    /// The index of the running CPU's arena.
+    #[inline]
+    fn own(&self) -> usize {
+        self.nodes.home::<P>() * self.cpus + P::Cpus::id().slot(self.cpus - 1)
+    }
+
+    /// Runs `work` under an arena's lock, brings the peak counter up to date, and gives the result with
+    /// the spans to free.
     #[inline(always)]
-    fn with<R>(&self, frames: &Frames<P>, shelf: usize, work: impl FnOnce(&mut Spans) -> R) -> R {
-        let (result, damage) = self.shelves[shelf].with::<P, _>(
+    fn lock<R>(&self, index: usize, work: impl FnOnce(&mut SpanArena) -> R) -> (R, EvictedSpans) {
+        self.shards()[index].arena.with_own(
             #[inline(always)]
-            |Shelf { spans, .. }| {
-                (work(spans), if poison::ENABLED { spans.take_damage() } else { None })
+            |arena| {
+                let result = work(arena);
+                // The count runs a little ahead of the use, so that most calls leave it alone.
+                let used = arena.taken().wrapping_add(arena.run_bytes);
+                if arena.counted.wrapping_sub(used) > self.slack() {
+                    self.recount(arena, used.wrapping_add((used / 16).min(self.slack() / 2)));
+                }
+                (result, core::mem::replace(&mut arena.evicted, EvictedSpans::NONE))
             },
-        );
-        report_damage(frames, damage);
-        result
-    }
-
-    #[inline]
-    fn take(&self, frames: &Frames<P>, shelf: usize, layout: Layout) -> Option<NonNull<[u8]>> {
-        let block = self.with(frames, shelf, |spans| spans.allocate(layout))?;
-        // SAFETY: free chunks hold the pattern, and this one is now ours.
-        report_damage(frames, unsafe { poison::first_damage(block.cast(), block.len()) });
-        Some(block)
-    }
-
-    /// From this node's spans, or from a new one if the pool has the frames at hand.
-    #[inline]
-    pub(super) fn alloc(&self, frames: &Frames<P>, layout: Layout) -> Option<NonNull<[u8]>> {
-        let home = self.nodes.home::<P>();
-        self.take(frames, home, layout).or_else(|| self.grow(frames, home, layout))
-    }
-
-    pub(super) fn alloc_without_growing(
-        &self,
-        frames: &Frames<P>,
-        layout: Layout,
-    ) -> Option<NonNull<[u8]>> {
-        let mut shelves = self.nodes.starting_at(self.nodes.home::<P>());
-        shelves.find_map(|shelf| self.take(frames, shelf, layout))
+        )
     }
 
     #[cold]
+    fn recount(&self, arena: &mut SpanArena, bytes: usize) {
+        self.counter.update::<P>(core::mem::replace(&mut arena.counted, bytes), bytes);
+    }
+
+    /// Runs `work` under the lock of this CPU's arena, then frees the spans that it evicted.
+    #[inline(always)]
+    fn with_own<R>(
+        &self,
+        pages: PageSource<'_, P>,
+        own: usize,
+        work: impl FnOnce(&mut SpanArena) -> R,
+    ) -> R {
+        let (result, evicted) = self.lock(own, work);
+        Self::release(pages, evicted);
+        result
+    }
+
+    /// As `with_own`, for any arena.
     #[inline(never)]
-    fn grow(&self, frames: &Frames<P>, home: usize, layout: Layout) -> Option<NonNull<[u8]>> {
-        let least = Span::size_for(layout)?.div_ceil(P::FRAME_SIZE);
-        let held = self.with(frames, home, |spans| spans.held());
-        let wanted = held.max(4 * layout.size()).next_power_of_two().min(self.span_limit);
-        let mut count = (wanted / P::FRAME_SIZE).max(least);
-        let (node, label) = (self.nodes.preference(home), Label::new(Use::Span, home));
+    fn with<R>(
+        &self,
+        pages: PageSource<'_, P>,
+        index: usize,
+        work: impl FnOnce(&mut SpanArena) -> R,
+    ) -> R {
+        if index != self.own() {
+            P::note_shared_lock();
+        }
+        self.with_own(pages, index, work)
+    }
+
+    #[inline(always)]
+    fn release(pages: PageSource<'_, P>, mut evicted: EvictedSpans) {
+        while let Some(span) = evicted.pop() {
+            // SAFETY: this is a run that `grow` took, and nothing uses it.
+            unsafe { pages.free_tagged(span.start(), span.size() / P::FRAME_SIZE) };
+        }
+    }
+
+    /// Counts bytes that large blocks have gained and lost.
+    #[inline]
+    pub(super) fn count_run(&self, gained: usize, lost: usize) {
+        let change = gained.wrapping_sub(lost);
+        self.lock(self.own(), |arena| arena.run_bytes = arena.run_bytes.wrapping_add(change));
+    }
+
+    /// A chunk from this CPU's arena, or from a new span if its frames are at hand.
+    #[inline]
+    pub(super) fn alloc(
+        &self,
+        pages: PageSource<'_, P>,
+        request: ChunkRequest,
+    ) -> Option<NonNull<[u8]>> {
+        let (own, ChunkRequest { len, align, room }) = (self.own(), request);
+        let chunk = self.lock(
+            own,
+            #[inline(always)]
+            |arena| {
+                let cached = (align <= GRANULE && room == len).then(|| arena.alloc_cached(len));
+                cached.flatten().or_else(|| arena.lists.alloc(len, align, room))
+            },
+        );
+        Self::hand_out(pages, chunk.0.or_else(|| self.grow(pages, own, request)))
+    }
+
+    #[inline]
+    fn hand_out(pages: PageSource<'_, P>, chunk: Option<SpanChunk>) -> Option<NonNull<[u8]>> {
+        // SAFETY: a chunk that is not held has the pattern, and this one is now ours.
+        chunk
+            .map(SpanChunk::block)
+            .inspect(|it| unsafe { check_poison(pages, it.cast(), it.len()) })
+    }
+
+    /// A chunk from any arena, this CPU's first. With `search`, looks at every chunk that could serve,
+    /// one for each lock; otherwise only at the first of each bin.
+    #[cold]
+    pub(super) fn alloc_anywhere(
+        &self,
+        pages: PageSource<'_, P>,
+        ChunkRequest { len, align, .. }: ChunkRequest,
+        search: bool,
+    ) -> Option<NonNull<[u8]>> {
+        let chunk = (self.own()..self.shards.len()).chain(0..self.own()).find_map(|index| {
+            let alloc = |arena: &mut SpanArena| arena.lists.alloc(len, align, len);
+            let (found, free) = self.with(pages, index, |arena| (alloc(arena), arena.lists.free));
+            let mut bins = (bin_of(len)..=bin_of(len + align / GRANULE)).filter(|_| search);
+            found.or_else(|| {
+                bins.find_map(|bin| {
+                    let mut first = None;
+                    // No bin had more chunks than that, so this ends even if `first` is taken meanwhile.
+                    for _ in 0..free / SHORTEST {
+                        match self.with(pages, index, |it| (it.lists.rotate(bin), alloc(it))) {
+                            (_, found @ Some(_)) => return found,
+                            (moved, None) if moved.is_none() || moved == first => break,
+                            (moved, None) => first = first.or(moved),
+                        }
+                    }
+                    None
+                })
+            })
+        });
+        Self::hand_out(pages, chunk)
+    }
+
+    /// Borrows from another arena of the node if that one is mostly free, and otherwise adds a span.
+    /// Takes a shorter span if a long one is not at hand.
+    #[cold]
+    #[inline(never)]
+    fn grow(
+        &self,
+        pages: PageSource<'_, P>,
+        own: usize,
+        request: ChunkRequest,
+    ) -> Option<SpanChunk> {
+        let (ChunkRequest { len, align, room }, limit) = (request, self.span_limit());
+        let alloc = |arena: &mut SpanArena| arena.lists.alloc(len, align, len);
+        let (found, held, step) = self.with(pages, own, |it| (alloc(it), it.held, it.lender));
+        let lender = own ^ (step % self.cpus);
+        let is_rich = |it: &SpanArena| it.lists.free * GRANULE > it.capacity / 2 + 2 * limit;
+        let found =
+            found.or_else(|| self.with(pages, lender, |it| is_rich(it).then(|| alloc(it))?));
+        if found.is_some() {
+            return found;
+        }
+        let least =
+            Span::size_for(len.max(SHORTEST) + (align - 1) / GRANULE).div_ceil(P::FRAME_SIZE);
+        // Spans double. The first has room for a few such chunks, if it can still be kept as the spare.
+        let first = (4 * room.max(SHORTEST) * GRANULE).next_power_of_two().min(self.spare_limit());
+        let wanted = held.next_power_of_two().max(first).min(limit);
+        let mut frames = (wanted / P::FRAME_SIZE).max(least);
         let start = loop {
-            match frames.take_tagged(count, Spans::GRANULE, node, Effort::Quick, |i| label.tag(i)) {
+            let tag = |frame| FrameUse::span(own, frame).tag();
+            match pages.alloc_tagged(frames, GRANULE, None, Effort::AtHand, &tag) {
                 Some(start) => break start,
-                None if count == least => return None,
-                None => count = (count / 4).max(least),
+                None if frames == least => return None,
+                None => frames = (frames / 4).max(least),
             }
         };
-        let shelf = self.nodes.shelf_at(frames, start.addr().get());
-        if shelf != home {
-            // This node is full. The one that the frames came from may have room without them.
-            if let Some(block) = self.take(frames, shelf, layout) {
-                // SAFETY: just taken, and never used.
-                unsafe { frames.give_tagged(start, count) };
-                return Some(block);
-            }
-            for index in 0..count {
-                let tag = Label::new(Use::Span, shelf).tag(index);
-                // SAFETY: the frame is one of those just taken.
-                unsafe { frames.retag(start.add(index * P::FRAME_SIZE), tag) };
-            }
-        }
-        // SAFETY: the frames are ours, aligned to a granule, and at least the size that it asked for.
-        let span = unsafe { Span::format(start, count * P::FRAME_SIZE) };
-        let block = self.with(frames, shelf, |spans| {
-            // SAFETY: the span is fresh, and stays until it has been removed again.
-            unsafe { spans.add(span) };
-            spans.allocate(layout)
-        })?;
-        // SAFETY: as in `take`.
-        report_damage(frames, unsafe { poison::first_damage(block.cast(), block.len()) });
-        Some(block)
-    }
-
-    /// # Safety
-    /// `label` is that of the span frame at `address`, and the block is the caller's.
-    pub(super) unsafe fn usable_size(
-        &self,
-        frames: &Frames<P>,
-        label: Label,
-        address: usize,
-        size: Option<usize>,
-    ) -> Result<usize, MisuseKind> {
-        // SAFETY: the label names the span, and the shelf that it was added to.
-        self.with(frames, label.shelf(), |spans| unsafe {
-            spans.usable_size(span_at(frames, label, address), address, size)
-        })
-    }
-
-    /// Fills what lies past the first `kept` bytes of the block, outside the lock.
-    ///
-    /// # Safety
-    /// As for [`Medium::usable_size`], and the user has finished with those bytes.
-    #[inline(always)]
-    unsafe fn poison_past(
-        &self,
-        frames: &Frames<P>,
-        label: Label,
-        address: usize,
-        size: Option<usize>,
-        kept: usize,
-    ) -> Result<(), MisuseKind> {
-        if poison::ENABLED {
-            // SAFETY: the caller's promise; the bytes are inside the block just checked.
-            unsafe {
-                let usable = self.usable_size(frames, label, address, size)?;
-                if kept < usable {
-                    poison::fill(pointer(frames, address + kept), usable - kept);
+        let index = self.nodes.at(pages, start.addr().get()) * self.cpus + own % self.cpus;
+        // SAFETY: the frames were just taken, and are enough for the request.
+        unsafe {
+            if index != own {
+                // This node is full. The one that the frames came from may have room without them.
+                if let found @ Some(_) = self.with(pages, index, alloc) {
+                    pages.free_tagged(start, frames);
+                    return found;
+                }
+                for frame in 0..frames {
+                    pages.retag(
+                        start.add(frame * P::FRAME_SIZE),
+                        FrameUse::span(index, frame).tag(),
+                    );
                 }
             }
+            let span = Span::format(start, frames * P::FRAME_SIZE);
+            self.with(pages, index, |arena| {
+                arena.lender = step % self.cpus + 1;
+                arena.add(span);
+                alloc(arena)
+            })
         }
-        Ok(())
     }
 
     /// # Safety
-    /// As for [`Medium::usable_size`], and the user has finished with the block.
+    /// It is a held chunk of that arena, and the user has finished with it.
     #[inline]
-    pub(super) unsafe fn free(
-        &self,
-        frames: &Frames<P>,
-        label: Label,
-        address: usize,
-        size: Option<usize>,
-    ) -> Result<(), MisuseKind> {
-        // SAFETY: the label names the span and its shelf; a span that was removed is ours alone.
+    pub(super) unsafe fn free(&self, pages: PageSource<'_, P>, chunk: SpanChunk, index: usize) {
+        let own = self.own();
+        // SAFETY: the caller's promise.
         unsafe {
-            self.poison_past(frames, label, address, size, 0)?;
-            let span = span_at(frames, label, address);
-            let removed = self.with(frames, label.shelf(), |spans| {
-                let emptied = spans.free(span, address, size)?.emptied;
-                Ok(emptied && spans.empty_spans() > MOST_EMPTY && spans.remove(span))
-            })?;
-            if removed {
-                release(frames, span);
+            poison::fill(chunk.block().cast(), chunk.bytes());
+            if index != own {
+                chunk.set_state(CACHED);
+                return self.send(pages, own, Some((chunk, index)));
             }
+            self.with_own(
+                pages,
+                own,
+                #[inline(always)]
+                |arena| {
+                    if !arena.free_cached(chunk) {
+                        arena.free(chunk);
+                    }
+                },
+            );
         }
-        Ok(())
     }
 
+    /// Adds a chunk to an outbox. Sends all its chunks home if it is then full, or if there is none to add.
+    ///
     /// # Safety
-    /// As for [`Medium::usable_size`], and the user has finished with any bytes past `new_size`.
+    /// It is a cached chunk of the arena whose index comes with it, and is in no magazine or outbox.
+    #[inline(never)]
+    unsafe fn send(
+        &self,
+        pages: PageSource<'_, P>,
+        from: usize,
+        entry: Option<(SpanChunk, usize)>,
+    ) {
+        let mut evicted = EvictedSpans::NONE;
+        self.shards()[from].outbox.with_own(|Outbox(entries, bytes)| {
+            // An outbox is emptied as soon as it is full, so there is room.
+            if let Some(entry) = entry.filter(|&entry| entries.push(entry)) {
+                *bytes += entry.0.bytes();
+                if !entries.is_full() && *bytes <= self.slack() {
+                    return;
+                }
+            }
+            entries.entries_mut().sort_unstable_by_key(|entry| entry.1);
+            for batch in entries.entries().chunk_by(|one, next| one.1 == next.1) {
+                P::note_shared_lock();
+                let ((), more) = self.lock(batch[0].1, |arena| {
+                    arena.evicted = core::mem::replace(&mut evicted, EvictedSpans::NONE);
+                    for &(chunk, _) in batch {
+                        // SAFETY: the chunk is that arena's, and the outbox forgets it.
+                        unsafe { _ = arena.free_cached(chunk) || (arena.free(chunk), true).1 };
+                    }
+                });
+                evicted = more;
+            }
+            entries.remove_oldest(OUTBOX);
+            *bytes = 0;
+        });
+        Self::release(pages, evicted);
+    }
+
+    /// Makes a chunk `len` granules long where it is. With `insist`, cached chunks count as free.
+    ///
+    /// # Safety
+    /// It is a held chunk of that arena, whose holder has finished with all past `len`, which is not 0.
     #[inline]
     pub(super) unsafe fn resize(
         &self,
-        frames: &Frames<P>,
-        label: Label,
-        address: usize,
-        size: Option<usize>,
-        new_size: usize,
-    ) -> Result<Resized, MisuseKind> {
-        // SAFETY: the label names the span and its shelf; bytes gained were free, so hold the pattern.
+        pages: PageSource<'_, P>,
+        (chunk, index): (SpanChunk, usize),
+        len: usize,
+        insist: bool,
+    ) -> Option<SpanChunk> {
+        // SAFETY: the caller's promise. The granules that the chunk gains were free, so have the pattern.
         unsafe {
-            self.poison_past(frames, label, address, size, Spans::usable_size_for(new_size))?;
-            let span = span_at(frames, label, address);
-            let resize = |spans: &mut Spans| spans.resize(span, address, size, new_size);
-            let super::spans::Resized { old, new } = self.with(frames, label.shelf(), resize)?;
-            if let Some(new) = new.filter(|&new| new > old) {
-                report_damage(
-                    frames,
-                    poison::first_damage(pointer(frames, address + old), new - old),
-                );
-            }
-            Ok(Resized { old, new })
+            let lost = chunk.split(len).1;
+            poison::fill(lost.block().cast(), lost.bytes());
+            let resize = || self.with(pages, index, |arena| arena.lists.resize(chunk, len));
+            let resized = if len == chunk.len() { Some(chunk) } else { resize() };
+            let resized = resized.or_else(|| {
+                insist.then(|| self.flush(pages, index..index + 1, false)).and_then(|()| resize())
+            })?;
+            Self::hand_out(pages, Some(resized.split(chunk.len()).1));
+            Some(resized)
         }
     }
 
-    pub(super) fn run(&self, frames: &Frames<P>, errand: Errand) {
-        for shelf in self.shelves {
-            let take_empty = |shelf: &mut Shelf| match errand {
-                Errand::DrainCpu(_) => None,
-                Errand::Drain => shelf.spans.remove_any_empty(),
-                Errand::Tick => {
-                    let idle = shelf.had_empty.then(|| shelf.spans.remove_any_empty()).flatten();
-                    shelf.had_empty = shelf.spans.empty_spans() != 0;
-                    idle
-                }
-            };
-            while let Some(span) = shelf.with::<P, _>(take_empty) {
-                // SAFETY: just removed.
-                unsafe { release(frames, span) };
-                if matches!(errand, Errand::Tick) {
-                    break;
-                }
+    /// Sends every outbox home, and then empties or decays the magazines of some arenas.
+    fn flush(&self, pages: PageSource<'_, P>, arenas: impl Iterator<Item = usize>, is_tick: bool) {
+        // SAFETY: no chunk is added.
+        (0..self.shards.len()).for_each(|index| unsafe { self.send(pages, index, None) });
+        for index in arenas {
+            for len in CACHED_LENGTHS.filter(|_| self.depth() != 0) {
+                self.with(pages, index, |arena| arena.flush(len, is_tick));
             }
         }
     }
 
-    pub(super) fn stats(&self) -> TierStats {
-        let (mut used, mut free, mut held) = (0, 0, 0);
-        for shelf in self.shelves {
-            shelf.with::<P, _>(|Shelf { spans, .. }| {
-                used += spans.used();
-                free += spans.free_bytes();
-                held += spans.held();
+    pub(super) fn shrink(&self, pages: PageSource<'_, P>, request: ShrinkRequest) {
+        let is_tick = matches!(request, ShrinkRequest::Tick);
+        let arenas = (0..self.shards.len()).filter(|index| match request {
+            ShrinkRequest::DrainCpu(cpu) => index % self.cpus == cpu.slot(self.cpus - 1),
+            _ => true,
+        });
+        self.flush(pages, arenas.clone(), is_tick);
+        for index in arenas {
+            self.with(pages, index, |arena| {
+                arena.drop_spare(is_tick);
+                self.recount(arena, arena.taken().wrapping_add(arena.run_bytes));
             });
         }
-        let overhead = Bytes::of(held - used - free);
-        TierStats { used: Bytes::of(used), free: Bytes::of(free), overhead }
     }
 
-    pub(super) fn validate(&self) -> Result<(), Corruption> {
-        let mut shelves = self.shelves.iter();
-        shelves.try_for_each(|shelf| shelf.with::<P, _>(|it| it.spans.validate()))
+    /// This tier's figures, and the bytes in large blocks.
+    pub(super) fn stats(&self) -> (TierStats, Bytes) {
+        let (mut held, mut capacity, mut used, mut runs) = (0, 0, 0isize, 0isize);
+        for shard in self.shards() {
+            used -= shard.outbox.with_own(|outbox| outbox.1) as isize;
+            shard.arena.with(|arena| {
+                let cached = CACHED_LENGTHS.zip(&*arena.magazines).map(|(len, it)| len * it.len());
+                used += (arena.taken() - cached.sum::<usize>() * GRANULE) as isize;
+                runs = runs.wrapping_add(arena.run_bytes as isize);
+                (held, capacity) = (held + arena.held, capacity + arena.capacity);
+            });
+        }
+        // A sum is negative if a block moved between CPUs, between two of the readings.
+        let [used, runs] = [used, runs].map(|bytes| bytes.max(0) as usize);
+        let [used, free, overhead] =
+            [used, capacity - used, held - capacity].map(Bytes::from_usize);
+        (TierStats { used, free, overhead }, Bytes::from_usize(runs))
     }
-}
 
-/// # Safety
-/// `address` is in a tagged run.
-#[inline(always)]
-unsafe fn pointer<P: Platform>(frames: &Frames<P>, address: usize) -> NonNull<u8> {
-    // SAFETY: no tagged run holds address 0.
-    unsafe { NonNull::new_unchecked(frames.pointer(address)) }
-}
-
-/// # Safety
-/// `label` is that of the span frame at `address`.
-#[inline(always)]
-unsafe fn span_at<P: Platform>(frames: &Frames<P>, label: Label, address: usize) -> Span {
-    // SAFETY: the label counts frames from the start of a formatted span.
-    unsafe { Span::at(pointer(frames, address - label.offset_in_span::<P>(address))) }
-}
-
-/// # Safety
-/// `span` has been removed from its arena.
-#[cold]
-unsafe fn release<P: Platform>(frames: &Frames<P>, span: Span) {
-    // SAFETY: this is the run that `grow` took, and nothing uses it.
-    unsafe { frames.give_tagged(span.start(), span.size() / P::FRAME_SIZE) };
-}
-
-#[inline(always)]
-fn report_damage<P: Platform>(frames: &Frames<P>, damage: Option<usize>) {
-    if let Some(address) = damage {
-        frames.report(MisuseKind::WriteAfterFree.at(address as u64));
+    pub(super) fn validate(&self, pages: PageSource<'_, P>) -> Result<(), Corruption> {
+        (0..self.shards.len()).try_for_each(|index| {
+            let is_ours = |tag: FrameUse| tag.role() == Role::Span && tag.arena() == index;
+            let is_ours = |address| FrameUse::at(pages, address).is_some_and(is_ours);
+            // SAFETY: only this arena's spans have such tags.
+            self.with(pages, index, |arena| unsafe { arena.validate(is_ours) })
+        })
     }
 }

@@ -3,7 +3,7 @@
 
 use core::alloc::Layout;
 
-use super::spans::Spans;
+use super::span::{GRANULE, granules_for};
 use crate::platform::Platform;
 use crate::slab::Class;
 
@@ -13,21 +13,26 @@ pub(super) enum Route {
     Run,
 }
 
-impl Route {
-    /// From here on, rounding up to frames wastes at most a thirty-second, or a chunk would take too
-    /// much of a span.
-    const fn smallest_run<P: Platform>() -> usize {
-        if P::FRAME_SIZE <= 4096 { 32 * P::FRAME_SIZE } else { 256 * 1024 }
-    }
+/// From this size on, rounding up to frames wastes at most a thirty-second, or a chunk would take too
+/// much of a span.
+pub(super) const fn smallest_run<P: Platform>() -> usize {
+    if P::FRAME_SIZE <= 4096 { 32 * P::FRAME_SIZE } else { 256 * 1024 }
+}
 
+impl Route {
     #[inline]
     pub(super) fn of<P: Platform>(layout: Layout) -> Self {
         if let Some(class) = Class::of(layout) {
             return Self::Slot(class);
         }
-        let is_run = layout.size() >= Self::smallest_run::<P>()
+        // A block of whole frames is a run if the frames' own CPU caches keep runs of its length.
+        let is_cached_run = |size: usize| {
+            size.is_multiple_of(P::FRAME_SIZE)
+                && (size <= 8 * P::FRAME_SIZE || size.is_power_of_two())
+        };
+        let is_run = layout.size() >= smallest_run::<P>()
             || layout.align() >= P::FRAME_SIZE
-            || Spans::usable_size_for(layout.size()).is_multiple_of(P::FRAME_SIZE);
+            || is_cached_run(granules_for(layout.size()) * GRANULE);
         if is_run { Self::Run } else { Self::Chunk }
     }
 }
@@ -38,11 +43,11 @@ pub(super) fn frames_for<P: Platform>(size: usize) -> usize {
     size.div_ceil(P::FRAME_SIZE).max(1)
 }
 
-/// What a chunk is asked for. A small block gets its whole class there too, so that
+/// The granules in a chunk for `layout`. A small block gets its whole class there too, so that
 /// [`usable_size_for`] holds in whichever tier it lands.
 #[inline]
-pub(super) fn chunk_size(layout: Layout) -> usize {
-    Class::of(layout).map_or(layout.size().max(1), Class::size)
+pub(super) fn chunk_len(layout: Layout) -> usize {
+    granules_for(Class::of(layout).map_or(layout.size(), Class::size))
 }
 
 /// The fewest usable bytes that a successful request for `layout` gets.
@@ -51,7 +56,7 @@ pub(crate) fn usable_size_for<P: Platform>(layout: Layout) -> usize {
     match Route::of::<P>(layout) {
         _ if layout.size() == 0 => 0,
         Route::Slot(class) => class.size(),
-        Route::Chunk => Spans::usable_size_for(layout.size()),
+        Route::Chunk => granules_for(layout.size()) * GRANULE,
         Route::Run => frames_for::<P>(layout.size()) * P::FRAME_SIZE,
     }
 }

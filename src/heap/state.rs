@@ -5,135 +5,202 @@ use core::ptr::NonNull;
 
 use super::large::Large;
 use super::medium::Medium;
+use super::small::Small;
 use super::{HeapStats, TierStats};
-use crate::Corruption;
-use crate::frames::{Effort, Errand, Frames, Hoard, HoardKind};
+use crate::base::carver::Carver;
+use crate::frames::{Effort, PageSource, ShrinkRequest, Shrinker, ShrinkerKind};
 use crate::platform::Platform;
-use crate::slab::{Carver, Class, Label, Nodes, Sizing, SlabStats, Small, Use};
+use crate::slab::{Budget, Class, FrameUse, NodeSet, PeakCounter, Role, SlabCache, SlabStats};
 use crate::sync::Lock;
-use crate::{Bytes, NodeId};
+use crate::{Bytes, Corruption};
+
+/// CPUs share their caches if each would have less RAM than this.
+const RAM_PER_CPU: usize = 512 << 10;
 
 #[repr(C)]
-pub(crate) struct Heap<P: Platform> {
-    /// First, so that a pointer to it is a pointer to the heap.
-    hoard: Hoard<P>,
-    pub(super) small: Small<P>,
-    pub(super) medium: Medium<P>,
-    pub(super) large: Large<P>,
-    pub(super) failures: Lock<u64>,
-    state: Bytes,
+struct HeapState<P: Platform> {
+    /// First, so that a pointer to it is a pointer to the state.
+    shrinker: Shrinker<P>,
+    small: Small<P>,
+    medium: Medium<P>,
+    large: Large<P>,
+    failures: Lock<u64, P>,
+    size: Bytes,
 }
+
+/// A heap, with the frames that it was built on.
+pub(crate) struct KernelHeap<'a, P: Platform> {
+    state: &'a HeapState<P>,
+    pub(super) pages: PageSource<'a, P>,
+}
+
+impl<P: Platform> Clone for KernelHeap<'_, P> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<P: Platform> Copy for KernelHeap<'_, P> {}
 
 /// Frames set aside for a heap's state.
-pub(crate) struct Site {
+pub(crate) struct HeapPlacement {
     start: NonNull<u8>,
     frames: usize,
-    sizing: Sizing,
+    budget: Budget,
+    nodes: NodeSet,
 }
 
-impl Site {
-    /// Takes at most a sixty-fourth of memory, unless the smallest state is more than that. On
-    /// failure, gives that smallest size.
-    pub(crate) fn take<P: Platform, Q: Platform>(frames: &Frames<Q>) -> Result<Self, Bytes> {
-        let (cpus, nodes) = (frames.cpu_slots(), Nodes::count_in(frames));
-        let tag = |_| Label::new(Use::State, 0).tag(0);
-        let take = |budget| {
-            let sizing = Sizing::within(budget, cpus, nodes);
-            let count = Heap::<P>::room(sizing).div_ceil(P::FRAME_SIZE);
-            match frames.take_tagged(count, Carver::ALIGN, None, Effort::ForGood, tag) {
-                Some(start) => Ok(Self { start, frames: count, sizing }),
-                None => Err(Bytes::of(count * P::FRAME_SIZE)),
+impl HeapPlacement {
+    /// Takes frames for a heap on platform `P`: about a fiftieth of RAM at most, unless the smallest
+    /// state is more than that. On failure, gives that smallest size.
+    pub(crate) fn alloc<P: Platform, Q: Platform>(pages: PageSource<'_, Q>) -> Result<Self, Bytes> {
+        let (Budget { mut ram, cpus }, nodes) = (Budget::of(pages), NodeSet::of(pages));
+        loop {
+            let cpus = cpus.min(1 << (ram / RAM_PER_CPU / nodes.len()).max(1).ilog2());
+            let (budget, carver) = (Budget { ram, cpus }, &mut Carver::measuring());
+            // SAFETY: the result is not used.
+            unsafe { Self::carve::<P>(budget, nodes, carver, None) };
+            let frames = (carver.used() as usize).div_ceil(P::FRAME_SIZE);
+            let tag = |_| FrameUse::new(Role::Tables, 0).tag();
+            match pages.alloc_tagged(frames, Carver::ALIGN, None, Effort::Permanent, &tag) {
+                Some(start) => return Ok(Self { start, frames, budget, nodes }),
+                None if ram < RAM_PER_CPU => return Err(Bytes::from_usize(frames * P::FRAME_SIZE)),
+                // No run is that long, so plan for a smaller machine.
+                None => ram /= 4,
             }
-        };
-        let budget = ram(frames) / 64;
-        take(budget).or_else(|_| take(budget / 16)).or_else(|_| take(0))
-    }
-
-    /// # Safety
-    /// The site was taken from `frames`.
-    pub(crate) unsafe fn give_back<Q: Platform>(self, frames: &Frames<Q>) {
-        // SAFETY: the caller's promise, and no heap was built here.
-        unsafe { frames.give_tagged(self.start, self.frames) };
-    }
-}
-
-fn ram<P: Platform>(frames: &Frames<P>) -> usize {
-    let total = usize::try_from(frames.stats().total.get()).unwrap_or(usize::MAX);
-    total.saturating_mul(P::FRAME_SIZE)
-}
-
-impl<P: Platform> Heap<P> {
-    fn room(sizing: Sizing) -> usize {
-        Carver::room::<Self>(1)
-            + Carver::room::<NodeId>(sizing.nodes)
-            + sizing.room()
-            + Medium::<P>::room(sizing.nodes)
-            + Large::<P>::room(sizing.cpus)
-    }
-
-    /// # Safety
-    /// `site` was taken for this platform from `frames`, or from the frames that they adopted. The
-    /// heap is only ever used with them.
-    pub(crate) unsafe fn build(site: Site, frames: &Frames<P>) -> NonNull<Self> {
-        let size = site.frames * P::FRAME_SIZE;
-        // SAFETY: the site is aligned, is never given back now, and lasts as long as the frames.
-        let carver = &mut unsafe { Carver::new(site.start, size) };
-        let heap = carver.uninit::<Self>(1);
-        let nodes = Nodes::new(frames, site.sizing.nodes, carver);
-        let value = Self {
-            hoard: Hoard::new(HoardKind::Heap, Self::visit),
-            small: Small::new(site.sizing, nodes, carver),
-            medium: Medium::new(nodes, ram(frames), carver),
-            large: Large::new(site.sizing.cpus, carver),
-            failures: Lock::new(0),
-            state: Bytes::of(size),
-        };
-        // SAFETY: that room was carved for it, and it never moves from there.
-        unsafe {
-            heap.write(value);
-            frames.enlist(heap.cast());
         }
-        heap
+    }
+
+    /// Lays out the state. Given the `size` of real memory behind the carver, also writes it.
+    ///
+    /// # Safety
+    /// As for `Medium::new`.
+    unsafe fn carve<P: Platform>(
+        budget: Budget,
+        nodes: NodeSet,
+        carver: &mut Carver,
+        size: Option<Bytes>,
+    ) -> NonNull<HeapState<P>> {
+        let state = carver.table::<HeapState<P>>(1).cast();
+        // SAFETY: the caller's promise.
+        unsafe {
+            let small = Small::new(budget, nodes, carver, size.is_some());
+            let medium = Medium::new(budget, nodes, carver, size.is_some());
+            if let Some(size) = size {
+                let shrinker = Shrinker::new(ShrinkerKind::Heap, KernelHeap::on_shrink);
+                let (large, failures) = (Large::new(), Lock::new(0));
+                state.write(HeapState { shrinker, small, medium, large, failures, size });
+            }
+        }
+        state
+    }
+
+    /// Builds the heap, and returns the pointer for [`KernelHeap::at`].
+    ///
+    /// # Safety
+    /// This was taken for this platform from `pages`, or from the frames that they adopted.
+    pub(crate) unsafe fn build<P: Platform>(self, pages: PageSource<'_, P>) -> NonNull<()> {
+        let size = Bytes::from_usize(self.frames * P::FRAME_SIZE);
+        // SAFETY: the frames are as long as was measured, and are never freed now.
+        unsafe {
+            let carver = &mut Carver::new(pages.pointer(self.start.addr().get()));
+            let state = Self::carve::<P>(self.budget, self.nodes, carver, Some(size));
+            pages.register(state.cast());
+            state.cast()
+        }
     }
 
     /// # Safety
-    /// `hoard` is the pointer that `build` enlisted with `frames`.
-    unsafe fn visit(hoard: NonNull<Hoard<P>>, frames: &Frames<P>, errand: Errand) {
+    /// This was taken from `pages`.
+    pub(crate) unsafe fn free<Q: Platform>(self, pages: PageSource<'_, Q>) {
+        // SAFETY: the caller's promise, and no heap was built here.
+        unsafe { pages.free_tagged(self.start, self.frames) };
+    }
+}
+
+impl<'a, P: Platform> KernelHeap<'a, P> {
+    /// # Safety
+    /// `state` is from [`HeapPlacement::build`] on `pages`.
+    #[inline(always)]
+    pub(crate) unsafe fn at(state: NonNull<()>, pages: PageSource<'a, P>) -> Self {
+        // SAFETY: the state lasts as long as the frames.
+        Self { state: unsafe { state.cast().as_ref() }, pages }
+    }
+
+    #[inline(always)]
+    pub(super) fn small(self) -> &'a Small<P> {
+        &self.state.small
+    }
+
+    #[inline(always)]
+    pub(super) fn medium(self) -> &'a Medium<P> {
+        &self.state.medium
+    }
+
+    #[inline(always)]
+    pub(super) fn large(self) -> &'a Large<P> {
+        &self.state.large
+    }
+
+    #[inline]
+    pub(super) fn class(self, class: Class) -> SlabCache<'a, P> {
+        // SAFETY: the heap is only ever used with these frames.
+        unsafe { self.small().class(self.pages, class, self.counter()) }
+    }
+
+    /// # Safety
+    /// `shrinker` is the pointer that `build` registered with `pages`.
+    unsafe fn on_shrink(
+        shrinker: NonNull<Shrinker<P>>,
+        pages: PageSource<'_, P>,
+        request: ShrinkRequest,
+    ) {
         // SAFETY: the caller's promise.
-        unsafe { hoard.cast::<Self>().as_ref() }.run(frames, errand);
+        let heap = unsafe { KernelHeap::at(shrinker.cast(), pages) };
+        Class::all().for_each(|class| _ = heap.class(class).shrink(request));
+        heap.medium().shrink(pages, request);
+        heap.large().shrink(pages, request);
     }
 
-    fn run(&self, frames: &Frames<P>, errand: Errand) {
-        self.small.run(frames, errand);
-        self.medium.run(frames, errand);
-        self.large.run(frames, errand);
+    /// Counts a failed request.
+    #[cold]
+    pub(crate) fn count_failure(self, layout: core::alloc::Layout) {
+        Class::of(layout).inspect(|&class| self.class(class).count_failure());
+        self.state.failures.with(|failures| *failures += 1);
     }
 
-    pub(crate) fn classes(&self) -> impl Iterator<Item = SlabStats> {
-        Class::all().map(|class| self.small.stats(class))
+    pub(crate) fn classes(self) -> impl Iterator<Item = SlabStats> {
+        Class::all().map(move |class| self.class(class).stats(None))
     }
 
-    pub(crate) fn stats(&self) -> HeapStats {
+    pub(crate) fn stats(self) -> HeapStats {
         let mut slabs = TierStats::default();
         for class in self.classes() {
-            let held = class.frames.get() * Bytes::of(P::FRAME_SIZE);
+            let held = class.frames.get() * Bytes::from_usize(P::FRAME_SIZE);
             slabs.used = slabs.used + class.used * class.size;
             slabs.free = slabs.free + (class.slots - class.used) * class.size;
             slabs.overhead = slabs.overhead + (held - class.slots * class.size);
         }
+        let ((spans, used), free) =
+            (self.medium().stats(), Bytes::from_usize(self.large().waiting()));
+        let capacity = self.small().cache_capacity() + self.medium().cache_capacity();
         HeapStats {
             slabs,
-            spans: self.medium.stats(),
-            runs: self.large.stats(),
+            spans,
+            runs: TierStats { used, free, overhead: Bytes::new(0) },
             boot: TierStats::default(),
-            state: self.state,
-            cache_capacity: self.small.cache_capacity(),
-            failures: self.failures.with::<P, _>(|failures| *failures),
+            state: self.state.size,
+            cache_capacity: Bytes::from_usize(capacity),
+            failures: self.state.failures.with(|failures| *failures),
         }
     }
 
-    pub(crate) fn validate(&self, frames: &Frames<P>) -> Result<(), Corruption> {
-        self.small.validate(frames)?;
-        self.medium.validate()
+    pub(crate) fn counter(self) -> &'a PeakCounter {
+        &self.medium().counter
+    }
+
+    pub(crate) fn validate(self) -> Result<(), Corruption> {
+        Class::all().try_for_each(|class| self.class(class).validate())?;
+        self.medium().validate(self.pages)
     }
 }

@@ -42,7 +42,8 @@ pub struct HeapStats {
     pub boot: TierStats,
     /// The frames taken at start-up for the heap's own tables.
     pub state: Bytes,
-    /// The most that the per-CPU caches of small blocks can hold, all CPUs together.
+    /// The most free memory that the per-CPU caches of small and medium blocks can hold, all CPUs
+    /// together. It is given back before a request fails.
     pub cache_capacity: Bytes,
     /// Requests that failed since start-up.
     pub failures: u64,

@@ -3,228 +3,281 @@
 use core::alloc::Layout;
 use core::ptr::NonNull;
 
-use super::route::{Route, chunk_size, frames_for, usable_size_for};
-use super::spans::Spans;
-use super::{Heap, Resized};
+use super::KernelHeap;
+use super::medium::ChunkRequest;
+use super::route::{Route, chunk_len, frames_for, smallest_run, usable_size_for};
+use super::span::{GRANULE, Span, SpanChunk};
 use crate::MisuseKind;
-use crate::frames::{Effort, Frames};
-use crate::hint::prefetch;
+use crate::frames::Effort;
 use crate::platform::Platform;
-use crate::slab::{Class, Label, Slot, Use};
+use crate::slab::{Class, FrameUse, Role, SlabCache, Slot};
 
-/// Where an address lies.
-enum Place {
-    /// At the start of a held slot.
-    Slot(Slot, Class, Label),
-    Span(Label),
-    Elsewhere,
+/// A block that was found to be live, and where it lies.
+#[derive(Clone, Copy)]
+pub(crate) enum LiveBlock {
+    Slot { slot: Slot, class: Class, node: usize },
+    Chunk { chunk: SpanChunk, arena: usize },
+    Run { address: usize, frames: usize },
 }
 
-/// A free chunk keeps its links in its first line. Fetching those of this block and the next one
-/// overlaps their misses with the checks.
-#[inline(always)]
-fn prefetch_edges(address: usize, size: usize) {
-    prefetch(address);
-    prefetch(address.wrapping_add(Spans::usable_size_for(size)));
-}
-
-impl<P: Platform> Heap<P> {
-    /// The whole of the fast path. `None` means: call [`Heap::alloc`].
-    #[inline(always)]
-    pub(crate) fn alloc_cached(&self, frames: &Frames<P>, layout: Layout) -> Option<NonNull<u8>> {
-        self.small.alloc_cached(frames, Class::of(layout)?)
-    }
-
-    /// `layout` is not empty. A zeroed block is zero for its whole usable length.
+impl LiveBlock {
     #[inline]
-    pub(crate) fn alloc(
-        &self,
-        frames: &Frames<P>,
-        layout: Layout,
-        zeroed: bool,
-    ) -> Option<NonNull<[u8]>> {
-        let block = match Route::of::<P>(layout) {
-            Route::Run => match self.large.alloc(frames, layout, zeroed, Effort::Quick) {
-                None => None,
-                block => return block,
-            },
-            Route::Slot(class) => self.alloc_slot(frames, class, Effort::Quick),
-            Route::Chunk => self.medium.alloc(frames, layout),
-        };
-        let block = block.or_else(|| self.alloc_scarce(frames, layout))?;
-        if zeroed {
-            // SAFETY: the block is fresh, and that long.
-            unsafe { block.cast::<u8>().write_bytes(0, block.len()) };
+    pub(crate) fn usable_size<P: Platform>(self) -> usize {
+        match self {
+            Self::Slot { class, .. } => class.size(),
+            Self::Chunk { chunk, .. } => chunk.bytes(),
+            Self::Run { frames, .. } => frames * P::FRAME_SIZE,
         }
-        Some(block)
+    }
+}
+
+#[inline]
+fn slot_block(slot: Slot, class: Class) -> NonNull<[u8]> {
+    NonNull::slice_from_raw_parts(slot.block(), class.size())
+}
+
+impl<P: Platform> KernelHeap<'_, P> {
+    /// The fast path: a slot from this CPU's magazine.
+    #[inline(always)]
+    pub(crate) fn alloc_cached(self, layout: Layout) -> Option<NonNull<[u8]>> {
+        let class = Class::of(layout)?;
+        // SAFETY: a class has slabs of its size.
+        Some(slot_block(
+            unsafe { self.small().cpus(class).alloc(self.pages, class.size()) }?,
+            class,
+        ))
     }
 
-    fn alloc_slot(
-        &self,
-        frames: &Frames<P>,
-        class: Class,
-        effort: Effort,
-    ) -> Option<NonNull<[u8]>> {
-        let block = self.small.alloc(frames, class, effort)?;
-        Some(NonNull::slice_from_raw_parts(block, class.size()))
+    /// A block from the request's own tier, if the frames that it needs are at hand. `layout` is not
+    /// empty. A zeroed block is zero for its whole usable length.
+    #[inline]
+    pub(crate) fn alloc_at_hand(self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
+        let block = match Route::of::<P>(layout) {
+            Route::Run => return self.alloc_run(layout, zeroed, Effort::AtHand),
+            Route::Slot(class) => slot_block(self.class(class).alloc(Some(Effort::AtHand))?, class),
+            Route::Chunk => self.alloc_chunk(layout, 1)?,
+        };
+        // SAFETY: the block is new.
+        Some(unsafe { zero_if(zeroed, block) })
     }
 
-    /// For a request that the pool has no frames at hand for. The heap looks through
-    /// its own memory before it lets the frames reclaim, and again afterwards, since reclaimers may
+    /// A chunk that has room after it to become `growth` times as long, if there is such a place.
+    #[inline]
+    fn alloc_chunk(self, layout: Layout, growth: usize) -> Option<NonNull<[u8]>> {
+        let len = chunk_len(layout);
+        let request = ChunkRequest { len, align: layout.align(), room: growth * len };
+        self.medium().alloc(self.pages, request)
+    }
+
+    #[inline(never)]
+    fn alloc_run(self, layout: Layout, zeroed: bool, effort: Effort) -> Option<NonNull<[u8]>> {
+        let frames = frames_for::<P>(layout.size());
+        let start = self.pages.alloc_run(frames, layout.align(), zeroed, effort)?;
+        self.medium().count_run(frames * P::FRAME_SIZE, 0);
+        Some(NonNull::slice_from_raw_parts(start, frames * P::FRAME_SIZE))
+    }
+
+    /// For a request that [`alloc_at_hand`](Self::alloc_at_hand) could not serve. The heap looks through
+    /// its own memory first, and again after each step of the frames' slow path, since a reclaimer may
     /// free objects without freeing a whole frame.
     #[cold]
     #[inline(never)]
-    fn alloc_scarce(&self, frames: &Frames<P>, layout: Layout) -> Option<NonNull<[u8]>> {
-        let in_a_span = || {
-            // A block must be as long in a span as it would be in its own tier.
-            let size = chunk_size(layout);
-            let suits = Spans::usable_size_for(size) >= usable_size_for::<P>(layout);
-            let layout = Layout::from_size_align(size, layout.align()).ok().filter(|_| suits)?;
-            self.medium.alloc_without_growing(frames, layout)
-        };
-        let own_tier = |effort| match Class::of(layout) {
-            Some(class) => self.alloc_slot(frames, class, effort),
-            None => self.large.alloc(frames, layout, false, effort),
-        };
-        in_a_span()
-            .or_else(|| {
-                // Draining cannot help a request for more than there is.
-                (frames_for::<P>(layout.size()) as u64 <= frames.total()).then_some(())?;
-                frames.drain();
-                match Route::of::<P>(layout) {
-                    Route::Chunk => self.medium.alloc(frames, layout),
-                    _ => own_tier(Effort::Quick),
-                }
-            })
-            .or_else(|| own_tier(Effort::Full))
-            .or_else(in_a_span)
-            .or_else(|| self.fail(layout))
-    }
-
-    /// Counts a failed request.
-    #[cold]
-    pub(crate) fn fail(&self, layout: Layout) -> Option<NonNull<[u8]>> {
-        if let Some(class) = Class::of(layout) {
-            self.small.note_failure(class);
+    pub(crate) fn alloc_slow(self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
+        let mut block = self.alloc_in_any_span(layout, zeroed, false);
+        if block.is_none() {
+            self.pages.slow_path(frames_for::<P>(layout.size()), true, &mut || {
+                block = self.alloc_at_hand(layout, zeroed).or_else(|| self.search(layout, zeroed));
+                block.is_some()
+            });
         }
-        self.failures.with::<P, _>(|failures| *failures += 1);
-        None
+        block
     }
 
-    /// The whole of the fast path. `false` means that nothing happened: call [`Heap::free`].
+    /// Looks everywhere: a small block may take a slot of a larger class, and a medium one a run.
+    fn search(self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
+        let in_a_span = || self.alloc_in_any_span(layout, zeroed, true);
+        let Some(asked) = Class::of(layout) else {
+            return in_a_span().or_else(|| self.alloc_run(layout, zeroed, Effort::Search));
+        };
+        let in_class = |class: Class| {
+            let slot = self.class(class).alloc((class == asked).then_some(Effort::Search))?;
+            slot.hold_as(asked, class);
+            // SAFETY: the block is new.
+            Some(unsafe { zero_if(zeroed, slot_block(slot, class)) })
+        };
+        let mut larger = Class::all().filter(|&it| it > asked && it.align() >= layout.align());
+        in_class(asked).or_else(in_a_span).or_else(|| larger.find_map(in_class))
+    }
+
+    fn alloc_in_any_span(
+        self,
+        layout: Layout,
+        zeroed: bool,
+        search: bool,
+    ) -> Option<NonNull<[u8]>> {
+        let (len, align) = (chunk_len(layout), layout.align());
+        // A block must be as long in a span as it would be in its own tier.
+        (len * GRANULE >= usable_size_for::<P>(layout)).then_some(())?;
+        let block = self.medium().alloc_anywhere(
+            self.pages,
+            ChunkRequest { len, align, room: len },
+            search,
+        )?;
+        // SAFETY: the block is new.
+        Some(unsafe { zero_if(zeroed, block) })
+    }
+
+    /// A place at hand for a block that has outgrown `old` bytes. One that doubles is likely to do so
+    /// again, so it gets room for that: a slot of twice its size, or a chunk with free granules after it.
+    #[inline]
+    pub(crate) fn alloc_growing(self, old: usize, new: Layout) -> Option<NonNull<[u8]>> {
+        let (size, align) = (new.size(), new.align());
+        let doubles = (old + old / 2..=2 * old).contains(&size)
+            && size < smallest_run::<P>()
+            && align < P::FRAME_SIZE;
+        let roomy = || Layout::from_size_align(2 * size, align).ok().and_then(Class::of);
+        match Class::of(new).map(|asked| (asked, if doubles { roomy() } else { Some(asked) })) {
+            Some((asked, Some(class))) => {
+                // SAFETY: a class has slabs of its size.
+                let slot = unsafe { self.small().cpus(class).alloc(self.pages, class.size()) };
+                let slot = slot.or_else(|| self.class(class).alloc(Some(Effort::AtHand)))?;
+                slot.hold_as(asked, class);
+                Some(slot_block(slot, class))
+            }
+            _ if doubles => self.alloc_chunk(new, 4),
+            _ => self.alloc_at_hand(new, false),
+        }
+    }
+
+    /// The fast path: frees a slot into this CPU's magazine. `false` means that nothing happened.
     ///
     /// # Safety
     /// The user has finished with the block.
     #[inline(always)]
-    pub(crate) unsafe fn free_slot(&self, address: usize, layout: Layout) -> bool {
+    pub(crate) unsafe fn free_cached(self, address: usize, layout: Layout) -> bool {
+        let Some(class) = Class::of(layout) else { return false };
         // SAFETY: the caller's promise.
-        unsafe { self.small.try_free(address, layout) }
+        unsafe { self.small().cpus(class).free(self.pages, 0, address) }
     }
 
+    /// The live block at `address`. Without a layout, the size goes unchecked. Takes no lock.
+    ///
     /// # Safety
-    /// No other CPU releases a slab or span at `address` meanwhile. None can if the block is live.
+    /// No other CPU frees a slab or span at `address` meanwhile. None can if the block is live.
     #[inline(always)]
-    unsafe fn place(
-        frames: &Frames<P>,
+    pub(crate) unsafe fn find(
+        self,
         address: usize,
         layout: Option<Layout>,
-    ) -> Result<Place, MisuseKind> {
-        let Some(label) = Label::at(frames, address) else { return Ok(Place::Elsewhere) };
-        match label.purpose() {
-            Use::Span => Ok(Place::Span(label)),
-            Use::Class(class) => {
-                // SAFETY: the label is a slab's, and the caller promises the rest.
-                let slot = unsafe { Slot::find(frames, label, address) }?;
-                if layout.is_some_and(|layout| Class::of(layout) != Some(class)) {
-                    return Err(MisuseKind::WrongSize);
-                }
-                Ok(Place::Slot(slot, class, label))
+    ) -> Result<LiveBlock, MisuseKind> {
+        let tag = FrameUse::at(self.pages, address);
+        let (block, fits) = match tag.map(|tag| (tag, tag.role())) {
+            // SAFETY: the tag says what the frame is, and the caller promises that it stays so.
+            Some((tag, Role::Span)) => unsafe {
+                let offset = tag.offset_in_span::<P>(address);
+                let chunk = Span::at(self.pages.pointer(address - offset)).find(offset)?;
+                let fits = layout.is_none_or(|layout| chunk_len(layout) == chunk.len());
+                (LiveBlock::Chunk { chunk, arena: tag.arena() }, fits)
+            },
+            Some((tag, Role::Class(class))) => {
+                // SAFETY: as above.
+                let slot = unsafe { SlabCache::find_slot(self.pages, tag, address) }?;
+                let fits = layout.is_none_or(|layout| Self::slot_takes(slot, class, layout));
+                (LiveBlock::Slot { slot, class, node: tag.node() }, fits)
             }
-            _ => Err(MisuseKind::Foreign),
+            Some(_) => return Err(MisuseKind::Foreign),
+            None => {
+                let frames = self.large().find(self.pages, address)?;
+                let fits = layout.is_none_or(|layout| frames_for::<P>(layout.size()) == frames);
+                (LiveBlock::Run { address, frames }, fits)
+            }
+        };
+        if fits { Ok(block) } else { Err(MisuseKind::WrongSize) }
+    }
+
+    /// Whether `layout` is between what a held slot was asked for and its real size.
+    #[inline]
+    fn slot_takes(slot: Slot, class: Class, layout: Layout) -> bool {
+        Class::of(layout).is_some_and(|it| (slot.held_as(class)..=class).contains(&it))
+    }
+
+    /// # Safety
+    /// The block is from [`find`](Self::find), and the user has finished with it.
+    #[inline(always)]
+    pub(crate) unsafe fn free(self, block: LiveBlock) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match block {
+                LiveBlock::Slot { slot, class, node } => {
+                    if !self.small().cpus(class).free_found(self.pages, slot, node) {
+                        self.class(class).free(slot, node);
+                    }
+                }
+                LiveBlock::Chunk { chunk, arena } => self.medium().free(self.pages, chunk, arena),
+                LiveBlock::Run { address, frames } => {
+                    self.medium().count_run(0, frames * P::FRAME_SIZE);
+                    self.large().free(self.pages, address, frames);
+                }
+            }
         }
     }
 
-    /// Without a layout, the size goes unchecked.
+    /// Whether a block that shrinks to `new` would give back much more by moving than by staying.
+    #[inline]
+    pub(crate) fn should_move(block: LiveBlock, new: Layout) -> bool {
+        match block {
+            LiveBlock::Slot { slot, class, .. } => !Self::slot_takes(slot, class, new),
+            LiveBlock::Chunk { .. } => false,
+            LiveBlock::Run { frames, .. } => {
+                let kept = frames_for::<P>(new.size());
+                kept <= frames && usable_size_for::<P>(new) <= kept * P::FRAME_SIZE / 4 * 3
+            }
+        }
+    }
+
+    /// Resizes a block where it is, and returns its new usable size. A slot takes any layout that fits in
+    /// it. With `insist`, a chunk may flush caches to grow.
     ///
     /// # Safety
-    /// The user has finished with the block.
-    #[inline]
-    pub(crate) unsafe fn free(
-        &self,
-        frames: &Frames<P>,
-        address: usize,
-        layout: Option<Layout>,
-    ) -> Result<(), MisuseKind> {
-        // SAFETY: the caller's promise, and each tier gets what `place` found for it.
-        unsafe {
-            let size = layout.map_or(0, |layout| layout.size());
-            if size == P::FRAME_SIZE && self.large.free_cached(frames, address) {
-                return Ok(());
-            }
-            prefetch_edges(address, size);
-            match Self::place(frames, address, layout)? {
-                Place::Slot(slot, class, label) => {
-                    self.small.free(frames, slot, class, label.shelf());
-                    Ok(())
-                }
-                Place::Span(label) => {
-                    self.medium.free(frames, label, address, layout.map(chunk_size))
-                }
-                Place::Elsewhere => self.large.free(frames, address, layout.map(|l| l.size())),
-            }
-        }
-    }
-
-    /// # Safety
-    /// The block is the caller's.
-    pub(crate) unsafe fn usable_size(
-        &self,
-        frames: &Frames<P>,
-        address: usize,
-        layout: Option<Layout>,
-    ) -> Result<usize, MisuseKind> {
-        // SAFETY: the caller's promise, and each tier gets what `place` found for it.
-        unsafe {
-            match Self::place(frames, address, layout)? {
-                Place::Slot(_, class, _) => Ok(class.size()),
-                Place::Span(label) => {
-                    self.medium.usable_size(frames, label, address, layout.map(chunk_size))
-                }
-                Place::Elsewhere => {
-                    Ok(self.large.frames(frames, address, layout.map(|l| l.size()))?
-                        * P::FRAME_SIZE)
-                }
-            }
-        }
-    }
-
-    /// In place only. `address` already has the alignment of `new`.
-    ///
-    /// # Safety
-    /// The block is the caller's, who has finished with any bytes past the new size.
-    #[inline]
+    /// The block is from [`find`](Self::find), and the user has finished with any bytes past the new size.
+    #[inline(always)]
     pub(crate) unsafe fn resize(
-        &self,
-        frames: &Frames<P>,
-        address: usize,
-        old: Option<Layout>,
+        self,
+        block: LiveBlock,
         new: Layout,
-    ) -> Result<Resized, MisuseKind> {
-        // SAFETY: the caller's promise, and each tier gets what `place` found for it.
-        unsafe {
-            prefetch_edges(address, old.map_or(0, |layout| layout.size()));
-            match Self::place(frames, address, old)? {
-                Place::Slot(_, class, _) => {
-                    let stays = Class::of(new) == Some(class);
-                    Ok(Resized { old: class.size(), new: stays.then_some(class.size()) })
-                }
-                Place::Span(label) => {
-                    self.medium.resize(frames, label, address, old.map(chunk_size), chunk_size(new))
-                }
-                Place::Elsewhere => {
-                    self.large.resize(frames, address, old.map(|l| l.size()), new.size())
-                }
+        insist: bool,
+    ) -> Option<usize> {
+        match block {
+            LiveBlock::Slot { slot, class, .. } => {
+                slot.hold_as(Class::of(new).filter(|&asked| asked <= class)?, class);
+                Some(class.size())
+            }
+            LiveBlock::Chunk { chunk, arena } => {
+                // SAFETY: the caller's promise.
+                unsafe { self.medium().resize(self.pages, (chunk, arena), chunk_len(new), insist) }
+                    .map(SpanChunk::bytes)
+            }
+            LiveBlock::Run { address, frames } => {
+                let new = frames_for::<P>(new.size());
+                // SAFETY: the caller's promise.
+                (new == frames || unsafe { self.pages.resize_run(address, frames, new) }).then(
+                    || {
+                        self.medium().count_run(new * P::FRAME_SIZE, frames * P::FRAME_SIZE);
+                        new * P::FRAME_SIZE
+                    },
+                )
             }
         }
     }
+}
+
+/// # Safety
+/// The block is the caller's.
+#[inline]
+pub(crate) unsafe fn zero_if(zeroed: bool, block: NonNull<[u8]>) -> NonNull<[u8]> {
+    if zeroed {
+        // SAFETY: the caller's promise.
+        unsafe { block.cast::<u8>().write_bytes(0, block.len()) };
+    }
+    block
 }

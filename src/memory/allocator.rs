@@ -1,6 +1,6 @@
 //! `allocator-api2`, for `Box::new_in`, `Vec::new_in` and `hashbrown` on stable Rust.
 
-use core::alloc::Layout;
+use core::alloc::{GlobalAlloc, Layout};
 use core::ptr::NonNull;
 
 use super::Memory;
@@ -23,13 +23,13 @@ use crate::unwind::without_unwinding;
 unsafe impl<P: Platform, const BOOT: usize> Blocks for &Memory<P, BOOT> {
     #[inline]
     fn alloc_block(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
-        self.take_safely(layout, zeroed)
+        self.alloc_for_safe_code(layout, zeroed)
     }
 
     #[inline]
     unsafe fn free_block(&self, block: NonNull<u8>, layout: Layout) {
         // SAFETY: the caller's promise.
-        without_unwinding(|| unsafe { self.give(block.addr().get(), layout) });
+        unsafe { self.dealloc(block.as_ptr(), layout) };
     }
 
     unsafe fn realloc_block(
@@ -39,7 +39,7 @@ unsafe impl<P: Platform, const BOOT: usize> Blocks for &Memory<P, BOOT> {
         new: Layout,
     ) -> Option<NonNull<[u8]>> {
         // SAFETY: the caller's promise.
-        without_unwinding(|| unsafe { self.retake(block.as_ptr(), Some(old), new) })
+        without_unwinding(|| unsafe { self.realloc_any(block.as_ptr(), Some(old), new) })
     }
 }
 

@@ -4,9 +4,25 @@ use core::alloc::Layout;
 use core::ptr::NonNull;
 
 use super::Memory;
-use crate::heap::{Resized, usable_size_for};
+use crate::heap::{BootHeap, KernelHeap, LiveBlock, usable_size_for, zero_if};
 use crate::platform::Platform;
 use crate::{Misuse, MisuseKind, ResizeError};
+
+/// A live block: in the boot heap, with its usable size, or in the heap.
+enum Found<'a, P: Platform> {
+    Boot(usize),
+    Heap(KernelHeap<'a, P>, LiveBlock),
+}
+
+impl<P: Platform> Found<'_, P> {
+    #[inline]
+    fn usable_size(&self) -> usize {
+        match self {
+            Self::Boot(size) => *size,
+            Self::Heap(_, block) => block.usable_size::<P>(),
+        }
+    }
+}
 
 impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// The fewest usable bytes that a successful request for `layout` gets. Asking for that many
@@ -33,7 +49,9 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     pub unsafe fn usable_size(&self, block: NonNull<u8>) -> Result<usize, Misuse> {
         let address = block.addr().get();
         // SAFETY: the caller's promise.
-        unsafe { self.measure(address, None) }.map_err(|kind| kind.at(address as u64))
+        unsafe { self.find(address, None) }
+            .map(|it| it.usable_size())
+            .map_err(|kind| kind.at(address as u64))
     }
 
     /// Resizes a block without moving it, and returns it with its new usable length.
@@ -41,7 +59,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// A block of up to 1 KiB can change only within its size class, and one from the boot heap not at
     /// all. Any other can always shrink, and can grow if the memory after it is free. Takes bounded
     /// time, or for a run of frames time in its length, and at worst that of draining this CPU's
-    /// cache of frames. An interrupt handler may call it.
+    /// caches, and the medium blocks that other CPUs have freed. An interrupt handler may call it.
     ///
     /// # Errors
     ///
@@ -62,185 +80,200 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         let new = Layout::from_size_align(new_size, layout.align()).ok();
         let new = new.filter(|new| new.size() != 0).ok_or(ResizeError::NoRoom)?;
         // SAFETY: the caller's promise.
-        let resized = unsafe { self.resize(address, Some(layout), new) }?;
-        resized.new.and_then(|size| self.block_at(address, size)).ok_or(ResizeError::NoRoom)
+        let size = unsafe {
+            match self.find(address, Some(layout)).map_err(|kind| self.refuse(kind, address))? {
+                Found::Boot(size) => BootHeap::<P, BOOT>::takes(size, new).then_some(size),
+                Found::Heap(_, block @ LiveBlock::Slot { .. })
+                    if KernelHeap::<P>::should_move(block, new) =>
+                {
+                    None
+                }
+                Found::Heap(heap, block) => heap.resize(block, new, true),
+            }
+        };
+        size.and_then(|size| self.block_at(address, size)).ok_or(ResizeError::NoRoom)
     }
 
-    /// The whole of the fast path. `None` means: call [`Memory::take_uncached`].
+    /// The fast path. `None` means: call [`Memory::alloc_uncached`].
     #[inline(always)]
-    pub(super) fn take_cached(&self, layout: Layout) -> Option<NonNull<u8>> {
+    pub(super) fn alloc_cached(&self, layout: Layout) -> Option<NonNull<[u8]>> {
         // Stress modes must see every request, and see it once.
-        if cfg!(feature = "stress") {
-            return None;
-        }
-        self.heap()?.alloc_cached(&self.frames, layout)
-    }
-
-    /// `layout` is not empty.
-    #[inline(always)]
-    pub(super) fn take_uncached(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
-        let Some(heap) = self.heap() else { return self.boot.alloc(layout, zeroed) };
-        #[cfg(feature = "stress")]
-        if self.frames.stress_refuses() {
-            return heap.fail(layout);
-        } else if let Some(block) = heap.alloc_cached(&self.frames, layout) {
-            return Some(self.cached_block(block, layout, zeroed));
-        }
-        heap.alloc(&self.frames, layout, zeroed)
-    }
-
-    #[inline(always)]
-    fn cached_block(&self, block: NonNull<u8>, layout: Layout, zeroed: bool) -> NonNull<[u8]> {
-        let size = usable_size_for::<P>(layout);
-        if zeroed {
-            // SAFETY: the block is fresh, and as long as its class.
-            unsafe { block.write_bytes(0, size) };
-        }
-        NonNull::slice_from_raw_parts(block, size)
+        self.heap().filter(|_| !cfg!(feature = "stress"))?.alloc_cached(layout)
     }
 
     /// `layout` is not empty. A zeroed block is zero for its whole usable length.
-    #[inline]
-    pub(super) fn take(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
-        match self.take_cached(layout) {
-            Some(block) => Some(self.cached_block(block, layout, zeroed)),
-            None => self.take_outlined(layout, zeroed),
+    #[inline(always)]
+    pub(super) fn alloc_uncached(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
+        self.alloc_with(layout, zeroed, |heap| heap.alloc_at_hand(layout, zeroed))
+    }
+
+    /// One request, for which the heap tries `at_hand` and then its slow path.
+    #[inline(always)]
+    fn alloc_with(
+        &self,
+        layout: Layout,
+        zeroed: bool,
+        at_hand: impl FnOnce(KernelHeap<'_, P>) -> Option<NonNull<[u8]>>,
+    ) -> Option<NonNull<[u8]>> {
+        let Some(heap) = self.heap() else { return self.boot.alloc(layout, zeroed) };
+        let block = match self.frames.pages().stress_refuses() {
+            true => None,
+            false => at_hand(heap).or_else(|| heap.alloc_slow(layout, zeroed)),
+        };
+        if block.is_none() {
+            heap.count_failure(layout);
+        }
+        block
+    }
+
+    /// As [`Memory::alloc_uncached`], with the fast path first.
+    #[inline(never)]
+    pub(super) fn alloc_any(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
+        match self.alloc_cached(layout) {
+            // SAFETY: the block is new.
+            Some(block) => Some(unsafe { zero_if(zeroed, block) }),
+            None => self.alloc_uncached(layout, zeroed),
         }
     }
 
-    /// As [`Memory::take`], for safe code, which can leak the block and then move the `Memory`.
+    /// As [`Memory::alloc_any`], for safe code, which can leak the block and then move the `Memory`.
     #[inline]
-    pub(super) fn take_safely(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
+    pub(super) fn alloc_for_safe_code(
+        &self,
+        layout: Layout,
+        zeroed: bool,
+    ) -> Option<NonNull<[u8]>> {
         if self.heap().is_none() {
             self.boot.expect_moves();
         }
-        self.take(layout, zeroed)
+        self.alloc_any(layout, zeroed)
     }
 
-    #[inline(never)]
-    fn take_outlined(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
-        self.take_uncached(layout, zeroed)
-    }
-
-    /// # Safety
-    /// The user has finished with the block.
-    #[inline(always)]
-    pub(super) unsafe fn give(&self, address: usize, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if !self.give_cached(address, layout) {
-                self.give_any(address, Some(layout));
-            }
-        }
-    }
-
-    /// The whole of the fast path. `false` means: call [`Memory::give_any`].
-    ///
-    /// # Safety
-    /// The user has finished with the block.
-    #[inline(always)]
-    pub(super) unsafe fn give_cached(&self, address: usize, layout: Layout) -> bool {
-        let Some(heap) = self.heap() else { return false };
-        // SAFETY: the caller's promise.
-        unsafe { heap.free_slot(address, layout) }
-    }
-
-    /// Without a layout, the size goes unchecked.
-    ///
-    /// # Safety
-    /// The user has finished with the block.
-    #[inline]
-    pub(super) unsafe fn give_any(&self, address: usize, layout: Option<Layout>) {
-        // SAFETY: the caller's promise.
-        let freed = unsafe {
-            match self.heap() {
-                _ if self.boot.holds(address) => self.boot.free(address, layout),
-                Some(heap) => heap.free(&self.frames, address, layout),
-                None => Err(MisuseKind::Foreign),
-            }
-        };
-        if let Err(kind) = freed {
-            self.refuse(kind, address);
-        }
-    }
-
-    /// # Safety
-    /// The block is the caller's.
-    unsafe fn measure(&self, address: usize, layout: Option<Layout>) -> Result<usize, MisuseKind> {
+    /// For a caller that has somewhere else to go: nothing is drained or searched, no reclaimer or hook
+    /// runs, and no failure is counted. `layout` is not empty.
+    pub(crate) fn alloc_at_hand(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
         match self.heap() {
-            _ if self.boot.holds(address) => self.boot.usable_size(address, layout),
-            // SAFETY: the caller's promise.
-            Some(heap) => unsafe { heap.usable_size(&self.frames, address, layout) },
-            None => Err(MisuseKind::Foreign),
+            Some(heap) => heap.alloc_at_hand(layout, zeroed),
+            None => self.boot.alloc(layout, zeroed),
         }
     }
 
-    /// In place only.
+    /// The fast path. `false` means: call [`Memory::free_uncached`].
     ///
     /// # Safety
-    /// The block is the caller's, who has finished with any bytes past the new size.
+    /// The user has finished with the block.
     #[inline(always)]
-    unsafe fn resize(
+    pub(super) unsafe fn free_cached(&self, address: usize, layout: Layout) -> bool {
+        // SAFETY: the caller's promise.
+        self.heap().is_some_and(|heap| unsafe { heap.free_cached(address, layout) })
+    }
+
+    /// Without a layout, the size goes unchecked. A misuse is reported.
+    ///
+    /// # Safety
+    /// The user has finished with the block.
+    #[inline(always)]
+    pub(super) unsafe fn free_uncached(
         &self,
         address: usize,
-        old: Option<Layout>,
-        new: Layout,
-    ) -> Result<Resized, Misuse> {
-        let resized = match self.heap() {
-            _ if address & (new.align() - 1) != 0 => {
-                // SAFETY: the caller's promise.
-                unsafe { self.measure(address, old) }.map(|old| Resized { old, new: None })
-            }
-            _ if self.boot.holds(address) => self.boot.resize(address, old, new),
-            // SAFETY: the caller's promise.
-            Some(heap) => unsafe { heap.resize(&self.frames, address, old, new) },
-            None => Err(MisuseKind::Foreign),
-        };
-        resized.map_err(|kind| self.refuse(kind, address))
+        layout: Option<Layout>,
+    ) -> Result<(), Misuse> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let found = self.find(address, layout).map_err(|kind| self.refuse(kind, address))?;
+            self.free_found(address, found);
+        }
+        Ok(())
     }
 
-    /// In place if it can, else by moving. On failure the block is unchanged. `new` is not empty.
+    /// # Safety
+    /// `found` is the block at `address`, and the user has finished with it.
+    #[inline(always)]
+    unsafe fn free_found(&self, address: usize, found: Found<'_, P>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match found {
+                Found::Boot(_) => _ = self.boot.shrink(address, None),
+                Found::Heap(heap, block) => heap.free(block),
+            }
+        }
+    }
+
+    /// # Safety
+    /// If a block is live at `address`, it is the caller's.
+    #[inline(always)]
+    unsafe fn find(
+        &self,
+        address: usize,
+        layout: Option<Layout>,
+    ) -> Result<Found<'_, P>, MisuseKind> {
+        match self.heap() {
+            _ if self.boot.holds(address) => {
+                self.boot.usable_size(address, layout).map(Found::Boot)
+            }
+            // SAFETY: the caller's promise.
+            Some(heap) => Ok(Found::Heap(heap, unsafe { heap.find(address, layout) }?)),
+            None => Err(MisuseKind::Foreign),
+        }
+    }
+
+    /// Resizes a block in place, or moves it. On failure the block is unchanged. A block that shrinks
+    /// moves if that frees memory and a smaller place is at hand, and otherwise stays, so that it fails
+    /// only if `new` asks for an alignment that it lacks. `new` is not empty.
     ///
     /// # Safety
     /// The block is the caller's, who uses it only through the result if this succeeds.
-    #[inline]
-    pub(super) unsafe fn retake(
+    #[inline(always)]
+    pub(super) unsafe fn realloc_any(
         &self,
         block: *mut u8,
         old: Option<Layout>,
         new: Layout,
     ) -> Option<NonNull<[u8]>> {
         let address = block.addr();
-        // SAFETY: the caller's promise.
-        let resized = unsafe { self.resize(address, old, new) }.ok()?;
-        if let Some(size) = resized.new {
-            return self.block_at(address, size);
-        }
-        let moved = self.take(new, false)?;
-        let kept = old.map_or(resized.old, |old| old.size()).min(new.size());
-        // SAFETY: two live blocks do not overlap, and each is at least that long.
+        // SAFETY: the caller's promise. Two live blocks do not overlap, and each has the bytes copied.
         unsafe {
-            block.copy_to_nonoverlapping(moved.cast().as_ptr(), kept);
-            match old {
-                Some(old) => self.give(address, old),
-                None => self.give_any(address, None),
+            let found = self.find(address, old).map_err(|kind| self.refuse(kind, address)).ok()?;
+            let (usable, is_aligned) = (found.usable_size(), address & (new.align() - 1) == 0);
+            let used = old.map_or(usable, |old| old.size());
+            let shrinks = is_aligned && new.size() <= usable;
+            let should_move = match found {
+                Found::Boot(size) => !BootHeap::<P, BOOT>::takes(size, new),
+                Found::Heap(_, block) => KernelHeap::<P>::should_move(block, new),
+            };
+            let mut moved =
+                if shrinks && should_move { self.alloc_at_hand(new, false) } else { None };
+            if moved.is_none() {
+                let size = match found {
+                    _ if !is_aligned => None,
+                    Found::Boot(_) => self.boot.shrink(address, Some(new)),
+                    Found::Heap(heap, block) => heap.resize(block, new, false),
+                };
+                if let Some(size) = size {
+                    return self.block_at(address, size);
+                }
+                moved = self.alloc_with(new, false, |heap| heap.alloc_growing(used, new));
             }
+            let moved = moved?;
+            block.copy_to_nonoverlapping(moved.cast().as_ptr(), used.min(new.size()));
+            self.free_found(address, found);
+            Some(moved)
         }
-        Some(moved)
     }
 
     /// The caller's own pointer may not reach the bytes that a block has gained.
     #[inline]
     fn block_at(&self, address: usize, size: usize) -> Option<NonNull<[u8]>> {
         let in_boot = self.boot.holds(address);
-        let start = if in_boot { self.boot.pointer(address) } else { self.frames.pointer(address) };
+        let start =
+            if in_boot { self.boot.pointer(address) } else { self.frames.pages().pointer(address) };
         Some(NonNull::slice_from_raw_parts(NonNull::new(start)?, size))
     }
 
     #[cold]
     fn refuse(&self, kind: MisuseKind, address: usize) -> Misuse {
         let misuse = kind.at(address as u64);
-        self.frames.report(misuse);
+        self.frames.pages().report(misuse);
         misuse
     }
 }

@@ -6,6 +6,7 @@ use core::ptr;
 
 use super::Memory;
 use super::global_alloc::or_null;
+use crate::Misuse;
 use crate::platform::Platform;
 
 /// The alignment of C's `max_align_t`.
@@ -48,13 +49,14 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     #[must_use]
     pub fn c_calloc(&self, count: usize, size: usize) -> *mut c_void {
         let layout = count.checked_mul(size).and_then(|size| layout(size, MAX_ALIGN));
-        or_null(layout.and_then(|layout| self.take_safely(layout, true))).cast()
+        or_null(layout.and_then(|layout| self.alloc_for_safe_code(layout, true))).cast()
     }
 
     /// C's `aligned_alloc`, for any size. Null if memory has run out or `align` is not a power of two.
     #[must_use]
     pub fn c_aligned_alloc(&self, align: usize, size: usize) -> *mut c_void {
-        or_null(layout(size, align).and_then(|layout| self.take_safely(layout, false))).cast()
+        or_null(layout(size, align).and_then(|layout| self.alloc_for_safe_code(layout, false)))
+            .cast()
     }
 
     /// C's `realloc`; a null `block` makes it `malloc`. As in C, a block that moves keeps only the
@@ -70,7 +72,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         }
         let Some(new) = layout(size, MAX_ALIGN) else { return ptr::null_mut() };
         // SAFETY: the caller's promise.
-        or_null(unsafe { self.retake(block.cast(), None, new) }).cast()
+        or_null(unsafe { self.realloc_any(block.cast(), None, new) }).cast()
     }
 
     /// C's `free`; a null `block` is ignored. A bad free is [refused and reported](Memory#misuse).
@@ -79,9 +81,21 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     ///
     /// `block` is null or from this allocator, and is not used again.
     pub unsafe fn c_free(&self, block: *mut c_void) {
-        if !block.is_null() {
-            // SAFETY: the caller's promise.
-            unsafe { self.give_any(block.addr(), None) };
-        }
+        // SAFETY: the caller's promise.
+        let _ = unsafe { self.c_try_free(block) };
+    }
+
+    /// As [`c_free`](Self::c_free), and says whether the free was accepted.
+    ///
+    /// # Errors
+    ///
+    /// If no live block starts there. The misuse is also counted and passed to the hook.
+    ///
+    /// # Safety
+    ///
+    /// As for `c_free`.
+    pub unsafe fn c_try_free(&self, block: *mut c_void) -> Result<(), Misuse> {
+        // SAFETY: the caller's promise.
+        if block.is_null() { Ok(()) } else { unsafe { self.free_uncached(block.addr(), None) } }
     }
 }

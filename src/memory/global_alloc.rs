@@ -18,21 +18,21 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// # Safety
     /// `size` and `align` are those of a layout.
     #[inline(never)]
-    unsafe extern "C" fn alloc_uncached(&self, size: usize, align: usize) -> *mut u8 {
+    unsafe extern "C" fn alloc_outlined(&self, size: usize, align: usize) -> *mut u8 {
         // SAFETY: they are those of a layout.
         let layout = unsafe { Layout::from_size_align_unchecked(size, align) };
-        or_null(self.take_uncached(layout, false))
+        or_null(self.alloc_uncached(layout, false))
     }
 
-    /// As `alloc_uncached`.
+    /// As `alloc_outlined`.
     ///
     /// # Safety
     /// As for `dealloc`.
     #[inline(never)]
-    unsafe extern "C" fn dealloc_uncached(&self, block: *mut u8, size: usize, align: usize) {
+    unsafe extern "C" fn free_outlined(&self, block: *mut u8, size: usize, align: usize) {
         // SAFETY: the caller's promise.
-        unsafe {
-            self.give_any(block.addr(), Some(Layout::from_size_align_unchecked(size, align)))
+        let _ = unsafe {
+            self.free_uncached(block.addr(), Some(Layout::from_size_align_unchecked(size, align)))
         };
     }
 }
@@ -44,17 +44,17 @@ unsafe impl<P: Platform, const BOOT: usize> GlobalAlloc for Memory<P, BOOT> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         match without_unwinding(
             #[inline(always)]
-            || self.take_cached(layout),
+            || self.alloc_cached(layout),
         ) {
-            Some(block) => block.as_ptr(),
+            Some(block) => block.cast().as_ptr(),
             // SAFETY: they are those of a layout.
-            None => unsafe { self.alloc_uncached(layout.size(), layout.align()) },
+            None => unsafe { self.alloc_outlined(layout.size(), layout.align()) },
         }
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        without_unwinding(|| or_null(self.take(layout, true)))
+        without_unwinding(|| or_null(self.alloc_any(layout, true)))
     }
 
     #[inline]
@@ -63,9 +63,9 @@ unsafe impl<P: Platform, const BOOT: usize> GlobalAlloc for Memory<P, BOOT> {
         unsafe {
             if !without_unwinding(
                 #[inline(always)]
-                move || self.give_cached(block.addr(), layout),
+                move || self.free_cached(block.addr(), layout),
             ) {
-                self.dealloc_uncached(block, layout.size(), layout.align());
+                self.free_outlined(block, layout.size(), layout.align());
             }
         }
     }
@@ -73,7 +73,7 @@ unsafe impl<P: Platform, const BOOT: usize> GlobalAlloc for Memory<P, BOOT> {
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
         let new = Layout::from_size_align(new_size, layout.align()).ok().filter(|_| new_size != 0);
         // SAFETY: the trait's contract.
-        let retake = |new| unsafe { self.retake(block, Some(layout), new) };
-        without_unwinding(|| or_null(new.and_then(retake)))
+        let realloc = |new| unsafe { self.realloc_any(block, Some(layout), new) };
+        without_unwinding(|| or_null(new.and_then(realloc)))
     }
 }

@@ -14,17 +14,18 @@ mod c_calls;
 mod global_alloc;
 mod report;
 
-use core::{fmt, ptr};
+use core::fmt;
+use core::ptr::{self, NonNull};
 
 pub use report::Report;
 
 use crate::Bytes;
 use crate::Corruption;
 use crate::frames::{Config, Frames, InitError};
-use crate::heap::{BootHeap, Heap, HeapStats, Site};
+use crate::heap::{BootHeap, HeapPlacement, HeapStats, KernelHeap};
 use crate::map::Region;
 use crate::platform::{Local, Platform};
-use crate::slab::SlabStats;
+use crate::slab::{RawCache, SlabStats};
 use crate::sync::{AtomicPtr, Ordering};
 
 /// A kernel's whole memory manager: the [`Frames`], and a heap that grows from them and gives them
@@ -77,7 +78,7 @@ use crate::sync::{AtomicPtr, Ordering};
 #[repr(C)]
 pub struct Memory<P: Platform, const BOOT: usize = 32768> {
     /// Null until the heap is built.
-    heap: AtomicPtr<Heap<P>>,
+    heap: AtomicPtr<()>,
     frames: Frames<P>,
     boot: BootHeap<P, BOOT>,
 }
@@ -109,15 +110,15 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     pub unsafe fn init(&self, regions: &mut [Region], config: Config) -> Result<(), InitError> {
         // SAFETY: the caller's promise.
         unsafe { self.frames.init(regions, config) }?;
-        let site = Site::take::<P, P>(&self.frames).map_err(|needed| {
+        let placement = HeapPlacement::alloc::<P, P>(self.frames.pages()).map_err(|needed| {
             let largest = self.frames.fragmentation().largest_run;
             InitError::MetadataDoesNotFit {
                 needed,
-                available: largest.get() * Bytes::of(P::FRAME_SIZE),
+                available: largest.get() * Bytes::from_usize(P::FRAME_SIZE),
             }
         })?;
         // SAFETY: just taken from these frames.
-        unsafe { self.start_heap(site) };
+        unsafe { self.start_heap(placement) };
         Ok(())
     }
 
@@ -131,46 +132,49 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// tables, or if this `Memory` has been started already.
     #[allow(clippy::result_large_err)] // Before start-up there is no heap to box them in.
     pub fn adopt(&self, frames: Frames<Local<P>>) -> Result<(), Frames<Local<P>>> {
-        let Ok(site) = Site::take::<P, _>(&frames) else { return Err(frames) };
+        let Ok(placement) = HeapPlacement::alloc::<P, _>(frames.pages()) else {
+            return Err(frames);
+        };
         // SAFETY: just taken from those frames.
-        unsafe { self.adopt_with(frames, site) }
+        unsafe { self.adopt_with(frames, placement) }
     }
 
-    /// Apart, so that a debug build's copies of `frames` are not on the stack during `Site::take`.
+    /// Apart, so that a debug build's copies of `frames` are not on the stack during `HeapPlacement::alloc`.
     ///
     /// # Safety
-    /// `site` is from `frames`.
+    /// `placement` is from `frames`.
     #[allow(clippy::result_large_err)]
     unsafe fn adopt_with(
         &self,
         frames: Frames<Local<P>>,
-        site: Site,
+        placement: HeapPlacement,
     ) -> Result<(), Frames<Local<P>>> {
         let outcome = self.frames.adopt(frames);
-        // SAFETY: the site goes back to the frames it came from, or to those that adopted them.
+        // SAFETY: the placement goes back to the frames it came from, or to those that adopted them.
         unsafe {
             match &outcome {
-                Ok(()) => self.start_heap(site),
-                Err(frames) => site.give_back(frames),
+                Ok(()) => self.start_heap(placement),
+                Err(frames) => placement.free(frames.pages()),
             }
         }
         outcome
     }
 
     /// # Safety
-    /// `site` is from this `Memory`'s frames, which the caller has just started.
-    unsafe fn start_heap(&self, site: Site) {
+    /// `placement` is from this `Memory`'s frames, which the caller has just started.
+    unsafe fn start_heap(&self, placement: HeapPlacement) {
         // SAFETY: the caller's promise; `self` only ever passes the heap its own frames.
-        let heap = unsafe { Heap::build(site, &self.frames) };
+        let heap = unsafe { placement.build(self.frames.pages()) };
         // Pairs with the load in `heap`.
         self.heap.store(heap.as_ptr(), Ordering::Release);
     }
 
     #[inline(always)]
-    fn heap(&self) -> Option<&Heap<P>> {
-        // SAFETY: a heap is published only when built, and lasts as long as its frames. The load
-        // pairs with the store in `start_heap`.
-        unsafe { self.heap.load(Ordering::Acquire).as_ref() }
+    fn heap(&self) -> Option<KernelHeap<'_, P>> {
+        // Pairs with the store in `start_heap`.
+        let state = NonNull::new(self.heap.load(Ordering::Acquire))?;
+        // SAFETY: a heap is published only when it has been built on these frames.
+        Some(unsafe { KernelHeap::at(state, self.frames.pages()) })
     }
 
     /// The frames under the heap: for pages, for typed caches, and for the hooks, draining and decay
@@ -188,14 +192,33 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// call it.
     #[must_use]
     pub fn stats(&self) -> HeapStats {
-        HeapStats { boot: self.boot.stats(), ..self.heap().map(Heap::stats).unwrap_or_default() }
+        let heap = self.heap().map(KernelHeap::stats).unwrap_or_default();
+        HeapStats { boot: self.boot.stats().0, ..heap }
+    }
+
+    /// The most that [`HeapStats::used`] has been, since the start or [`reset_peak`](Self::reset_peak).
+    ///
+    /// Memory is counted as it enters a CPU's cache, so that the fast paths write nothing shared. So this
+    /// is never below the true peak. It is above it by at most [`HeapStats::cache_capacity`], plus the
+    /// boot heap's own peak. Takes constant time. An interrupt handler may call it.
+    #[must_use]
+    pub fn peak(&self) -> Bytes {
+        Bytes::from_usize(self.heap().map_or(0, |it| it.counter().peak.get())) + self.boot.stats().1
+    }
+
+    /// Starts [`peak`](Self::peak) again from the present use.
+    ///
+    /// Takes constant time. An interrupt handler may call it.
+    pub fn reset_peak(&self) {
+        self.boot.reset_peak();
+        self.heap().inspect(|heap| heap.counter().reset());
     }
 
     /// The figures of each size class, the smallest first; none before start-up.
     ///
     /// Time and context are as for [`Memory::stats`].
     pub fn classes(&self) -> impl Iterator<Item = SlabStats> {
-        self.heap().into_iter().flat_map(Heap::classes)
+        self.heap().into_iter().flat_map(KernelHeap::classes)
     }
 
     /// Tables of the zones, the heap's tiers, the size classes and the typed caches, for printing.
@@ -216,8 +239,8 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// The first contradiction found.
     pub fn validate(&self) -> Result<(), Corruption> {
         self.frames.validate()?;
-        self.frames.validate_caches()?;
-        self.heap().map_or(Ok(()), |heap| heap.validate(&self.frames))
+        RawCache::map_all(self.frames.pages(), RawCache::validate).try_for_each(|it| it)?;
+        self.heap().map_or(Ok(()), KernelHeap::validate)
     }
 }
 

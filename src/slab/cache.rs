@@ -9,12 +9,13 @@ use super::raw_cache::RawCache;
 use super::{Object, SlabStats, Vacant};
 use crate::frames::Frames;
 use crate::platform::Platform;
-use crate::{Corruption, Misuse, Refused};
+use crate::{Misuse, Refused};
 
 /// A named cache of objects of type `T`, of any size and alignment. It needs frames, and no heap.
 ///
-/// On a 64-bit target it has eight shards, which keep CPUs apart and objects on their node. On a 32-bit
-/// target it has one, to save RAM.
+/// Once it is in steady use, each CPU keeps a magazine of free objects, so that most calls take no
+/// shared lock. On a 64-bit target it keeps objects on their NUMA node. For a size that is known only
+/// at run time, use a [`RawCache`].
 ///
 /// ```
 /// use framewright::platform::Hosted;
@@ -92,7 +93,7 @@ impl<T, P: Platform> Cache<T, P> {
     /// If memory has run out or the frames have not been started.
     #[inline]
     pub fn reserve(&'static self) -> Result<Vacant<T, P>, Refused<()>> {
-        let block = self.raw.alloc().ok_or(Refused(()))?;
+        let block = self.raw.alloc()?;
         // SAFETY: the block is fresh from this cache, whose slots fit a `T`.
         Ok(unsafe { Vacant::new(block.cast(), &self.raw) })
     }
@@ -111,39 +112,37 @@ impl<T, P: Platform> Cache<T, P> {
         &'static self,
         pointer: NonNull<T>,
     ) -> Result<Object<T, P>, Misuse> {
-        let address = pointer.addr().get();
         // SAFETY: the object is live, so its slab stays.
-        if let Err(kind) = unsafe { self.raw.find(address) } {
-            let misuse = kind.at(address as u64);
-            self.raw.frames.report(misuse);
-            return Err(misuse);
-        }
+        unsafe { self.raw.find(pointer.addr().get()) }?;
         // SAFETY: the slot is this cache's, and the caller passes on the `T` in it.
         Ok(unsafe { Vacant::new(pointer, &self.raw).assume_init() })
     }
 
-    /// This cache's figures. Takes constant time. An interrupt handler may call it.
+    /// This cache's figures. Takes time in the number of CPUs. An interrupt handler may call it.
     #[must_use]
     pub fn stats(&self) -> SlabStats {
         self.raw.stats()
+    }
+
+    /// The most objects that were live at once, since the start or [`reset_peak`](Self::reset_peak).
+    ///
+    /// Objects are counted as they enter a CPU's magazine. So this is never below the true peak, and is
+    /// above it by at most 68 for each CPU. Takes constant time. An interrupt handler may call it.
+    #[must_use]
+    pub fn peak(&self) -> u64 {
+        self.raw.peak()
+    }
+
+    /// Starts [`peak`](Self::peak) again from the present use.
+    ///
+    /// Takes constant time. An interrupt handler may call it.
+    pub fn reset_peak(&self) {
+        self.raw.reset_peak();
     }
 }
 
 impl<T, P: Platform> fmt::Debug for Cache<T, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Cache").field(&self.stats()).finish()
-    }
-}
-
-impl<P: Platform> Frames<P> {
-    /// The figures of every [`Cache`] that has been used with these frames.
-    ///
-    /// Each step takes constant time and allocates nothing. An interrupt handler may call it.
-    pub fn caches(&self) -> impl Iterator<Item = SlabStats> {
-        RawCache::all(self).map(RawCache::stats)
-    }
-
-    pub(crate) fn validate_caches(&self) -> Result<(), Corruption> {
-        RawCache::all(self).try_for_each(RawCache::validate)
     }
 }

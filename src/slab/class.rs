@@ -7,7 +7,7 @@
 use core::alloc::Layout;
 
 /// A size class. Its index is below [`Class::COUNT`], which unchecked indexing relies on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Class(u8);
 
 const SIZES: [u16; Class::COUNT] = {
@@ -37,10 +37,8 @@ const BY_SIZE: [Class; Class::LARGEST / 8] = {
 };
 
 impl Class {
-    pub(super) const FIRST: Self = Self(0);
     pub(crate) const COUNT: usize = 40;
     pub(crate) const LARGEST: usize = 1024;
-    pub(super) const LEAST_RECIPROCAL: u32 = Self(Self::COUNT as u8 - 1).reciprocal();
 
     /// `None` for a layout that is empty, too large or too strictly aligned.
     #[inline(always)]
@@ -59,7 +57,7 @@ impl Class {
     }
 
     #[inline(always)]
-    pub(super) const fn index(self) -> usize {
+    pub(crate) const fn index(self) -> usize {
         self.0 as usize
     }
 
@@ -68,14 +66,8 @@ impl Class {
         usize::from(SIZES[self.index()])
     }
 
-    /// `2^32 / size`, rounded up. For an offset below `2^17`, the high half of their product is the
-    /// slot's index, and the low half is below `LEAST_RECIPROCAL` only at a slot's first byte.
-    pub(super) const fn reciprocal(self) -> u32 {
-        u32::MAX / SIZES[self.index()] as u32 + 1
-    }
-
     /// The strictest alignment that a request in this class can have.
-    pub(super) fn align(self) -> usize {
+    pub(crate) fn align(self) -> usize {
         1 << self.size().trailing_zeros()
     }
 }
@@ -90,18 +82,6 @@ mod tests {
             for size in 1..=Class::LARGEST {
                 let best = Class::all().find(|c| c.size() >= size && c.align() >= align);
                 assert_eq!(Class::of(Layout::from_size_align(size, align).unwrap()), best);
-            }
-        }
-    }
-
-    #[test]
-    fn the_reciprocal_divides_every_offset_exactly() {
-        for class in Class::all() {
-            let reciprocal = class.reciprocal();
-            for offset in (0..1 << 17).step_by(if cfg!(miri) { 4099 } else { 1 }) {
-                let product = offset as u64 * u64::from(reciprocal);
-                assert_eq!((product >> 32) as usize, offset / class.size());
-                assert_eq!((product as u32) < Class::LEAST_RECIPROCAL, offset % class.size() == 0);
             }
         }
     }

@@ -1,222 +1,258 @@
-//! The slabs of one size on one shelf, filed by how full they are.
+//! The slabs of one cache on one node, on lists by how full they are.
 //!
-//! A slab in a depot is on one of its lists, or full, or claimed by one CPU's magazine. `&mut Depot`
-//! stands for the lock that guards those slabs' free maps.
+//! A slab in a depot is on one of its lists, or full, or claimed by one CPU. `&mut Depot` stands for
+//! the lock that guards those slabs' headers and free maps. Each method but `validate` takes constant
+//! time for each slot that it moves.
 
-use super::header::{Slab, Want};
-use super::{Label, SlabStats, Slot};
-use crate::Corruption;
-use crate::FrameCount;
-use crate::frames::Frames;
+use super::header::{Slab, SlabLinks};
+use super::shape::SlabShape;
+use super::{FrameUse, Geometry, Role, SlabStats, Slot};
+use crate::frames::PageSource;
 use crate::platform::Platform;
+use crate::sync::{List, Lock, Padded, decayed};
+use crate::{Corruption, FrameCount};
 
-/// Lists below this hold partial slabs, by the eighths of them that are free.
-const EMPTY: u8 = 8;
-const FULL: u8 = 9;
-const CLAIMED: u8 = 10;
+/// Lists below this hold partial slabs, by the quarters of them that are free.
+const EMPTY: u8 = 4;
+const FULL: u8 = 5;
+const CLAIMED: u8 = 6;
 
-pub(super) struct Depot {
-    lists: [Option<Slab>; EMPTY as usize + 1],
-    slabs: usize,
-    frames: usize,
-    slots: usize,
-    /// Slots out of the free maps: held, or in a magazine.
-    taken: usize,
-    serial: u32,
-    empties: u8,
-    most_empties: u8,
-    /// The fewest empty slabs there were since the last tick: that many went unused.
-    idle: u8,
+pub(crate) type DepotLock<P> = Padded<Lock<Depot, P>>;
+
+pub(crate) struct Depot {
+    lists: [List<Slab>; EMPTY as usize + 1],
+    links: SlabLinks,
+    /// A freed run, kept for the next request. It is on no list, since it has no header.
+    spare: Option<usize>,
+    /// Slabs on the empty list, and the spare.
+    empties: u16,
+    /// The fewest of those that there were since the last tick: that many went unused.
+    idle: u16,
+    pub(super) slabs: usize,
+    pub(super) frames: usize,
+    pub(super) slots: usize,
+    /// Slots out of the depot: held, or in a magazine.
+    pub(super) taken: usize,
+    /// Requests that no CPU has a count of.
+    pub(super) requests: u64,
+    pub(super) failures: u64,
 }
 
-/// Empty slabs that have left their depot, to be released once its lock is.
-#[must_use]
-#[derive(Default)]
-pub(super) struct Surplus(Option<Slab>);
+/// Empty slabs that have left their depot. Their frames are freed once every lock is released.
+pub(super) struct Evicted(List<Slab>, SlabLinks);
 
-impl Surplus {
+impl Evicted {
+    // SAFETY: only `Depot::evict` adds a slab, and gives it up in doing so.
+    pub(super) const NONE: Self = Self(List::EMPTY, unsafe { SlabLinks::new() });
+
     #[inline]
-    pub(super) fn release<P: Platform>(mut self, frames: &Frames<P>) {
-        while let Some(slab) = self.0 {
-            self.0 = slab.header().next.get();
-            // SAFETY: `Depot::evict` passed on an empty slab that nothing else refers to.
-            unsafe { slab.release(frames) };
-        }
+    pub(super) fn pop(&mut self) -> Option<Slab> {
+        self.0.first().inspect(|&slab| self.0.remove(&mut self.1, slab))
     }
 }
 
 impl Depot {
-    pub(super) const fn new(most_empties: u8) -> Self {
-        Self {
-            lists: [None; EMPTY as usize + 1],
+    pub(crate) const fn locked<P>() -> DepotLock<P> {
+        Padded(Lock::new(Self {
+            lists: [List::EMPTY; EMPTY as usize + 1],
+            // SAFETY: it is used on this depot's slabs, under its lock.
+            links: unsafe { SlabLinks::new() },
+            spare: None,
+            empties: 0,
+            idle: 0,
             slabs: 0,
             frames: 0,
             slots: 0,
             taken: 0,
-            serial: 0,
-            empties: 0,
-            most_empties,
-            idle: 0,
-        }
+            requests: 0,
+            failures: 0,
+        }))
     }
 
-    pub(super) fn want(&self, shelf: usize) -> Want {
-        Want { shelf, held_frames: self.frames, serial: self.serial }
-    }
-
-    /// Adds a new slab. If the depot has found free slots meanwhile, it goes to `surplus` instead.
+    /// Adds a new slab, unless the depot has come by free slots meanwhile.
     ///
     /// # Safety
-    /// `slab` is fresh from [`Slab::obtain`] for this depot.
-    pub(super) unsafe fn stock(&mut self, slab: Slab, surplus: &mut Surplus) {
+    /// `slab` is newly formatted and tagged for this depot, and nothing else refers to it.
+    pub(super) unsafe fn add(&mut self, slab: Slab, evicted: &mut Evicted) {
         self.slabs += 1;
-        self.frames += usize::from(slab.header().frames);
+        self.frames += slab.header().frames as usize;
         self.slots += usize::from(slab.header().slots);
-        self.serial = self.serial.wrapping_add(1);
         match self.fullest() {
-            Some(_) => self.evict(slab, surplus),
+            Some(_) => self.evict(slab, evicted),
             None => self.link(slab, EMPTY),
         }
     }
 
-    /// Fullest first: nearly empty slabs get no new objects, so they drain and can be released.
+    /// Fullest first: nearly empty slabs get no new objects, so they drain and can be freed.
     #[inline]
     fn fullest(&self) -> Option<Slab> {
-        self.lists.iter().find_map(|&head| head)
+        self.lists.iter().find_map(List::first)
     }
 
-    #[inline]
-    pub(super) fn take_one(&mut self) -> Option<Slot> {
-        let (slab, mut taken) = (self.fullest()?, None);
-        // SAFETY: a listed slab has a free slot, and `&mut self` is the lock.
-        unsafe { slab.take(1, |slot| taken = Some(slot)) };
-        self.taken += 1;
-        let list = list_for(slab);
-        if list != slab.header().list.get() {
-            self.unlink(slab);
-            self.link(slab, list);
-        }
-        taken
-    }
-
-    /// Takes up to `count` slots, first from `claim`, and leaves there the slab that it did not use
-    /// up. No other CPU takes slots from a claimed slab, so neighbouring objects and their state
-    /// bytes tend to stay with one CPU.
+    /// Takes up to `count` slots, first from `claim`. The slab that it does not use up becomes the new
+    /// claim if at most `claim_limit` bytes of it are free. No other CPU takes slots from a claimed
+    /// slab, so neighbouring objects and their state bytes tend to stay with one CPU.
     ///
     /// # Safety
     /// `claim` is `None` or was set by this depot.
     #[inline]
-    pub(super) unsafe fn take_batch(
+    pub(super) unsafe fn alloc<P: Platform>(
         &mut self,
-        claim: &mut Option<Slab>,
-        mut count: usize,
+        pages: PageSource<'_, P>,
+        (claim, claim_limit): (&mut Option<Slab>, usize),
+        count: usize,
         mut each: impl FnMut(Slot),
     ) {
-        while count != 0 {
-            let Some(slab) = claim.take().or_else(|| self.fullest()) else { return };
+        let mut left = count;
+        if let Some(run) = self.take_spare(pages) {
+            each(run);
+            left -= 1;
+        }
+        while left != 0 {
+            let Some(slab) = claim.take().or_else(|| self.fullest()) else { break };
             self.unlink(slab);
-            let free = usize::from(slab.header().free.get());
-            let share = count.min(free);
+            let (header, free) = (slab.header(), usize::from(slab.header().free.get()));
+            let share = left.min(free);
             // SAFETY: the slab is this depot's, and has that many free.
-            unsafe { slab.take(share, &mut each) };
-            self.taken += share;
-            count -= share;
-            *claim = (share < free).then_some(slab);
-            self.link(slab, if share < free { CLAIMED } else { FULL });
+            unsafe { slab.alloc(share, &mut each) };
+            left -= share;
+            *claim = (1..=claim_limit)
+                .contains(&((free - share) * header.size as usize))
+                .then_some(slab);
+            self.link(slab, if claim.is_some() { CLAIMED } else { list_for(slab) });
         }
+        self.taken += count - left;
     }
 
     /// # Safety
-    /// As for [`Depot::take_batch`].
-    pub(super) unsafe fn unclaim(&mut self, claim: &mut Option<Slab>, surplus: &mut Surplus) {
-        if let Some(slab) = claim.take() {
-            self.refile(slab, surplus);
-        }
-    }
-
-    /// # Safety
-    /// `slot` was taken from this depot, and the user does not hold it.
+    /// `slot` came from this depot, whose slabs have that geometry, and no copy of it is used again.
     #[inline]
-    pub(super) unsafe fn put<P: Platform>(
+    pub(super) unsafe fn free<P: Platform>(
         &mut self,
-        frames: &Frames<P>,
+        pages: PageSource<'_, P>,
+        (geometry, empty_limit): (&Geometry, usize),
         slot: Slot,
-        surplus: &mut Surplus,
+        evicted: &mut Evicted,
     ) {
-        let Some(slab) = slab_of(frames, slot) else { return };
-        // SAFETY: the slot is that slab's, and the slab this depot's.
-        if unsafe { slab.put(slot) } {
+        if geometry.role == Role::Run {
+            // SAFETY: the caller's promise.
+            unsafe { self.evict_empty(pages, geometry, evicted) };
+            (self.spare, self.empties) = (Some(slot.address()), self.empties + 1);
             self.taken -= 1;
-            let list = slab.header().list.get();
-            if list != CLAIMED && list != list_for(slab) {
-                self.refile(slab, surplus);
+            return;
+        }
+        let Some(tag) = FrameUse::at(pages, slot.address()) else { return };
+        // SAFETY: a slot keeps its slab alive, so the tag is that slab's. `&mut self` is its lock.
+        unsafe {
+            let slab = Slab::at(pages, tag, slot.address());
+            let (header, (word, bit)) = (slab.header(), slab.bit(slot));
+            // The slot is free already only after two frees of it that raced.
+            if *word & bit == 0 {
+                *word |= bit;
+                header.free.set(header.free.get() + 1);
+                self.taken -= 1;
+                if header.list.get() != CLAIMED && header.list.get() != list_for(slab) {
+                    self.relink::<P>(slab, empty_limit, evicted);
+                }
             }
         }
     }
 
-    fn refile(&mut self, slab: Slab, surplus: &mut Surplus) {
+    /// Puts a slab on the list where it now belongs, which also ends a claim on it.
+    ///
+    /// # Safety
+    /// The slab is this depot's, and no claim on it is kept.
+    pub(super) unsafe fn relink<P: Platform>(
+        &mut self,
+        slab: Slab,
+        empty_limit: usize,
+        evicted: &mut Evicted,
+    ) {
         self.unlink(slab);
+        let kept = usize::from(self.empties + 1) * slab.header().frames as usize * P::FRAME_SIZE;
         match list_for(slab) {
-            EMPTY if self.empties >= self.most_empties => self.evict(slab, surplus),
+            EMPTY if self.empties != 0 && kept > empty_limit => self.evict(slab, evicted),
             list => self.link(slab, list),
         }
     }
 
-    /// Gives up every empty slab.
-    pub(super) fn drain(&mut self, surplus: &mut Surplus) {
-        self.shed(self.empties, surplus);
-    }
-
-    /// Gives up half of the empty slabs that went unused since the last call.
-    pub(super) fn decay(&mut self, surplus: &mut Surplus) {
-        self.shed(self.idle.div_ceil(2), surplus);
-        self.idle = self.empties;
-    }
-
-    fn shed(&mut self, count: u8, surplus: &mut Surplus) {
-        for _ in 0..count {
-            let Some(slab) = self.lists[usize::from(EMPTY)] else { return };
-            self.unlink(slab);
-            self.evict(slab, surplus);
+    /// How many empty slabs to give up: all of them, or those that decay in a tick.
+    pub(super) fn surplus(&mut self, is_tick: bool) -> usize {
+        if is_tick {
+            decayed(core::mem::replace(&mut self.idle, self.empties).into())
+        } else {
+            self.empties.into()
         }
     }
 
-    fn evict(&mut self, slab: Slab, surplus: &mut Surplus) {
+    /// Gives up one empty slab, if there is one.
+    ///
+    /// # Safety
+    /// The depot's slabs have that geometry.
+    pub(super) unsafe fn evict_empty<P: Platform>(
+        &mut self,
+        pages: PageSource<'_, P>,
+        geometry: &Geometry,
+        evicted: &mut Evicted,
+    ) {
+        let listed = self.lists[usize::from(EMPTY)].first();
+        let slab = match self.take_spare(pages) {
+            // SAFETY: the run is ours, and unused.
+            Some(run) => SlabShape::find(geometry, P::FRAME_SIZE, 1, 0)
+                .map(|shape| unsafe { Slab::format(run.block(), geometry, &shape, 0) }),
+            None => listed.inspect(|&slab| self.unlink(slab)),
+        };
+        if let Some(slab) = slab {
+            self.evict(slab, evicted);
+        }
+    }
+
+    #[inline]
+    fn take_spare<P: Platform>(&mut self, pages: PageSource<'_, P>) -> Option<Slot> {
+        let block = core::ptr::NonNull::new(pages.pointer(self.spare.take()?))?;
+        self.lose_empty();
+        // SAFETY: the slot of a run is used only for its block.
+        Some(unsafe { Slot::new(block, block.cast()) })
+    }
+
+    fn evict(&mut self, slab: Slab, evicted: &mut Evicted) {
         self.slabs -= 1;
-        self.frames -= usize::from(slab.header().frames);
+        self.frames -= slab.header().frames as usize;
         self.slots -= usize::from(slab.header().slots);
-        slab.header().next.set(surplus.0.replace(slab));
+        evicted.0.push(&mut evicted.1, slab);
     }
 
     #[inline]
     fn link(&mut self, slab: Slab, list: u8) {
-        let header = slab.header();
-        header.list.set(list);
-        let Some(head) = self.lists.get_mut(usize::from(list)) else { return };
-        header.previous.set(None);
-        header.next.set(*head);
-        if let Some(next) = head.replace(slab) {
-            next.header().previous.set(Some(slab));
+        slab.header().list.set(list);
+        if let Some(slabs) = self.lists.get_mut(usize::from(list)) {
+            slabs.push(&mut self.links, slab);
+            self.empties += u16::from(list == EMPTY);
         }
-        self.empties += u8::from(list == EMPTY);
     }
 
     #[inline]
     fn unlink(&mut self, slab: Slab) {
-        let header = slab.header();
-        let Some(head) = self.lists.get_mut(usize::from(header.list.get())) else { return };
-        let (previous, next) = (header.previous.get(), header.next.get());
-        match previous {
-            Some(previous) => previous.header().next.set(next),
-            None => *head = next,
+        let list = slab.header().list.get();
+        if let Some(slabs) = self.lists.get_mut(usize::from(list)) {
+            slabs.remove(&mut self.links, slab);
         }
-        if let Some(next) = next {
-            next.header().previous.set(previous);
+        if list == EMPTY {
+            self.lose_empty();
         }
-        if header.list.get() == EMPTY {
-            self.empties -= 1;
-            self.idle = self.idle.min(self.empties);
-        }
+    }
+
+    #[inline]
+    fn lose_empty(&mut self) {
+        self.empties -= 1;
+        self.idle = self.idle.min(self.empties);
+    }
+
+    /// Counts the allocation or the free of an object that has no size, and so needs no slab.
+    pub(super) fn count_sizeless(&mut self, is_alloc: bool) {
+        self.taken = if is_alloc { self.taken + 1 } else { self.taken.saturating_sub(1) };
+        self.slots = self.taken;
+        self.requests += u64::from(is_alloc);
     }
 
     /// Adds this depot's figures to `stats`, counting slots in magazines as used.
@@ -224,38 +260,34 @@ impl Depot {
         stats.slabs += self.slabs as u64;
         stats.slots += self.slots as u64;
         stats.used += self.taken as u64;
-        stats.frames = stats.frames + FrameCount::new(self.frames as u64);
+        stats.frames = stats.frames + FrameCount::from_usize(self.frames);
+        stats.requests += self.requests;
+        stats.failures += self.failures;
     }
 
-    /// Checks every listed slab. Full ones are on no list, so only the totals cover them.
+    /// Checks every listed slab, whose tags must start with `tag`. Full and claimed slabs are on no
+    /// list, so only the totals cover them.
     pub(super) fn validate<P: Platform>(
         &mut self,
-        frames: &Frames<P>,
-        shelf: usize,
+        pages: PageSource<'_, P>,
+        tag: Option<FrameUse>,
         has_claims: bool,
     ) -> Result<(), Corruption> {
-        let (mut slabs, mut free, mut empties) = (0, 0, 0);
-        for (list, &head) in (0..).zip(&self.lists) {
-            let (mut previous, mut cursor) = (None, head);
-            while let Some(slab) = cursor {
-                let fault = |what| Err(Corruption::new(what, slab.header_address() as u64));
-                let label = Label::at(frames, slab.header_address());
-                slabs += 1;
-                if slabs > self.slabs || label.is_none_or(|label| label.shelf() != shelf) {
-                    return fault("a slab list leads outside its depot");
-                }
-                let header = slab.header();
-                if header.previous.get() != previous || header.list.get() != list {
-                    return fault("a slab's links are damaged");
-                }
-                // SAFETY: `&mut self` is the lock.
-                if list_for(slab) != list || !unsafe { slab.is_consistent() } {
-                    return fault("a slab's free map disagrees with its header");
-                }
-                free += usize::from(header.free.get());
-                empties += usize::from(list == EMPTY);
-                (previous, cursor) = (cursor, header.next.get());
-            }
+        let spare = usize::from(self.spare.is_some());
+        let (mut free, mut empties) = (spare, spare);
+        for (list, slabs) in (0..).zip(&self.lists) {
+            let mut last = 0;
+            let count = slabs.count_checked(&mut self.links, |_, slab| {
+                last = slab.address();
+                let found = FrameUse::at(pages, last).map(FrameUse::depot);
+                found.is_some_and(|found| tag.is_none_or(|tag| tag == found))
+                    && (slab.header().list.get(), list_for(slab)) == (list, list)
+                    // SAFETY: `&mut self` is the lock.
+                    && unsafe { slab.is_consistent() }
+                    && { free += usize::from(slab.header().free.get()); true }
+            });
+            let damaged = Corruption::new("a slab's links or free map are damaged", last as u64);
+            empties += count.ok_or(damaged)? * usize::from(list == EMPTY);
         }
         let counted = free + self.taken;
         let balanced = counted == self.slots || (has_claims && counted < self.slots);
@@ -264,88 +296,13 @@ impl Depot {
         }
         Ok(())
     }
-
-    /// Whether a slot in a magazine is neither held nor in a free map, as it must be.
-    pub(super) fn is_cached<P: Platform>(&mut self, frames: &Frames<P>, slot: Slot) -> bool {
-        // SAFETY: the slot is that slab's, and `&mut self` is the lock.
-        slab_of(frames, slot).is_some_and(|slab| !slot.is_held() && !unsafe { slab.is_free(slot) })
-    }
-}
-
-#[inline]
-fn slab_of<P: Platform>(frames: &Frames<P>, slot: Slot) -> Option<Slab> {
-    let address = slot.block.addr().get();
-    // SAFETY: a slot keeps its slab alive, so the label at its address is that slab's.
-    Label::at(frames, address).map(|label| unsafe { Slab::holding(frames, label, address) })
 }
 
 #[inline]
 fn list_for(slab: Slab) -> u8 {
-    let header = slab.header();
-    match header.free.get() {
-        0 => FULL,
-        free if free == header.slots => EMPTY,
-        free => (free.wrapping_mul(header.per_slot) >> 13) as u8,
-    }
-}
-
-#[cfg(all(test, not(loom)))]
-mod tests {
-    use std::string::ToString;
-
-    use super::super::header::Recipe;
-    use super::super::{Class, Use};
-    use super::*;
-    use crate::frames::Effort;
-    use crate::map::Region;
-    use crate::platform::Hosted;
-    use crate::{Config, PhysRange};
-
-    #[test]
-    fn each_kind_of_damage_to_a_slab_is_named() {
-        #[repr(align(4096))]
-        struct Ram([u8; 1 << 16]);
-        type Damage = fn(&mut Depot, Slab, Slot);
-        let damages: [(&str, Damage); 7] = [
-            ("outside its depot", |_, slab, _| slab.header().next.set(Some(slab))),
-            ("links", |_, slab, _| slab.header().previous.set(Some(slab))),
-            ("links", |_, slab, _| slab.header().list.update(|list| list - 1)),
-            ("free map", |_, slab, _| slab.header().free.update(|free| free - 1)),
-            ("free map", |_, _, free| _ = free.hand_out(&Frames::<Hosted>::new(), 0)),
-            ("totals", |depot, _, _| depot.taken += 1),
-            ("totals", |depot, _, _| depot.empties += 1),
-        ];
-        for (finding, damage) in damages {
-            let (mut ram, frames) = (Ram([0; 1 << 16]), Frames::<Hosted>::new());
-            let map = &mut [Region::usable(PhysRange::at(0, 1 << 16))];
-            // SAFETY: the RAM is unused, and outlives the allocator.
-            unsafe { frames.init(map, Config::new(ram.0.as_mut_ptr())) }.unwrap();
-            let (mut depot, purpose) = (Depot::new(1), Use::Class(Class::FIRST));
-            let recipe = Recipe { purpose, owner: 0, size: 8, align: 8, node: None };
-            let (slab, _) =
-                Slab::obtain(&frames, recipe, depot.want(0), Effort::Full, |_| 0).unwrap();
-            // SAFETY: the slab is fresh, and the slot is this depot's.
-            let free = unsafe {
-                depot.stock(slab, &mut Surplus::default());
-                let [_, free] = [(); 2].map(|()| depot.take_one().unwrap());
-                depot.put(&frames, free, &mut Surplus::default());
-                free
-            };
-            depot.validate(&frames, 0, false).unwrap();
-            assert!(depot.validate(&frames, 1, false).is_err());
-            damage(&mut depot, slab, free);
-            let found = depot.validate(&frames, 0, false).unwrap_err().to_string();
-            assert!(found.contains(finding), "{found}");
-        }
-    }
-
-    #[test]
-    fn only_a_claimed_slab_may_hold_slots_that_no_list_counts() {
-        let is_sound = |slots, taken, has_claims| {
-            let mut depot = Depot { slots, taken, ..Depot::new(1) };
-            depot.validate(&Frames::<Hosted>::new(), 0, has_claims).is_ok()
-        };
-        assert!(is_sound(5, 5, false) && is_sound(5, 4, true));
-        assert!(!is_sound(5, 4, false) && !is_sound(5, 6, true));
+    match (u32::from(slab.header().free.get()), u32::from(slab.header().slots)) {
+        (0, _) => FULL,
+        (free, all) if free == all => EMPTY,
+        (free, all) => (1..4).map(|quarters| u8::from(4 * free >= quarters * all)).sum(),
     }
 }

@@ -1,37 +1,42 @@
-//! Slabs: runs of frames cut into equal slots, for the heap's size classes and for typed caches.
+//! Slabs: runs of frames cut into equal slots. One engine serves the heap's size classes and the
+//! typed caches.
 //!
 //! ```text
-//! Small     per-CPU Magazine of slots --batches--> Depot (a class on a node) --> Slab --> frames
-//! Cache<T>                                         Depot (one a shard)       --> Slab --> frames
+//! a magazine for each CPU --batches--> a depot for each node --> slabs --> the page source
 //! ```
 //!
 //! A slab's free map says which slots are in its depot. A slot's state byte says whether the user
-//! holds it, so a slot in a magazine is in neither state and its second free is seen (invariant 5).
+//! holds it. A slot in a magazine is in neither state, so its second free is seen (invariant 5).
 //!
-//! A magazine's lock may be held while a depot's is taken. No lock is held across a call to the
-//! frames that takes or returns memory.
+//! A CPU's lock may be held while a depot's is taken. No lock is held while frames are taken or freed.
 
+mod budget;
 mod cache;
-mod carver;
 mod class;
+mod cpu_table;
 mod depot;
+mod engine;
+mod frame_use;
 mod header;
-mod label;
-mod magazine;
 mod nodes;
 mod object;
+mod peak;
 mod raw_cache;
 mod shape;
 mod slot;
-mod small;
 mod stats;
 
+pub(crate) use budget::Budget;
 pub use cache::Cache;
-pub(crate) use carver::Carver;
 pub(crate) use class::Class;
-pub(crate) use label::{Label, Use};
-pub(crate) use nodes::Nodes;
+pub(crate) use cpu_table::{CpuSlots, CpuTable};
+pub(crate) use depot::{Depot, DepotLock};
+pub(crate) use engine::SlabCache;
+pub(crate) use frame_use::{FrameUse, Role};
+pub(crate) use nodes::NodeSet;
 pub use object::{Object, Vacant};
-pub(crate) use slot::Slot;
-pub(crate) use small::{Sizing, Small};
+pub(crate) use peak::PeakCounter;
+pub use raw_cache::{CacheInUse, RawCache};
+pub(crate) use shape::Geometry;
+pub(crate) use slot::{Slot, check_poison};
 pub use stats::SlabStats;

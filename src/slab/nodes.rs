@@ -1,50 +1,47 @@
-//! Numbers the NUMA nodes from 0, as the *shelves* that the heap keeps its memory on.
+//! Numbers the NUMA nodes that have memory from 0, so that a table can have a row for each.
 #![forbid(unsafe_code)]
 
-use super::{Carver, Label};
 use crate::NodeId;
-use crate::frames::Frames;
+use crate::frames::PageSource;
 use crate::platform::{Cpus, Platform};
 
-/// The nodes that had memory at start-up. Any other node counts as the first of them.
+/// A bit for each node, by its id modulo the bits in a word. Any other node counts as the first.
 #[derive(Clone, Copy)]
-pub(crate) struct Nodes(&'static [NodeId]);
+pub(crate) struct NodeSet(pub(super) usize);
 
-impl Nodes {
-    pub(crate) fn count_in<P: Platform>(frames: &Frames<P>) -> usize {
-        frames.nodes().count().clamp(1, Label::SHELVES)
+impl NodeSet {
+    /// Never empty. A board has one node.
+    pub(crate) fn of<P: Platform>(pages: PageSource<'_, P>) -> Self {
+        let bits = || pages.nodes().fold(0, |bits, node| bits | Self::bit(node));
+        Self(if P::CPU_CACHES { bits().max(1) } else { 1 })
     }
 
-    pub(crate) fn new<P: Platform>(frames: &Frames<P>, count: usize, carver: &mut Carver) -> Self {
-        let mut nodes = frames.nodes();
-        Self(carver.table(count, |_| nodes.next().unwrap_or_default()))
+    pub(crate) fn len(self) -> usize {
+        self.0.count_ones() as usize
     }
 
-    pub(crate) fn count(self) -> usize {
-        self.0.len()
-    }
-
-    /// The running CPU's shelf.
+    /// The index of the running CPU's node.
     #[inline]
     pub(crate) fn home<P: Platform>(self) -> usize {
-        if self.count() == 1 { 0 } else { self.shelf(P::Cpus::node()) }
+        if self.is_single::<P>() { 0 } else { self.index(P::Cpus::node()) }
     }
 
-    pub(crate) fn shelf_at<P: Platform>(self, frames: &Frames<P>, address: usize) -> usize {
-        if self.count() == 1 { 0 } else { self.shelf(frames.node_of(address)) }
+    /// The index of the node that has the frame around `address`.
+    pub(crate) fn at<P: Platform>(self, pages: PageSource<'_, P>, address: usize) -> usize {
+        if self.is_single::<P>() { 0 } else { self.index(pages.node_of(address)) }
     }
 
-    /// The node to prefer when a shelf needs frames.
-    pub(crate) fn preference(self, shelf: usize) -> Option<NodeId> {
-        self.0.get(shelf).copied().filter(|_| self.count() > 1)
+    #[inline]
+    fn is_single<P: Platform>(self) -> bool {
+        !P::CPU_CACHES || self.0 & self.0.wrapping_sub(1) == 0
     }
 
-    /// Every shelf, `first` first.
-    pub(crate) fn starting_at(self, first: usize) -> impl Iterator<Item = usize> {
-        (first..self.count()).chain(0..first)
+    fn index(self, node: NodeId) -> usize {
+        let bit = Self::bit(node);
+        if self.0 & bit == 0 { 0 } else { Self(self.0 & (bit - 1)).len() }
     }
 
-    fn shelf(self, node: NodeId) -> usize {
-        self.0.iter().position(|&known| known == node).unwrap_or(0)
+    fn bit(node: NodeId) -> usize {
+        1usize.wrapping_shl(node.get().into())
     }
 }

@@ -12,21 +12,21 @@ use super::raw_cache::RawCache;
 use crate::platform::Platform;
 
 /// Frees its slot when dropped, also when the object's own `Drop` has panicked.
-struct Lease<P: Platform> {
+struct SlotGuard<P: Platform> {
     block: NonNull<u8>,
     cache: &'static RawCache<P>,
 }
 
-// SAFETY: the slot is this lease's alone, and a cache on a `Sync` platform may be used from any CPU.
-unsafe impl<P: Platform + Sync> Send for Lease<P> {}
-// SAFETY: a shared lease gives access to nothing.
-unsafe impl<P: Platform> Sync for Lease<P> {}
+// SAFETY: the slot is this guard's alone, and a cache on a `Sync` platform may be used from any CPU.
+unsafe impl<P: Platform + Sync> Send for SlotGuard<P> {}
+// SAFETY: a shared guard gives access to nothing.
+unsafe impl<P: Platform> Sync for SlotGuard<P> {}
 
-impl<P: Platform> Drop for Lease<P> {
+impl<P: Platform> Drop for SlotGuard<P> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: whatever was in the slot has been dropped or moved out.
-        unsafe { self.cache.free(self.block.addr().get()) };
+        let _ = unsafe { self.cache.free(self.block) };
     }
 }
 
@@ -59,7 +59,7 @@ impl<P: Platform> Drop for Lease<P> {
 /// ```
 #[must_use = "the object is freed when this is dropped"]
 pub struct Object<T, P: Platform> {
-    lease: Lease<P>,
+    guard: SlotGuard<P>,
     owned: PhantomData<T>,
 }
 
@@ -83,15 +83,15 @@ impl<T, P: Platform> Object<T, P> {
     /// back later.
     #[must_use = "the object leaks unless the pointer is kept"]
     pub fn into_raw(this: Self) -> NonNull<T> {
-        ManuallyDrop::new(this).lease.block.cast()
+        ManuallyDrop::new(this).guard.block.cast()
     }
 
     /// Moves the object out, and frees its slot.
     #[must_use]
     pub fn into_inner(this: Self) -> T {
         let this = ManuallyDrop::new(this);
-        // SAFETY: `this` is never dropped, so the object and the lease are each moved out once.
-        let (value, _lease) = unsafe { (ptr::read(&raw const **this), ptr::read(&this.lease)) };
+        // SAFETY: `this` is never dropped, so the object and the guard are each moved out once.
+        let (value, _guard) = unsafe { (ptr::read(&raw const **this), ptr::read(&this.guard)) };
         value
     }
 }
@@ -102,7 +102,7 @@ impl<T, P: Platform> Deref for Object<T, P> {
     #[inline]
     fn deref(&self) -> &T {
         // SAFETY: the slot holds a `T` that this owns.
-        unsafe { self.lease.block.cast().as_ref() }
+        unsafe { self.guard.block.cast().as_ref() }
     }
 }
 
@@ -110,15 +110,15 @@ impl<T, P: Platform> DerefMut for Object<T, P> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: the slot holds a `T` that this owns.
-        unsafe { self.lease.block.cast().as_mut() }
+        unsafe { self.guard.block.cast().as_mut() }
     }
 }
 
 impl<T, P: Platform> Drop for Object<T, P> {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: the slot holds a `T` that this owns, and the lease frees it only afterwards.
-        unsafe { self.lease.block.cast::<T>().drop_in_place() };
+        // SAFETY: the slot holds a `T` that this owns, and the guard frees it only afterwards.
+        unsafe { self.guard.block.cast::<T>().drop_in_place() };
     }
 }
 
@@ -149,7 +149,7 @@ impl<T: fmt::Debug, P: Platform> fmt::Debug for Object<T, P> {
 /// ```
 #[must_use = "the slot is freed when this is dropped"]
 pub struct Vacant<T, P: Platform> {
-    lease: Lease<P>,
+    guard: SlotGuard<P>,
     room: PhantomData<MaybeUninit<T>>,
 }
 
@@ -158,7 +158,7 @@ impl<T, P: Platform> Vacant<T, P> {
     /// `block` is a slot of `cache` that fits a `T`, and that nothing else owns.
     #[inline]
     pub(super) unsafe fn new(block: NonNull<T>, cache: &'static RawCache<P>) -> Self {
-        Self { lease: Lease { block: block.cast(), cache }, room: PhantomData }
+        Self { guard: SlotGuard { block: block.cast(), cache }, room: PhantomData }
     }
 
     /// Moves `value` into the slot.
@@ -175,7 +175,7 @@ impl<T, P: Platform> Vacant<T, P> {
     /// The slot holds a valid `T`.
     #[inline]
     pub unsafe fn assume_init(self) -> Object<T, P> {
-        Object { lease: self.lease, owned: PhantomData }
+        Object { guard: self.guard, owned: PhantomData }
     }
 }
 
@@ -185,7 +185,7 @@ impl<T, P: Platform> Deref for Vacant<T, P> {
     #[inline]
     fn deref(&self) -> &MaybeUninit<T> {
         // SAFETY: the slot fits a `T`, and this owns it.
-        unsafe { self.lease.block.cast().as_ref() }
+        unsafe { self.guard.block.cast().as_ref() }
     }
 }
 
@@ -193,12 +193,12 @@ impl<T, P: Platform> DerefMut for Vacant<T, P> {
     #[inline]
     fn deref_mut(&mut self) -> &mut MaybeUninit<T> {
         // SAFETY: the slot fits a `T`, and this owns it.
-        unsafe { self.lease.block.cast().as_mut() }
+        unsafe { self.guard.block.cast().as_mut() }
     }
 }
 
 impl<T, P: Platform> fmt::Debug for Vacant<T, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Vacant").field(&self.lease.block).finish()
+        f.debug_tuple("Vacant").field(&self.guard.block).finish()
     }
 }

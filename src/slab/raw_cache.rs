@@ -1,387 +1,425 @@
-//! A typed cache without its type, so that a program has one copy of this code.
+//! A cache without a type, so that a program has one copy of this code, and C can use it.
 //!
-//! The cache is split into shards by node and CPU. Each slab belongs to one shard, and an object
-//! returns to its slab's shard whichever CPU frees it.
+//! It stores a depot for each node in itself. Its magazines lie in frames, which it takes once it is
+//! in steady use and gives back when it is drained or idle.
 
 use core::alloc::Layout;
+use core::fmt;
 use core::ptr::{self, NonNull};
 
-use super::depot::{Depot, Surplus};
-use super::header::{Recipe, Slab, Want};
-use super::{Label, SlabStats, Slot, Use};
-use crate::Corruption;
-use crate::arena::poison;
-use crate::frames::{Effort, Errand, Frames, Hoard, HoardKind};
+use super::cpu_table::TypedTable;
+use super::{Budget, CpuSlots, CpuTable, Depot, DepotLock, FrameUse, Geometry, NodeSet, Role};
+use super::{PeakCounter, SlabCache, SlabStats, Slot};
+use crate::base::carver::Carver;
+use crate::frames::{Effort, Frames, PageSource, ShrinkRequest, Shrinker, ShrinkerKind};
 use crate::platform::{Cpus, Platform};
-use crate::sync::{AtomicU8, Lock, Ordering, Padded};
-use crate::{CpuId, FrameCount, MisuseKind, NodeId};
+use crate::sync::{AtomicUsize, Lock, Ordering::Relaxed, Padded};
+use crate::{Corruption, CpuId, FrameCount, Misuse, MisuseKind, Refused};
 
-const SHARDS: usize = if cfg!(target_pointer_width = "64") { 8 } else { 1 };
+const DEPOTS: usize = if cfg!(target_pointer_width = "64") { 8 } else { 1 };
+/// A cache that only one CPU uses takes magazines after this many requests.
+const WARM_UP: usize = 32;
 
-struct Shard {
-    depot: Depot,
-    /// The address of a freed object that has a run to itself, kept for the next request.
-    spare: Option<usize>,
-    /// Whether the spare was already there at the last tick.
-    spare_is_idle: bool,
-    /// Objects outside slabs that were made here, less those freed here; only the sum has meaning.
-    loose: usize,
-    requests: u64,
-    failures: u64,
-}
-
-/// Where a cache's objects live.
-#[derive(Clone, Copy)]
-enum Storage {
-    Nowhere,
-    Slabs,
-    /// This many frames each. An object that nearly fills them gains nothing from a slab, and
-    /// would lose a frame to its header.
-    Runs(usize),
-}
-
+/// A named cache of objects whose size and alignment are given at run time. It is a
+/// [`Cache`](crate::Cache) without the type, and unlike that it can be destroyed.
+///
+/// ```
+/// # use framewright::{Config, Frames, MIB, PhysRange, map::Region, platform::Hosted};
+/// use core::alloc::Layout;
+/// use framewright::RawCache;
+///
+/// # static FRAMES: Frames<Hosted> = Frames::new();
+/// # let ram = unsafe { std::alloc::alloc(Layout::from_size_align(1 << 20, 4096)?) };
+/// # unsafe { FRAMES.init(&mut [Region::usable(PhysRange::at(0, MIB))], Config::new(ram)) }?;
+/// let layout = Layout::from_size_align(600, 16)?;
+/// let storage = Box::into_raw(Box::new(RawCache::new("inode", &FRAMES, layout)));
+/// // SAFETY: the cache is freed only after it has been destroyed, and the object is freed once.
+/// unsafe {
+///     let inode = (*storage).alloc()?;
+///     (*storage).free(inode)?;
+///     (*storage).destroy()?;
+///     drop(Box::from_raw(storage));
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[repr(C)]
-pub(super) struct RawCache<P: Platform> {
+pub struct RawCache<P: Platform> {
     /// First, so that a pointer to it is a pointer to the cache.
-    hoard: Hoard<P>,
+    shrinker: Shrinker<P>,
     name: &'static str,
-    pub(super) frames: &'static Frames<P>,
+    frames: &'static Frames<P>,
     size: usize,
     align: usize,
-    storage: Storage,
-    /// How many groups of shards the nodes are spread over: a power of two, or 0 before first use.
-    groups: AtomicU8,
-    shards: [Padded<Lock<Shard>>; SHARDS],
+    role: Role,
+    magazines: TypedTable,
+    /// The bits of a `NodeSet`; 0 until the cache is registered with the frames.
+    nodes: AtomicUsize,
+    /// Requests since the cache last had magazines, and the CPU that made the latest. Only hints.
+    requests: AtomicUsize,
+    last_cpu: AtomicUsize,
+    /// The frames of the magazines. Whoever sets `magazines` holds this lock.
+    magazine_frames: Lock<usize, P>,
+    counter: PeakCounter,
+    depots: [DepotLock<P>; DEPOTS],
 }
 
+// SAFETY: a cache holds no `P`, and on a `Sync` platform it may be used from any CPU.
+unsafe impl<P: Platform + Sync> Send for RawCache<P> {}
+impl<P: Platform> Unpin for RawCache<P> {}
+
 impl<P: Platform> RawCache<P> {
-    pub(super) const fn new(name: &'static str, frames: &'static Frames<P>, of: Layout) -> Self {
+    /// A cache that holds no memory yet. Its name appears in the statistics.
+    ///
+    /// Takes constant time, in any context.
+    #[must_use]
+    pub const fn new(name: &'static str, frames: &'static Frames<P>, layout: Layout) -> Self {
         let mut cache = Self {
-            hoard: Hoard::new(HoardKind::Cache, Self::visit),
+            shrinker: Shrinker::new(ShrinkerKind::Cache, Self::on_shrink),
             name,
             frames,
-            size: of.size(),
-            align: of.align(),
-            storage: Storage::Nowhere,
-            groups: AtomicU8::new(0),
-            shards: [const {
-                Padded(Lock::new(Shard {
-                    depot: Depot::new(1),
-                    spare: None,
-                    spare_is_idle: false,
-                    loose: 0,
-                    requests: 0,
-                    failures: 0,
-                }))
-            }; SHARDS],
+            size: layout.size(),
+            align: layout.align(),
+            role: Role::Typed,
+            magazines: TypedTable::new(),
+            nodes: AtomicUsize::new(0),
+            requests: AtomicUsize::new(0),
+            last_cpu: AtomicUsize::new(0),
+            magazine_frames: Lock::new(0),
+            counter: PeakCounter::new(),
+            depots: [const { Depot::locked() }; DEPOTS],
         };
         cache.align_to(size_of::<usize>());
         cache
     }
 
-    /// Only before first use.
+    /// Only before first use, which borrows the cache for good.
     pub(super) const fn align_to(&mut self, align: usize) {
         if align > self.align {
             self.align = align;
         }
         self.size = self.size.next_multiple_of(self.align);
         let whole = self.size.next_multiple_of(P::FRAME_SIZE);
-        self.storage = match self.size {
-            0 => Storage::Nowhere,
-            size if whole - size <= whole / 8 => Storage::Runs(whole / P::FRAME_SIZE),
-            _ => Storage::Slabs,
-        };
-    }
-
-    /// The caches that have been used with `frames`.
-    pub(super) fn all(frames: &Frames<P>) -> impl Iterator<Item = &'static Self> {
-        frames.hoards().filter_map(|hoard| {
-            // SAFETY: hoards outlive the frames, and one of this kind heads a `&'static RawCache`.
-            unsafe {
-                matches!(hoard.as_ref().kind(), HoardKind::Cache).then(|| hoard.cast().as_ref())
-            }
-        })
-    }
-
-    fn identity(&self) -> usize {
-        ptr::from_ref(self).addr()
-    }
-
-    fn groups(&self) -> usize {
-        if SHARDS == 1 { 1 } else { usize::from(self.groups.load(Ordering::Relaxed)).max(1) }
+        self.role = if whole - self.size <= whole / 8 { Role::Run } else { Role::Typed };
     }
 
     #[inline]
-    #[allow(clippy::modulo_one, reason = "1 only on 32-bit targets")]
-    fn shard_for(&self, cpu: CpuId, node: impl FnOnce() -> NodeId) -> usize {
-        let groups = self.groups();
-        let group = if groups == 1 { 0 } else { usize::from(node().get()) & (groups - 1) };
-        if SHARDS == 1 { 0 } else { (self.frames.cpu_slot(cpu) * groups + group) % SHARDS }
+    fn geometry(&self) -> Geometry {
+        let owner = ptr::from_ref(self).addr();
+        Geometry { size: self.size, align: self.align, role: self.role, owner }
     }
 
-    #[inline]
-    fn own_shard(&self) -> usize {
-        self.shard_for(P::Cpus::id(), P::Cpus::node)
+    fn engine(&self) -> SlabCache<'_, P> {
+        self.engine_with(&self.magazines)
     }
 
-    fn shard_at(&self, address: usize) -> usize {
-        self.shard_for(P::Cpus::id(), || self.frames.node_of(address))
-    }
-
-    #[inline]
-    #[allow(clippy::modulo_one, reason = "1 only on 32-bit targets")]
-    fn with_shard<R>(&self, shard: usize, work: impl FnOnce(&mut Shard) -> R) -> R {
-        if shard != self.own_shard() {
-            P::note_shared_lock();
+    /// `magazines` are, or were, this cache's.
+    fn engine_with<'a>(&'a self, magazines: &'a TypedTable) -> SlabCache<'a, P> {
+        let (pages, nodes) = (self.frames.pages(), NodeSet(self.nodes.load(Relaxed)));
+        let depots = &self.depots[..if P::CPU_CACHES { nodes.len().clamp(1, DEPOTS) } else { 1 }];
+        let tables = (CpuTable::Typed(magazines), depots);
+        // SAFETY: the geometry stays the same from the cache's first use.
+        unsafe {
+            SlabCache::new(
+                pages,
+                self.geometry(),
+                tables,
+                (nodes, Budget::of(pages)),
+                &self.counter,
+            )
         }
-        self.shards[shard % SHARDS].with_own::<P, R>(work)
     }
 
-    #[cold]
-    fn enlist(&'static self) {
-        // SAFETY: the cache is borrowed for good, and `visit` expects this pointer.
-        unsafe { self.frames.enlist(NonNull::from(self).cast()) };
-        let last = self.frames.nodes().map(|node| usize::from(node.get())).max().unwrap_or(0);
-        // Any value gives a valid shard, so this orders nothing.
-        self.groups.store((last + 1).next_power_of_two().min(SHARDS) as u8, Ordering::Relaxed);
+    /// Takes an object, whose bytes are not initialised.
+    ///
+    /// Takes constant time, plus a frame request when the cache has to grow. An interrupt handler may
+    /// call it.
+    ///
+    /// # Errors
+    /// If memory has run out or the frames have not been started.
+    #[inline]
+    pub fn alloc(&'static self) -> Result<NonNull<u8>, Refused<()>> {
+        // Stress modes must see every request.
+        if self.role == Role::Typed && !cfg!(feature = "stress") {
+            // SAFETY: the cache has slabs of that size.
+            let slot =
+                unsafe { CpuTable::Typed(&self.magazines).alloc(self.frames.pages(), self.size) };
+            if let Some(slot) = slot {
+                return Ok(slot.block());
+            }
+        }
+        self.alloc_uncached().ok_or(Refused(()))
     }
 
-    pub(super) fn alloc(&'static self) -> Option<NonNull<u8>> {
-        let started = self.groups.load(Ordering::Relaxed) != 0 || {
-            let started = self.frames.is_started();
-            if started {
-                self.enlist();
-            }
-            started
-        };
-        #[cfg(feature = "stress")]
-        let started = started && (self.size == 0 || !self.frames.stress_refuses());
-        let shard = self.own_shard();
-        let block = match self.storage {
-            Storage::Nowhere => {
-                self.with_shard(shard, Shard::count_loose);
-                NonNull::new(ptr::without_provenance_mut(self.align))
-            }
-            _ if !started => None,
-            Storage::Slabs => self.alloc_slot(shard),
-            Storage::Runs(frames) => self.alloc_run(shard, frames),
-        };
-        if block.is_none() {
-            self.with_shard(shard, |shard| {
-                shard.requests += 1;
-                shard.failures += 1;
+    #[inline(never)]
+    fn alloc_uncached(&'static self) -> Option<NonNull<u8>> {
+        let pages = self.frames.pages();
+        if self.nodes.load(Relaxed) == 0 && pages.is_started() {
+            // SAFETY: the cache is borrowed until it is destroyed, and `on_shrink` expects this pointer.
+            unsafe { pages.register(NonNull::from(self).cast()) };
+            let nodes = NodeSet::of(pages).0;
+            // The first set stays, since a node's index must not change.
+            self.magazine_frames.with(|_| {
+                (self.nodes.load(Relaxed) == 0).then(|| self.nodes.store(nodes, Relaxed))
             });
         }
-        block
+        let engine = self.engine();
+        if self.size == 0 {
+            engine.with_depot(0, |depot| depot.count_sizeless(true));
+            return NonNull::new(ptr::without_provenance_mut(self.align));
+        }
+        let mut slot = None;
+        if self.nodes.load(Relaxed) != 0 && !pages.stress_refuses() {
+            if P::CPU_CACHES && self.magazines.get().is_none() {
+                self.warm_up();
+            }
+            slot = engine.alloc(Some(Effort::AtHand));
+            if slot.is_none() {
+                pages.slow_path(self.size.div_ceil(P::FRAME_SIZE), true, &mut || {
+                    slot = engine.alloc(Some(Effort::Search));
+                    slot.is_some()
+                });
+            }
+        }
+        if slot.is_none() {
+            engine.count_failure();
+        }
+        slot.map(Slot::block)
     }
 
-    #[inline]
-    fn alloc_slot(&self, shard: usize) -> Option<NonNull<u8>> {
-        let slot = match self.take(shard, None) {
-            Ok(slot) => slot,
-            Err(want) => {
-                self.grow(want, Effort::Quick).or_else(|| self.grow(want, Effort::Full))?
+    /// Counts a request, and takes magazines if the cache is busy or a second CPU has come to it.
+    fn warm_up(&self) {
+        let (pages, cpu) = (self.frames.pages(), P::Cpus::id().get());
+        let (requests, last_cpu) = (self.requests.load(Relaxed), self.last_cpu.load(Relaxed));
+        let is_due = requests >= WARM_UP || (requests != 0 && cpu != last_cpu);
+        self.requests.store(if is_due { 0 } else { requests + 1 }, Relaxed);
+        self.last_cpu.store(cpu, Relaxed);
+        let cpus = pages.cpu_locks().len();
+        let capacity = (Budget::of(pages).per_cpu() / 4 / self.size).min(Budget::MOST_SLOTS);
+        if !is_due || capacity < 2 || cpus == 0 {
+            return;
+        }
+        let layout = |carver: &mut Carver, each: &mut dyn FnMut(_, _)| {
+            let entries = carver.table::<Padded<CpuSlots>>(cpus as u64).cast();
+            for index in 0..cpus {
+                each((entries, index), carver.table::<Slot>(capacity as u64));
             }
+            (carver.used() as usize).div_ceil(P::FRAME_SIZE)
         };
-        Some(slot.hand_out(self.frames, self.size))
-    }
-
-    #[inline]
-    fn take(&self, index: usize, fresh: Option<Slab>) -> Result<Slot, Want> {
-        let mut surplus = Surplus::default();
-        let slot = self.with_shard(index, |shard| {
-            if let Some(slab) = fresh {
-                // SAFETY: the slab was made for this shard.
-                unsafe { shard.depot.stock(slab, &mut surplus) };
+        let frames = layout(&mut Carver::measuring(), &mut |_, _| ());
+        let tag = |_| FrameUse::new(Role::Tables, 0).tag();
+        let start = pages.alloc_tagged(frames, Carver::ALIGN, None, Effort::AtHand, &tag);
+        let Some(start) = start else { return };
+        // SAFETY: the frames are ours, and as long as was measured. They are freed here only if they
+        // were never published, and otherwise by `shrink`.
+        unsafe {
+            layout(
+                &mut Carver::new(start.as_ptr()),
+                &mut |(entries, index): (NonNull<_>, _), slots| {
+                    entries.add(index).write(Padded(CpuSlots::new(&self.geometry(), slots)));
+                },
+            );
+            let publish = |held: &mut usize| {
+                let is_first = self.magazines.get().is_none();
+                if is_first {
+                    *held = frames;
+                    self.magazines.set(start.cast().as_ptr());
+                }
+                is_first
+            };
+            if !self.magazine_frames.with(publish) {
+                return pages.free_tagged(start, frames);
             }
-            let slot = shard.depot.take_one().ok_or_else(|| shard.depot.want(index))?;
-            shard.requests += 1;
-            Ok(slot)
-        });
-        surplus.release(self.frames);
-        slot
-    }
-
-    /// A slot from a new slab, or failing that from any shard.
-    #[cold]
-    fn grow(&self, want: Want, effort: Effort) -> Option<Slot> {
-        let (owner, size, align) = (self.identity(), self.size, self.align);
-        let recipe = Recipe { purpose: Use::Typed, owner, size, align, node: self.preference() };
-        match Slab::obtain(self.frames, recipe, want, effort, |address| self.shard_at(address)) {
-            Some((slab, shard)) => self.take(shard, Some(slab)).ok(),
-            None => (0..SHARDS).find_map(|shard| self.take(shard, None).ok()),
         }
+        // The CPU that was using the cache keeps the slab that its objects are in.
+        self.engine().prime(CpuId::new(last_cpu));
     }
 
-    fn preference(&self) -> Option<NodeId> {
-        Some(P::Cpus::node())
-    }
-
-    fn alloc_run(&self, shard: usize, count: usize) -> Option<NonNull<u8>> {
-        let label = |purpose| Label::whole(purpose, self.identity()).tag(0);
-        let block = match self.with_shard(shard, |shard| shard.spare.take()) {
-            Some(address) => {
-                let block = self.reclaim_spare(address)?;
-                // SAFETY: the run is this cache's, and now this call's alone.
-                unsafe { self.frames.retag(block, label(Use::Head)) };
-                block
-            }
-            None => {
-                let tag = |index| label(if index == 0 { Use::Head } else { Use::Tail });
-                self.frames.take_tagged(count, self.align, self.preference(), Effort::Full, tag)?
-            }
-        };
-        self.with_shard(shard, Shard::count_loose);
-        Some(block)
-    }
-
-    /// Checks the poison of a spare that has left its shard.
-    fn reclaim_spare(&self, address: usize) -> Option<NonNull<u8>> {
-        let block = NonNull::new(self.frames.pointer(address))?;
-        // SAFETY: `free` filled these bytes, and nobody else has the run.
-        if let Some(damage) = unsafe { poison::first_damage(block, self.size) } {
-            self.frames.report(MisuseKind::WriteAfterFree.at(damage as u64));
-        }
-        Some(block)
-    }
-
-    fn release_spare(&self, spare: Option<usize>) {
-        if let Storage::Runs(count) = self.storage
-            && let Some(block) = spare.and_then(|address| self.reclaim_spare(address))
-        {
-            // SAFETY: this is a run that `alloc_run` took, and it has left its shard.
-            unsafe { self.frames.give_tagged(block, count) };
-        }
-    }
-
-    /// Checks that a live object of this cache starts at `address`; if in a slab, gives its slot and
-    /// its shard.
+    /// Checks that a live object of this cache starts at `address`, and reports a misuse if not. Gives
+    /// its slot and its node, unless it has no size.
     ///
     /// # Safety
-    /// No other CPU releases a slab at `address` meanwhile. None can if the object is live.
+    /// No other CPU frees a slab at `address` meanwhile. None can if the object is live.
+    pub(super) unsafe fn find(&self, address: usize) -> Result<Option<(Slot, usize)>, Misuse> {
+        let pages = self.frames.pages();
+        let found = match FrameUse::at(pages, address) {
+            _ if self.size == 0 && address == self.align => Ok(None),
+            _ if self.size == 0 => Err(MisuseKind::Foreign),
+            // SAFETY: the caller's promise.
+            Some(tag) => unsafe { self.engine().find(tag, address) }.map(Some),
+            None if pages.run_len(address) == Err(MisuseKind::Double) => Err(MisuseKind::Double),
+            None => Err(MisuseKind::Foreign),
+        };
+        found.map_err(|kind| kind.at(address as u64)).inspect_err(|&misuse| pages.report(misuse))
+    }
+
+    /// Frees an object.
+    ///
+    /// Takes constant time. An interrupt handler may call it.
+    ///
+    /// # Errors
+    /// If no live object of this cache starts there. Nothing changes, and the misuse is also counted
+    /// and passed to the hook.
+    ///
+    /// # Safety
+    /// The object is from this cache, and is not used again.
     #[inline]
-    pub(super) unsafe fn find(&self, address: usize) -> Result<Option<(Slot, usize)>, MisuseKind> {
-        if let Storage::Nowhere = self.storage {
-            return if address == self.align { Ok(None) } else { Err(MisuseKind::Foreign) };
-        }
-        let Some(label) = Label::at(self.frames, address) else {
-            return Err(match self.frames.plain_len(address) {
-                Err(MisuseKind::Double) => MisuseKind::Double,
-                _ => MisuseKind::Foreign,
-            });
-        };
-        match label.purpose() {
-            // SAFETY: the label is a slab's, and the caller promises the rest.
-            Use::Typed => unsafe {
-                if Slab::holding(self.frames, label, address).header().owner != self.identity() {
-                    return Err(MisuseKind::Foreign);
-                }
-                Ok(Some((Slot::find(self.frames, label, address)?, label.shelf())))
-            },
-            purpose if label != Label::whole(purpose, self.identity()) => Err(MisuseKind::Foreign),
-            Use::Head if address.is_multiple_of(P::FRAME_SIZE) => Ok(None),
-            Use::Head | Use::Tail => Err(MisuseKind::Interior),
-            Use::Spare => Err(MisuseKind::Double),
-            _ => Err(MisuseKind::Foreign),
-        }
-    }
-
-    /// # Safety
-    /// Nothing uses the object at `address` any more.
-    pub(super) unsafe fn free(&self, address: usize) {
+    pub unsafe fn free(&self, object: NonNull<u8>) -> Result<(), Misuse> {
+        let (address, cpus) = (object.addr().get(), CpuTable::Typed(&self.magazines));
         // SAFETY: the caller's promise.
-        match unsafe { self.find(address) } {
-            Ok(Some((slot, shard))) => {
-                let mut surplus = Surplus::default();
-                // SAFETY: the slot is held, and from that shard's depot.
-                unsafe {
-                    slot.retire(self.size);
-                    self.with_shard(shard, |it| it.depot.put(self.frames, slot, &mut surplus));
-                }
-                surplus.release(self.frames);
-            }
-            // SAFETY: the caller's promise, and `find` accepted the address.
-            Ok(None) => unsafe { self.free_loose(address) },
-            Err(kind) => self.frames.report(kind.at(address as u64)),
-        }
-    }
-
-    /// # Safety
-    /// `address` is that of an object outside slabs, which nothing uses any more.
-    unsafe fn free_loose(&self, address: usize) {
-        let (Storage::Runs(_), Some(block)) =
-            (self.storage, NonNull::new(self.frames.pointer(address)))
-        else {
-            return self.with_shard(self.own_shard(), |it| it.loose = it.loose.wrapping_sub(1));
-        };
-        // SAFETY: the run is this cache's, and unused.
         unsafe {
-            self.frames.retag(block, Label::whole(Use::Spare, self.identity()).tag(0));
-            poison::fill(block, self.size);
+            if self.role == Role::Typed
+                && cpus.free(self.frames.pages(), self.geometry().owner, address)
+            {
+                return Ok(());
+            }
+            self.free_uncached(address)
         }
-        self.release_spare(self.with_shard(self.shard_at(address), |shard| {
-            shard.loose = shard.loose.wrapping_sub(1);
-            shard.spare_is_idle = false;
-            shard.spare.replace(address)
-        }));
     }
 
     /// # Safety
-    /// `hoard` is the pointer that `enlist` gave.
-    unsafe fn visit(hoard: NonNull<Hoard<P>>, _: &Frames<P>, errand: Errand) {
+    /// As for [`RawCache::free`].
+    #[inline(never)]
+    unsafe fn free_uncached(&self, address: usize) -> Result<(), Misuse> {
+        // SAFETY: the caller's promise, and `find` has checked the slot.
+        unsafe {
+            match self.find(address)? {
+                Some((slot, node)) => self.engine().free(slot, node),
+                None => self.engine().with_depot(0, |depot| depot.count_sizeless(false)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives back all of an empty cache's memory, and takes it off the frames' list. Its storage and
+    /// its name may then be freed. Using it again starts it afresh.
+    ///
+    /// Takes time in the number of CPUs, and waits for any drain, tick or [`Frames::caches`] in
+    /// progress. Not for an interrupt handler, a reclaimer or a hook.
+    ///
+    /// # Errors
+    /// If objects are live. Nothing changes.
+    ///
+    /// # Safety
+    /// Nothing else calls this cache meanwhile.
+    pub unsafe fn destroy(&self) -> Result<(), CacheInUse> {
+        // A drain on another CPU could move slots between two readings, so count after leaving the list.
+        let (pages, this) = (self.frames.pages(), NonNull::from(self).cast());
+        if self.nodes.load(Relaxed) != 0 {
+            // SAFETY: the cache is registered.
+            unsafe { pages.unregister(this) };
+        }
+        let objects = self.stats().used;
+        if objects == 0 {
+            self.shrink(ShrinkRequest::Drain);
+            self.nodes.store(0, Relaxed);
+            return Ok(());
+        }
+        if self.nodes.load(Relaxed) != 0 {
+            // SAFETY: `alloc` borrowed the cache until it is destroyed, and it was not.
+            unsafe { pages.register(this) };
+        }
+        Err(CacheInUse { objects })
+    }
+
+    /// # Safety
+    /// `shrinker` is the pointer that was registered.
+    unsafe fn on_shrink(
+        shrinker: NonNull<Shrinker<P>>,
+        _: PageSource<'_, P>,
+        request: ShrinkRequest,
+    ) {
         // SAFETY: the caller's promise.
-        let cache = unsafe { hoard.cast::<Self>().as_ref() };
-        // A shard serves several CPUs, so one that goes offline strands nothing: drain them all.
-        let gradually = matches!(errand, Errand::Tick);
-        for index in 0..SHARDS {
-            let mut surplus = Surplus::default();
-            let spare = cache.with_shard(index, |shard| {
-                if gradually {
-                    shard.depot.decay(&mut surplus);
-                } else {
-                    shard.depot.drain(&mut surplus);
-                }
-                let unwanted = !gradually || shard.spare_is_idle;
-                shard.spare_is_idle = true;
-                shard.spare.take_if(|_| unwanted)
+        unsafe { shrinker.cast::<Self>().as_ref() }.shrink(request);
+    }
+
+    /// Gives back what the request asks for, and the magazines' own frames once they are all empty.
+    fn shrink(&self, request: ShrinkRequest) {
+        if self.engine().shrink(request) || !P::CPU_CACHES {
+            return;
+        }
+        let withdrawn = TypedTable::new();
+        // SAFETY: draining the withdrawn table takes each CPU's lock. After that no CPU is using it, and
+        // none can find it.
+        unsafe {
+            let (start, frames) = self.magazine_frames.with(|frames| {
+                let start = self.magazines.get();
+                self.magazines.set(ptr::null_mut());
+                (start, core::mem::take(frames))
             });
-            surplus.release(cache.frames);
-            cache.release_spare(spare);
+            let Some(start) = start else { return };
+            withdrawn.set(start.as_ptr());
+            self.engine_with(&withdrawn).shrink(ShrinkRequest::Drain);
+            self.frames.pages().free_tagged(start.cast(), frames);
         }
     }
 
-    pub(super) fn stats(&self) -> SlabStats {
-        let (mut stats, mut loose) = (SlabStats::new(Some(self.name), self.size), 0usize);
-        for index in 0..SHARDS {
-            self.with_shard(index, |shard| {
-                shard.depot.count(&mut stats);
-                loose = loose.wrapping_add(shard.loose);
-                stats.cached += u64::from(shard.spare.is_some());
-                stats.requests += shard.requests;
-                stats.failures += shard.failures;
-            });
-        }
-        // Below zero if an object was made and freed on other CPUs between two of the readings.
-        let loose = (loose as isize).max(0) as u64;
-        stats.used += loose;
-        stats.slots += loose + stats.cached;
-        if let Storage::Runs(count) = self.storage {
-            stats.slabs = stats.slots;
-            stats.frames = stats.slots * FrameCount::new(count as u64);
-        }
-        stats
+    /// This cache's figures. Takes time in the number of CPUs. An interrupt handler may call it.
+    #[must_use]
+    pub fn stats(&self) -> SlabStats {
+        let stats = self.engine().stats(Some(self.name));
+        let magazines = self.magazine_frames.with(|frames| FrameCount::from_usize(*frames));
+        SlabStats { frames: stats.frames + magazines, ..stats }
     }
 
-    pub(super) fn validate(&self) -> Result<(), Corruption> {
-        (0..SHARDS).try_for_each(|index| {
-            self.with_shard(index, |shard| shard.depot.validate(self.frames, index, false))
-        })
+    /// The most objects that were live at once, since the start or [`reset_peak`](Self::reset_peak).
+    ///
+    /// Objects are counted as they enter a CPU's magazine. So this is never below the true peak, and is
+    /// above it by at most 68 for each CPU. Takes constant time. An interrupt handler may call it.
+    #[must_use]
+    pub fn peak(&self) -> u64 {
+        (self.counter.peak.get() / self.size.max(1)) as u64
+    }
+
+    /// Starts [`peak`](Self::peak) again from the present use.
+    ///
+    /// Takes constant time. An interrupt handler may call it.
+    pub fn reset_peak(&self) {
+        self.counter.reset();
+    }
+
+    /// Applies `work` to each cache that is registered with the frames.
+    pub(crate) fn map_all<R>(
+        pages: PageSource<'_, P>,
+        work: impl Fn(&Self) -> R,
+    ) -> impl Iterator<Item = R> {
+        // SAFETY: a shrinker of this kind heads a cache, which stays until the walk has moved on.
+        pages.shrinkers(ShrinkerKind::Cache).map(move |it| work(unsafe { it.cast().as_ref() }))
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Corruption> {
+        self.engine().validate()
     }
 }
 
-impl Shard {
-    fn count_loose(&mut self) {
-        self.requests += 1;
-        self.loose = self.loose.wrapping_add(1);
+impl<P: Platform> fmt::Debug for RawCache<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RawCache").field(&self.stats()).finish()
     }
 }
+
+impl<P: Platform> Frames<P> {
+    /// The figures of every [`Cache`](crate::Cache) and [`RawCache`] that has been used with these frames.
+    ///
+    /// Each step takes time in the number of CPUs, and allocates nothing. An interrupt handler may call
+    /// it.
+    pub fn caches(&self) -> impl Iterator<Item = SlabStats> {
+        RawCache::map_all(self.pages(), RawCache::stats)
+    }
+}
+
+/// A [`RawCache`] was not destroyed, because it has live objects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
+#[non_exhaustive]
+pub struct CacheInUse {
+    /// How many.
+    pub objects: u64,
+}
+
+impl fmt::Display for CacheInUse {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the cache still has live objects: {}", self.objects)
+    }
+}
+
+impl core::error::Error for CacheInUse {}

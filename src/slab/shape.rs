@@ -1,96 +1,109 @@
 //! How many frames a slab takes, and where its header lies.
 //!
 //! Slots are counted from the slab's first byte, so each is aligned without padding. The header
-//! goes in the tail if it fits there, and otherwise covers a few *phantom* slots. Its place differs
+//! goes in the tail if it fits there, and otherwise covers a few *reserved* slots. Its place differs
 //! from slab to slab; at one offset, all headers would compete for the same sets of the CPU's cache.
 //!
 //! ```text
 //! | slot | slot | header, states, free map | slot | slot | slot | tail |
-//!               '--------- phantom --------'
+//!               '-------- reserved --------'
 //! ```
+//!
+//! An object that nearly fills whole frames would lose a frame to a header. It gets a *run*: a slab
+//! of one slot, whose header lies in that slot and exists only while the run enters or leaves a depot.
 #![forbid(unsafe_code)]
 
 use core::ops::Range;
 
-use super::Label;
-use super::header::Header;
+use super::{FrameUse, Role};
 use crate::sync::AtomicU8;
 
 const LINE: usize = 64;
-
-#[derive(Clone, Copy)]
-pub(super) struct Shape {
-    /// Bytes in a slot: a multiple of the word size.
-    pub(super) size: usize,
-    pub(super) frames: usize,
-    /// Slots that fit, phantoms included.
-    pub(super) positions: usize,
-    phantoms: usize,
-    bytes: usize,
-}
+/// The size of a `SlabHeader`.
+pub(super) const FIXED_HEADER: usize = 4 * size_of::<usize>() + 16;
 
 /// From the header's start to its free map. The tail has a state byte too, so that every address in
 /// the slab has one.
 pub(super) const fn map_offset(positions: usize) -> usize {
-    let states = (positions + 1) * size_of::<AtomicU8>();
-    size_of::<Header>() + states.next_multiple_of(size_of::<usize>())
+    FIXED_HEADER + ((positions + 1) * size_of::<AtomicU8>()).next_multiple_of(size_of::<usize>())
 }
 
-const fn header_size(positions: usize) -> usize {
+pub(super) const fn header_size(positions: usize) -> usize {
     map_offset(positions) + positions.div_ceil(usize::BITS as usize) * size_of::<usize>()
 }
 
-impl Shape {
-    fn new(size: usize, frames: usize, frame_size: usize) -> Option<Self> {
-        let bytes = frames * frame_size;
-        let positions = bytes / size;
-        let header = header_size(positions);
-        let in_tail = bytes <= Label::HEADER_REACH && header <= bytes - positions * size;
-        let phantoms = if in_tail { 0 } else { header.div_ceil(size) };
-        (positions > phantoms).then_some(Self { size, frames, positions, phantoms, bytes })
-    }
+/// What all slabs of one cache have in common.
+#[derive(Clone, Copy)]
+pub(crate) struct Geometry {
+    /// Bytes in a slot: a multiple of `align` and of the word size.
+    pub(crate) size: usize,
+    pub(crate) align: usize,
+    /// `Class`, `Typed` or `Run`.
+    pub(crate) role: Role,
+    /// The address of the typed cache; 0 for a size class.
+    pub(crate) owner: usize,
+}
 
-    fn from(size: usize, frames: usize, frame_size: usize) -> impl Iterator<Item = Self> {
-        (frames..=Label::MOST_SLAB_FRAMES).filter_map(move |n| Self::new(size, n, frame_size))
+impl Geometry {
+    /// The tag of a run's frame. Caches lie at least 128 bytes apart.
+    pub(super) fn run_tag(&self, role: Role) -> FrameUse {
+        FrameUse::new(role, self.owner >> 7)
     }
+}
 
-    /// The fewest frames that hold a slot, for when memory is short.
-    pub(super) fn smallest(size: usize, frame_size: usize) -> Option<Self> {
-        Self::from(size, 1, frame_size).next()
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct SlabShape {
+    pub(super) frames: usize,
+    /// Slots that fit, reserved ones included.
+    pub(super) positions: usize,
+    reserved: usize,
+    size: usize,
+    bytes: usize,
+    is_run: bool,
+}
 
-    /// The next slab for a depot that has `held` frames. Slabs double up to about 16 KiB, so that
-    /// a cache of a few objects stays small.
-    pub(super) fn preferred(size: usize, held: usize, frame_size: usize) -> Option<Self> {
-        let frames = held.min(16 * 1024 / frame_size).clamp(1, 4);
-        let share = if held == 0 { 4 } else { 8 };
-        Self::from(size, frames, frame_size).find(|shape| shape.waste() * share <= shape.bytes)
-    }
-
-    pub(super) fn slots(self) -> usize {
-        self.positions - self.phantoms
-    }
-
-    /// Bytes that are neither a slot nor a slot's state.
-    fn waste(self) -> usize {
-        let states = header_size(self.positions) - size_of::<Header>();
-        self.bytes - self.slots() * self.size - states
-    }
-
-    /// The header's offset and the phantom slots under it, for the `serial`-th slab of a depot.
-    pub(super) fn place_header(self, serial: u32) -> (usize, Range<usize>) {
-        if self.bytes > Label::HEADER_REACH {
-            return (0, 0..self.phantoms);
+impl SlabShape {
+    /// The shortest slab of at least `frames` that has a slot, and loses at most a `share`-th of its
+    /// bytes to its header and its tail. With a `share` of 0 it may lose any number.
+    pub(super) fn find(
+        geometry: &Geometry,
+        frame_size: usize,
+        frames: usize,
+        share: usize,
+    ) -> Option<Self> {
+        let (size, is_run) = (geometry.size, geometry.role == Role::Run);
+        if is_run {
+            let frames = size.div_ceil(frame_size);
+            let run = Self { frames, positions: 1, reserved: 0, size, bytes: size, is_run };
+            return u32::try_from(frames).is_ok().then_some(run);
         }
-        let seed = serial.wrapping_add((self.size as u32) << 5).wrapping_mul(0x9e37_79b1);
+        (frames..FrameUse::MOST_SLAB_FRAMES + 1).find_map(|frames| {
+            let bytes = frames * frame_size;
+            let (positions, tail) = (bytes / size, bytes % size);
+            let header = header_size(positions);
+            let in_tail = bytes <= FrameUse::HEADER_REACH && header <= tail;
+            let reserved = if in_tail { 0 } else { header.div_ceil(size) };
+            // Every slab has state bytes and a free map, so they do not count as lost.
+            let lost = (tail + reserved * size + FIXED_HEADER).saturating_sub(header);
+            let shape = Self { frames, positions, reserved, size, bytes, is_run };
+            (positions > reserved && lost * share <= bytes).then_some(shape)
+        })
+    }
+
+    /// The header's offset and the reserved slots under it. `seed` varies them from slab to slab.
+    pub(super) fn place_header(&self, seed: usize) -> (usize, Range<usize>) {
+        if self.is_run || self.bytes > FrameUse::HEADER_REACH {
+            return (0, 0..self.reserved);
+        }
+        let seed = ((seed + (self.size << 5)) as u32).wrapping_mul(0x9e37_79b1);
         let pick = |seed: u32, choices: usize| ((seed >> 16) as usize * choices) >> 16;
-        let (first, room) = match self.phantoms {
+        let (first, room) = match self.reserved {
             0 => (self.positions, self.bytes - self.positions * self.size),
-            phantoms => (pick(seed, self.slots() + 1), phantoms * self.size),
+            reserved => (pick(seed, self.positions - reserved + 1), reserved * self.size),
         };
         let slack = room - header_size(self.positions);
         let offset = first * self.size + pick(seed << 8, slack / LINE + 1) * LINE;
-        (offset, first..first + self.phantoms)
+        (offset, first..first + self.reserved)
     }
 }
 
@@ -99,26 +112,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn slabs_double_up_to_16_kib_or_one_frame() {
-        let frames = |held, frame_size| Shape::preferred(64, held, frame_size).unwrap().frames;
-        assert_eq!([0, 1, 2, 4, 100].map(|held| frames(held, 4096)), [1, 1, 2, 4, 4]);
-        assert_eq!([8192, 16384, 65536].map(|frame_size| frames(100, frame_size)), [2, 1, 1]);
-    }
-
-    #[test]
-    fn the_header_lies_on_phantoms_or_in_the_tail_for_every_size_and_frame() {
+    fn the_header_lies_on_reserved_slots_or_in_the_tail_for_every_size_and_frame() {
         for frame_size in [64, 256, 4096, 16384, 65536] {
             let step = if cfg!(miri) { frame_size } else { 8.max(frame_size / 64 + 8) & !7 };
             for size in (8..8 * frame_size).step_by(step) {
-                let smallest = Shape::smallest(size, frame_size).unwrap();
-                let grown = [0, 1, 4].map(|held| Shape::preferred(size, held, frame_size));
-                for (serial, shape) in grown.into_iter().flatten().chain([smallest]).enumerate() {
-                    let (offset, phantoms) = shape.place_header(serial as u32);
-                    let end = if phantoms.is_empty() { shape.bytes } else { phantoms.end * size };
-                    assert!(phantoms.start * size <= offset && offset < Label::HEADER_REACH);
+                let geometry = Geometry { size, align: 8, role: Role::Typed, owner: 0 };
+                let find = |frames, share| SlabShape::find(&geometry, frame_size, frames, share);
+                let larger = [find(1, 4), find((16_384 / frame_size).clamp(1, 4), 8)];
+                for (seed, shape) in larger.into_iter().flatten().chain(find(1, 0)).enumerate() {
+                    let (offset, reserved) = shape.place_header(seed);
+                    let end = if reserved.is_empty() { shape.bytes } else { reserved.end * size };
+                    assert!(reserved.start * size <= offset && offset < FrameUse::HEADER_REACH);
                     assert!(offset + header_size(shape.positions) <= end && end <= shape.bytes);
                     assert!(shape.positions < usize::from(u16::MAX));
                 }
+                assert!(find(1, 0).is_some());
             }
         }
     }

@@ -5,138 +5,137 @@
 
 use core::ptr::NonNull;
 
-use super::header::Slab;
-use super::{Class, Label};
+use super::Class;
 use crate::MisuseKind;
-use crate::arena::poison;
-use crate::frames::{Frames, TagPattern, TagWindow};
+use crate::base::poison;
+use crate::frames::PageSource;
 use crate::platform::Platform;
 use crate::sync::{AtomicU8, Ordering};
 
 pub(super) const FREE: u8 = 0;
-const HELD: u8 = 1;
 /// Free, and filled with the poison pattern.
-const POISONED: u8 = 2;
+const POISONED: u8 = 1;
 /// Under the header, or the tail.
-pub(super) const PHANTOM: u8 = 3;
-
-/// What tells the start of a slot of one class from any other address.
-#[derive(Clone, Copy)]
-pub(super) struct Gauge {
-    pattern: TagPattern,
-    reciprocal: u32,
-}
-
-impl Gauge {
-    pub(super) const fn of(class: Class) -> Self {
-        Self { pattern: Label::pattern(class), reciprocal: class.reciprocal() }
-    }
-}
+pub(super) const RESERVED: u8 = 2;
+/// Each state above this one means: held for a request of the smaller class `state - HELD - 1`.
+pub(super) const HELD: u8 = 3;
 
 /// A slot that is out of its slab's free map, which keeps the slab alive.
 #[derive(Clone, Copy)]
 pub(crate) struct Slot {
-    pub(super) block: NonNull<u8>,
-    pub(super) state: NonNull<AtomicU8>,
+    block: NonNull<u8>,
+    state: NonNull<AtomicU8>,
 }
 
+// SAFETY: a slot is plain memory and an atomic, neither of which is tied to a CPU.
+unsafe impl Send for Slot {}
+
 impl Slot {
-    /// The held slot that starts at `address`, if it is in the window and of the gauge's class. This
-    /// is every check of [`Slot::find`] without a division or a look at the header, and without the
-    /// reason.
-    ///
     /// # Safety
-    /// The window is from a live `Frames<P>`. No other CPU may release the slab at `address` meanwhile;
-    /// none can if the block is live.
-    #[inline(always)]
-    pub(super) unsafe fn find_fast<P: Platform>(
-        window: &TagWindow,
-        address: usize,
-        gauge: &Gauge,
-    ) -> Option<Self> {
-        // SAFETY: the caller's promise.
-        let (block, label) = unsafe { Label::in_window::<P>(window, address, &gauge.pattern) }?;
-        let offset = label.offset_in_slab::<P>(address);
-        let product = offset as u64 * u64::from(gauge.reciprocal);
-        if product as u32 >= Class::LEAST_RECIPROCAL {
-            return None;
-        }
-        // SAFETY: the label is a slab's, and every offset in a slab has a state byte.
-        let slot = unsafe {
-            let state = Slab::around(block, offset, label).state((product >> 32) as usize);
-            Self { block: NonNull::new_unchecked(block), state }
-        };
-        slot.is_held().then_some(slot)
+    /// `state` is the state byte of `block`, and stays valid for as long as the slot is used. For a
+    /// run, which has none, the slot is used only for its block.
+    #[inline]
+    pub(super) unsafe fn new(block: NonNull<u8>, state: NonNull<AtomicU8>) -> Self {
+        Self { block, state }
     }
 
-    /// The held slot that starts at `address`.
-    ///
-    /// # Safety
-    /// `label` is that of the slab frame at `address`, and no other CPU releases the slab meanwhile.
     #[inline]
-    pub(crate) unsafe fn find<P: Platform>(
-        frames: &Frames<P>,
-        label: Label,
-        address: usize,
-    ) -> Result<Self, MisuseKind> {
-        // SAFETY: the caller's promise; every offset in a slab has a state byte.
-        let slot = unsafe {
-            let slab = Slab::holding(frames, label, address);
-            slab.slot(label.offset_in_slab::<P>(address) / slab.slot_size())
-        };
-        match slot.state().load(Ordering::Relaxed) {
-            HELD if slot.block.addr().get() == address => Ok(slot),
-            HELD => Err(MisuseKind::Interior),
-            PHANTOM => Err(MisuseKind::Foreign),
+    pub(crate) fn block(self) -> NonNull<u8> {
+        self.block
+    }
+
+    #[inline]
+    pub(crate) fn address(self) -> usize {
+        self.block.addr().get()
+    }
+
+    #[inline]
+    pub(super) fn state(self) -> NonNull<AtomicU8> {
+        self.state
+    }
+
+    #[inline]
+    pub(super) fn get(self) -> u8 {
+        // SAFETY: promised to `new`.
+        unsafe { self.state.as_ref() }.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn set(self, state: u8) {
+        // SAFETY: promised to `new`.
+        unsafe { self.state.as_ref() }.store(state, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_held(self) -> bool {
+        self.get() >= HELD
+    }
+
+    /// Whether a free of `address`, which is in this slot, is that of a live block.
+    #[inline]
+    pub(super) fn check(self, address: usize) -> Result<Self, MisuseKind> {
+        match self.get() {
+            HELD.. if self.address() == address => Ok(self),
+            HELD.. => Err(MisuseKind::Interior),
+            RESERVED => Err(MisuseKind::Foreign),
             _ => Err(MisuseKind::Double),
         }
     }
 
-    #[inline(always)]
-    fn state(&self) -> &AtomicU8 {
-        // SAFETY: the slab outlives the slot, and its state bytes were written when it was made.
-        unsafe { self.state.as_ref() }
+    /// The class that this held slot of class `own` was asked for as.
+    #[inline]
+    pub(crate) fn held_as(self, own: Class) -> Class {
+        Class::at(usize::from(self.get().wrapping_sub(HELD + 1))).unwrap_or(own)
     }
 
-    #[inline(always)]
-    pub(super) fn is_held(self) -> bool {
-        self.state().load(Ordering::Relaxed) == HELD
+    /// Lets this held slot of class `own` be freed with any size from class `asked` up to its own.
+    #[inline]
+    pub(crate) fn hold_as(self, asked: Class, own: Class) {
+        debug_assert!(self.is_held() && asked <= own);
+        self.set(if asked == own { HELD } else { HELD + 1 + asked.index() as u8 });
     }
 
     /// Gives the slot to the user. Call it with no lock held.
-    #[inline(always)]
-    pub(super) fn hand_out<P: Platform>(self, frames: &Frames<P>, size: usize) -> NonNull<u8> {
-        self.check_poison(frames, size);
-        self.state().store(HELD, Ordering::Relaxed);
+    ///
+    /// # Safety
+    /// The slot is the caller's, and `size` bytes long.
+    #[inline]
+    pub(super) unsafe fn mark_held<P: Platform>(
+        self,
+        pages: PageSource<'_, P>,
+        size: usize,
+    ) -> NonNull<u8> {
+        if poison::ENABLED && self.get() == POISONED {
+            // SAFETY: `mark_freed` filled these bytes.
+            unsafe { check_poison(pages, self.block, size) };
+        }
+        self.set(HELD);
         self.block
-    }
-
-    /// Takes the slot back from the user, without poison.
-    #[inline(always)]
-    pub(super) fn mark_free(self) {
-        self.state().store(FREE, Ordering::Relaxed);
     }
 
     /// Takes the slot back from the user. Call it with no lock held.
     ///
     /// # Safety
     /// The user has finished with the block, which is `size` bytes long.
-    #[inline(always)]
-    pub(super) unsafe fn retire(self, size: usize) {
-        self.state().store(if poison::ENABLED { POISONED } else { FREE }, Ordering::Relaxed);
+    #[inline]
+    pub(super) unsafe fn mark_freed(self, size: usize) {
+        self.set(if poison::ENABLED { POISONED } else { FREE });
         // SAFETY: the caller's promise.
         unsafe { poison::fill(self.block, size) };
     }
+}
 
-    /// Reports a write to a slot that nobody else can take meanwhile.
-    #[inline(always)]
-    pub(super) fn check_poison<P: Platform>(self, frames: &Frames<P>, size: usize) {
-        if poison::ENABLED
-            && self.state().load(Ordering::Relaxed) == POISONED
-            // SAFETY: `retire` filled these bytes, and the slot is ours.
-            && let Some(address) = unsafe { poison::first_damage(self.block, size) }
-        {
-            frames.report(MisuseKind::WriteAfterFree.at(address as u64));
-        }
+/// With the `poison` feature, reports a write to freed memory. Call it with no lock held.
+///
+/// # Safety
+/// The bytes were filled with the pattern, and are the caller's.
+#[inline]
+pub(crate) unsafe fn check_poison<P: Platform>(
+    pages: PageSource<'_, P>,
+    start: NonNull<u8>,
+    len: usize,
+) {
+    // SAFETY: the caller's promise.
+    if let Some(address) = unsafe { poison::first_damage(start, len) } {
+        pages.report(MisuseKind::WriteAfterFree.at(address as u64));
     }
 }

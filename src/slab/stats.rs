@@ -24,7 +24,7 @@ pub struct SlabStats {
     pub cached: u64,
     /// Slabs, empty ones included. An object with a run of frames to itself counts as one.
     pub slabs: u64,
-    /// The frames of those slabs.
+    /// The frames of those slabs, and of a typed cache's magazines.
     pub frames: FrameCount,
     /// Allocations asked for, failed ones included.
     pub requests: u64,
@@ -40,7 +40,7 @@ impl SlabStats {
     pub(super) fn new(name: Option<&'static str>, size: usize) -> Self {
         Self {
             name,
-            size: Bytes::of(size),
+            size: Bytes::from_usize(size),
             slots: 0,
             used: 0,
             cached: 0,

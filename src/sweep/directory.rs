@@ -8,11 +8,11 @@ use core::cell::Cell;
 use core::marker::PhantomData;
 use core::ptr::NonNull;
 
-use super::slab::{Header, Slab};
+use super::slab::{PoolHeader, PoolSlab};
 use crate::frames::{Effort, Frames};
 use crate::platform::Platform;
 
-type Link = Cell<Option<NonNull<Header>>>;
+type Link = Cell<Option<NonNull<PoolHeader>>>;
 
 const INLINE: usize = 8;
 
@@ -21,7 +21,7 @@ pub(super) struct Directory<T, P> {
     /// A power of two of buckets, in whole frames, used in place of the inline ones.
     table: Option<NonNull<[Link]>>,
     len: usize,
-    slabs: PhantomData<Slab<T, P>>,
+    slabs: PhantomData<PoolSlab<T, P>>,
 }
 
 impl<T, P: Platform> Directory<T, P> {
@@ -44,12 +44,12 @@ impl<T, P: Platform> Directory<T, P> {
 
     /// The slab that contains `address`.
     #[inline]
-    pub(super) fn find(&self, address: usize) -> Option<Slab<T, P>> {
-        let base = address & !(Slab::<T, P>::BYTES - 1);
+    pub(super) fn find(&self, address: usize) -> Option<PoolSlab<T, P>> {
+        let base = address & !(PoolSlab::<T, P>::BYTES - 1);
         let mut link = Self::bucket(self.buckets(), base).get();
         loop {
             // SAFETY: a slab is removed from its chain before it is freed.
-            let slab = unsafe { Slab::from_raw(link?) };
+            let slab = unsafe { PoolSlab::from_raw(link?) };
             if slab.raw().addr().get() == base {
                 return Some(slab);
             }
@@ -57,7 +57,7 @@ impl<T, P: Platform> Directory<T, P> {
         }
     }
 
-    pub(super) fn insert(&mut self, slab: Slab<T, P>, frames: &Frames<P>) {
+    pub(super) fn insert(&mut self, slab: PoolSlab<T, P>, frames: &Frames<P>) {
         Self::link(self.buckets(), slab);
         self.len += 1;
         if self.len > 2 * self.buckets().len() {
@@ -65,7 +65,7 @@ impl<T, P: Platform> Directory<T, P> {
         }
     }
 
-    pub(super) fn remove(&mut self, slab: Slab<T, P>) {
+    pub(super) fn remove(&mut self, slab: PoolSlab<T, P>) {
         let mut link = Self::bucket(self.buckets(), slab.raw().addr().get());
         while let Some(next) = link.get().filter(|&next| next != slab.raw()) {
             // SAFETY: as in `find`.
@@ -93,7 +93,7 @@ impl<T, P: Platform> Directory<T, P> {
         } else {
             let count = self.wanted() * size_of::<Link>() / P::FRAME_SIZE;
             // Zeroed memory is a table of empty buckets.
-            let taken = frames.take_plain(count, P::FRAME_SIZE, true, Effort::Quick);
+            let taken = frames.pages().alloc_run(count, P::FRAME_SIZE, true, Effort::AtHand);
             let Some(memory) = taken else { return };
             Some(NonNull::slice_from_raw_parts(memory.cast(), self.wanted()))
         };
@@ -102,15 +102,15 @@ impl<T, P: Platform> Directory<T, P> {
         for bucket in self.buckets() {
             while let Some(header) = bucket.get() {
                 // SAFETY: as in `find`.
-                let slab = unsafe { Slab::from_raw(header) };
+                let slab = unsafe { PoolSlab::from_raw(header) };
                 bucket.set(slab.header().chain.get());
                 Self::link(self.buckets_of(table), slab);
             }
         }
         self.table = table;
         if let Some(old) = old {
-            // SAFETY: `take_plain` gave these frames, and nothing refers to them any more.
-            let _ = unsafe { frames.give_plain(old.addr().get(), old_bytes / P::FRAME_SIZE) };
+            // SAFETY: `alloc_run` gave these frames, and nothing refers to them any more.
+            let _ = unsafe { frames.pages().free_run(old.addr().get(), old_bytes / P::FRAME_SIZE) };
         }
     }
 
@@ -126,11 +126,11 @@ impl<T, P: Platform> Directory<T, P> {
     /// Fibonacci hashing, since slabs lie at regular strides.
     fn bucket(buckets: &[Link], base: usize) -> &Link {
         const GOLDEN: usize = (0x9e37_79b9_7f4a_7c15_u64 >> (u64::BITS - usize::BITS)) as usize;
-        let hash = (base / Slab::<T, P>::BYTES).wrapping_mul(GOLDEN);
+        let hash = (base / PoolSlab::<T, P>::BYTES).wrapping_mul(GOLDEN);
         &buckets[hash >> (usize::BITS - buckets.len().trailing_zeros())]
     }
 
-    fn link(buckets: &[Link], slab: Slab<T, P>) {
+    fn link(buckets: &[Link], slab: PoolSlab<T, P>) {
         let bucket = Self::bucket(buckets, slab.raw().addr().get());
         slab.header().chain.set(bucket.replace(Some(slab.raw())));
     }

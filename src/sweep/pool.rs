@@ -11,7 +11,7 @@ use core::marker::PhantomData;
 use core::{fmt, mem};
 
 use super::directory::Directory;
-use super::slab::{List, Slab};
+use super::slab::{PoolSlab, SlabStack};
 use super::{Handle, PoolStats};
 use crate::frames::{Effort, Frames};
 use crate::platform::Platform;
@@ -32,10 +32,10 @@ const SWEEPS_PER_ALLOC: usize = 4;
 pub struct Pool<'a, T, P: Platform> {
     frames: &'a Frames<P>,
     directory: Directory<T, P>,
-    open: List<T, P>,
-    full: List<T, P>,
+    open: SlabStack<T, P>,
+    full: SlabStack<T, P>,
     /// What `open` and `full` were when the sweep started.
-    unswept: [List<T, P>; 2],
+    unswept: [SlabStack<T, P>; 2],
     unswept_slabs: usize,
     /// Flips when a sweep starts, which makes every slab unswept at once.
     phase: bool,
@@ -58,9 +58,9 @@ impl<'a, T, P: Platform> Pool<'a, T, P> {
         Self {
             frames,
             directory: Directory::new(),
-            open: List::EMPTY,
-            full: List::EMPTY,
-            unswept: [List::EMPTY, List::EMPTY],
+            open: SlabStack::EMPTY,
+            full: SlabStack::EMPTY,
+            unswept: [SlabStack::EMPTY, SlabStack::EMPTY],
             unswept_slabs: 0,
             phase: false,
             objects: 0,
@@ -90,7 +90,7 @@ impl<'a, T, P: Platform> Pool<'a, T, P> {
             self.full.push(slab);
         }
         self.objects += 1;
-        self.allocated = self.allocated + Bytes::of(Slab::<T, P>::SLOT);
+        self.allocated = self.allocated + Bytes::from_usize(PoolSlab::<T, P>::SLOT);
         Ok(Handle::new(object.addr()))
     }
 
@@ -143,7 +143,7 @@ impl<'a, T, P: Platform> Pool<'a, T, P> {
     /// The live objects, in no particular order. Linear in the slots.
     pub fn iter(&self) -> impl Iterator<Item = (Handle<T>, &T)> {
         let lists = [&self.open, &self.full].into_iter().chain(&self.unswept);
-        lists.flat_map(List::iter).flat_map(move |slab| {
+        lists.flat_map(SlabStack::iter).flat_map(move |slab| {
             slab.each_alive(self.phase).map(move |index| {
                 let object = slab.slot(index);
                 // SAFETY: as in `get`.
@@ -164,7 +164,8 @@ impl<'a, T, P: Platform> Pool<'a, T, P> {
     /// time, once an earlier sweep has been finished.
     pub fn start_sweep(&mut self) {
         self.finish_sweep();
-        self.unswept = [&mut self.open, &mut self.full].map(|list| mem::replace(list, List::EMPTY));
+        self.unswept =
+            [&mut self.open, &mut self.full].map(|list| mem::replace(list, SlabStack::EMPTY));
         self.unswept_slabs = self.directory.len();
         self.phase = !self.phase;
         self.allocated = Bytes::new(0);
@@ -198,17 +199,17 @@ impl<'a, T, P: Platform> Pool<'a, T, P> {
         let slabs = self.directory.len();
         PoolStats {
             objects: self.objects,
-            slots: slabs * Slab::<T, P>::SLOTS,
+            slots: slabs * PoolSlab::<T, P>::SLOTS,
             slabs,
             unswept: self.unswept_slabs,
-            held: Bytes::of(slabs * Slab::<T, P>::BYTES + self.directory.table_bytes()),
+            held: Bytes::from_usize(slabs * PoolSlab::<T, P>::BYTES + self.directory.table_bytes()),
             allocated: self.allocated,
         }
     }
 
     #[inline]
-    fn locate(&self, address: usize) -> Option<(Slab<T, P>, usize)> {
-        let (slab, index) = (self.directory.find(address)?, Slab::<T, P>::index_of(address)?);
+    fn locate(&self, address: usize) -> Option<(PoolSlab<T, P>, usize)> {
+        let (slab, index) = (self.directory.find(address)?, PoolSlab::<T, P>::index_of(address)?);
         slab.is_alive(index, self.phase).then_some((slab, index))
     }
 
@@ -221,9 +222,9 @@ impl<'a, T, P: Platform> Pool<'a, T, P> {
 
     /// Finds a slab with a free slot. Garbage is used up before the frames are pressed for memory.
     #[cold]
-    fn refill(&mut self) -> Option<Slab<T, P>> {
+    fn refill(&mut self) -> Option<PoolSlab<T, P>> {
         if self.unswept_slabs > 0 {
-            let found = self.sweep_for_slot(SWEEPS_PER_ALLOC).or_else(|| self.grow(Effort::Quick));
+            let found = self.sweep_for_slot(SWEEPS_PER_ALLOC).or_else(|| self.grow(Effort::AtHand));
             if let Some(slab) = found.or_else(|| self.sweep_for_slot(usize::MAX)) {
                 return Some(slab);
             }
@@ -231,18 +232,18 @@ impl<'a, T, P: Platform> Pool<'a, T, P> {
         self.grow(Effort::Full)
     }
 
-    fn sweep_for_slot(&mut self, slabs: usize) -> Option<Slab<T, P>> {
+    fn sweep_for_slot(&mut self, slabs: usize) -> Option<PoolSlab<T, P>> {
         (0..slabs.min(self.unswept_slabs)).find_map(|_| {
             self.sweep_slab(true);
             self.open.top()
         })
     }
 
-    fn grow(&mut self, effort: Effort) -> Option<Slab<T, P>> {
-        let (count, bytes) = (Slab::<T, P>::FRAMES, Slab::<T, P>::BYTES);
-        let memory = self.frames.take_plain(count, bytes, false, effort)?;
+    fn grow(&mut self, effort: Effort) -> Option<PoolSlab<T, P>> {
+        let (count, bytes) = (PoolSlab::<T, P>::FRAMES, PoolSlab::<T, P>::BYTES);
+        let memory = self.frames.pages().alloc_run(count, bytes, false, effort)?;
         // SAFETY: the memory has that length and alignment, and is the pool's until it is swept.
-        let slab = unsafe { Slab::create(memory, self.phase) };
+        let slab = unsafe { PoolSlab::create(memory, self.phase) };
         self.open.push(slab);
         self.directory.insert(slab, self.frames);
         Some(slab)
@@ -265,8 +266,9 @@ impl<'a, T, P: Platform> Pool<'a, T, P> {
         } else {
             self.directory.remove(slab);
             // SAFETY: `grow` took these frames; the slab is empty, and in no list or chain.
-            let _ =
-                unsafe { self.frames.give_plain(slab.raw().addr().get(), Slab::<T, P>::FRAMES) };
+            let _ = unsafe {
+                self.frames.pages().free_run(slab.raw().addr().get(), PoolSlab::<T, P>::FRAMES)
+            };
         }
         if self.unswept_slabs == 0 {
             self.directory.trim(self.frames);

@@ -22,11 +22,11 @@ struct Bits {
     marked: Cell<u32>,
 }
 
-pub(super) struct Header {
+pub(super) struct PoolHeader {
     /// The next slab on the same list of the pool.
-    pub(super) next: Cell<Option<NonNull<Header>>>,
+    pub(super) next: Cell<Option<NonNull<PoolHeader>>>,
     /// The next slab in the same bucket of the directory.
-    pub(super) chain: Cell<Option<NonNull<Header>>>,
+    pub(super) chain: Cell<Option<NonNull<PoolHeader>>>,
     live: Cell<u16>,
     /// No earlier group has a free slot.
     cursor: Cell<u16>,
@@ -35,18 +35,18 @@ pub(super) struct Header {
 }
 
 /// A slab that is in use. Its pool is the only user, and drops each copy before freeing it.
-pub(super) struct Slab<T, P>(NonNull<Header>, PhantomData<fn() -> (T, P)>);
+pub(super) struct PoolSlab<T, P>(NonNull<PoolHeader>, PhantomData<fn() -> (T, P)>);
 
-impl<T, P> Clone for Slab<T, P> {
+impl<T, P> Clone for PoolSlab<T, P> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T, P> Copy for Slab<T, P> {}
+impl<T, P> Copy for PoolSlab<T, P> {}
 
 const fn bookkeeping(slots: usize) -> usize {
-    size_of::<Header>() + slots.div_ceil(GROUP) * size_of::<Bits>()
+    size_of::<PoolHeader>() + slots.div_ceil(GROUP) * size_of::<Bits>()
 }
 
 /// Slots end where the slab does, and their size is a multiple of their alignment.
@@ -63,7 +63,7 @@ const fn slots_in(bytes: usize, slot: usize) -> usize {
     fits
 }
 
-impl<T, P: Platform> Slab<T, P> {
+impl<T, P: Platform> PoolSlab<T, P> {
     /// Objects of no size still need an address each.
     pub(super) const SLOT: usize =
         if size_of::<T>() == 0 { align_of::<T>() } else { size_of::<T>() };
@@ -73,7 +73,7 @@ impl<T, P: Platform> Slab<T, P> {
         let mut bytes = P::FRAME_SIZE;
         loop {
             let slots = slots_in(bytes, Self::SLOT);
-            let useful = slots * Self::SLOT + bookkeeping(slots) - size_of::<Header>();
+            let useful = slots * Self::SLOT + bookkeeping(slots) - size_of::<PoolHeader>();
             if bytes - useful <= bytes / 8 {
                 assert!(slots <= u16::MAX as usize, "a slab counts its objects in 16 bits");
                 break bytes;
@@ -93,10 +93,10 @@ impl<T, P: Platform> Slab<T, P> {
     ///
     /// `memory` is `BYTES` long, aligned to that, and the slab's alone while any copy is used.
     pub(super) unsafe fn create(memory: NonNull<u8>, phase: bool) -> Self {
-        let header = memory.cast::<Header>();
+        let header = memory.cast::<PoolHeader>();
         // SAFETY: the header and the groups fit before the first slot, and are aligned.
         unsafe {
-            header.write(Header {
+            header.write(PoolHeader {
                 next: Cell::new(None),
                 chain: Cell::new(None),
                 live: Cell::new(0),
@@ -111,15 +111,15 @@ impl<T, P: Platform> Slab<T, P> {
     /// # Safety
     ///
     /// `header` came from [`raw`](Self::raw) on a slab of this type that is still in use.
-    pub(super) unsafe fn from_raw(header: NonNull<Header>) -> Self {
+    pub(super) unsafe fn from_raw(header: NonNull<PoolHeader>) -> Self {
         Self(header, PhantomData)
     }
 
-    pub(super) fn raw(self) -> NonNull<Header> {
+    pub(super) fn raw(self) -> NonNull<PoolHeader> {
         self.0
     }
 
-    pub(super) fn header(&self) -> &Header {
+    pub(super) fn header(&self) -> &PoolHeader {
         // SAFETY: `create` wrote it, and it changes only through its cells.
         unsafe { self.0.as_ref() }
     }
@@ -234,30 +234,30 @@ fn indices(group: usize, mut bits: u32) -> impl Iterator<Item = usize> {
 }
 
 /// A stack of slabs, linked through their headers.
-pub(super) struct List<T, P>(Option<Slab<T, P>>);
+pub(super) struct SlabStack<T, P>(Option<PoolSlab<T, P>>);
 
-impl<T, P: Platform> List<T, P> {
+impl<T, P: Platform> SlabStack<T, P> {
     pub(super) const EMPTY: Self = Self(None);
 
-    pub(super) fn top(&self) -> Option<Slab<T, P>> {
+    pub(super) fn top(&self) -> Option<PoolSlab<T, P>> {
         self.0
     }
 
     /// `slab` must be on no other list.
-    pub(super) fn push(&mut self, slab: Slab<T, P>) {
-        slab.header().next.set(self.0.replace(slab).map(Slab::raw));
+    pub(super) fn push(&mut self, slab: PoolSlab<T, P>) {
+        slab.header().next.set(self.0.replace(slab).map(PoolSlab::raw));
     }
 
     pub(super) fn pop(&mut self) {
         self.0 = self.0.and_then(Self::after);
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = Slab<T, P>> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = PoolSlab<T, P>> {
         core::iter::successors(self.0, |&slab| Self::after(slab))
     }
 
-    fn after(slab: Slab<T, P>) -> Option<Slab<T, P>> {
+    fn after(slab: PoolSlab<T, P>) -> Option<PoolSlab<T, P>> {
         // SAFETY: `push` made the link, and a slab leaves its list before it is freed.
-        slab.header().next.get().map(|next| unsafe { Slab::from_raw(next) })
+        slab.header().next.get().map(|next| unsafe { PoolSlab::from_raw(next) })
     }
 }

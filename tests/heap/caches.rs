@@ -160,14 +160,17 @@ fn an_object_larger_than_the_stack_is_built_in_place() {
 
 #[test]
 fn the_fullest_partial_slab_is_used_first_so_that_the_others_can_go() {
-    let objects = cache::<[u8; 200], _>(smp(4 * MIB).frames());
+    let frames = smp(4 * MIB).frames();
+    let objects = cache::<[u8; 200], _>(frames);
     let mut slabs: Vec<Vec<_>> = Vec::new();
     while slabs.len() < 8 {
         let object = objects.alloc([0; 200]).unwrap();
+        // A drained cache has no magazines, so each object comes straight from a slab.
+        frames.drain();
         slabs.resize_with(objects.stats().slabs as usize, Vec::new);
         slabs.last_mut().unwrap().push(object);
     }
-    slabs[3].truncate(30);
+    slabs[3].truncate(10);
     let fullest = address(&slabs[4].pop().unwrap());
     slabs[5].truncate(2);
     assert_eq!(address(&objects.alloc([0; 200]).unwrap()), fullest);

@@ -3,6 +3,7 @@
 #[cfg(not(miri))]
 #[path = "../support/abort.rs"]
 mod abort;
+mod aged;
 mod boot;
 mod c_calls;
 mod caches;
@@ -12,6 +13,7 @@ mod cpus;
 #[path = "../support/host.rs"]
 mod host;
 mod limits;
+mod locality;
 mod machine;
 mod misuse;
 mod model;
@@ -19,8 +21,10 @@ mod nodes;
 #[cfg(feature = "poison")]
 mod poison;
 mod pressure;
+mod raw_caches;
 #[path = "../support/seeded.rs"]
 mod seeded;
+mod shrinking;
 mod sizes;
 mod statistics;
 mod texts;

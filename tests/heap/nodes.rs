@@ -61,7 +61,7 @@ fn a_full_node_borrows_from_the_other_without_waste_and_returns_to_its_own() {
     enter(1);
     for size in [500, 3000] {
         let blocks = exhaust(memory, size);
-        assert!(blocks.len() * size > 2 * NODE / 20 * 17);
+        assert!(blocks.len() * size > 2 * NODE / 20 * 17, "{}", memory.report());
         assert!(blocks[..blocks.len() * 2 / 5].iter().all(|block| node_of(block.address()) == 1));
         memory.validate().unwrap();
         free_all(memory, blocks);

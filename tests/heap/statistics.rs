@@ -29,15 +29,66 @@ fn a_freed_chunk_goes_from_used_to_free() {
 }
 
 #[test]
-fn the_caches_capacity_is_that_of_every_cpus_full_magazines() {
-    let memory = smp(16 * MIB);
-    let one_of_each: u64 = memory.classes().map(|class| class.size.get()).sum();
-    let (blocks, mut most) = ((0..200).map(|_| Block::new(memory, 8)).collect::<Vec<_>>(), 0);
-    for block in blocks {
-        block.free(memory);
-        most = most.max(memory.classes().next().unwrap().cached);
+fn the_caches_capacity_covers_all_that_the_cpus_keep_and_is_a_share_of_ram() {
+    for (ram, cpus) in [(MIB, 4), (8 * MIB, 16), (16 * MIB, 4), (64 * MIB, 2)] {
+        let memory = machine::<Smp>(ram, cpus);
+        let sizes = (8..1025).step_by(8).chain((1088..4096).step_by(64)).chain([20_000]);
+        for (cpu, size) in
+            (0..cpus).flat_map(|cpu| sizes.clone().rev().map(move |size| (cpu, size)))
+        {
+            run_on(cpu, 0);
+            let count = if size <= 1024 { 80 } else { 20 };
+            let blocks = (0..rounds(count)).filter_map(|_| Block::try_new(memory, size, 8));
+            free_all(memory, blocks.collect::<Vec<_>>());
+        }
+        memory.reset_peak();
+        let (cache_capacity, kept) = (memory.stats().cache_capacity, memory.peak());
+        let slots: u64 = memory.classes().map(|class| class.cached * class.size.get()).sum();
+        assert!(0 < slots && slots <= kept.get() && kept <= cache_capacity, "{}", memory.report());
+        assert!(cache_capacity.get() <= ram as u64 / 4, "{cache_capacity} of {ram} bytes");
+        assert_all_returned(memory);
     }
-    assert_eq!(memory.stats().cache_capacity.get(), 4 * most * one_of_each);
+}
+
+#[test]
+fn the_peak_is_never_below_the_truth_nor_further_above_it_than_the_caches_can_hold() {
+    let (memory, mut rng) = (smp(32 * MIB), fastrand::Rng::with_seed(1));
+    for count in [rounds(4000), rounds(300)] {
+        memory.frames().drain();
+        memory.reset_peak();
+        assert_eq!(memory.peak().get(), 0);
+        let (mut live, mut used, mut peak) = (Vec::new(), 0, 0);
+        for step in 0..4 * count {
+            run_on(rng.usize(..4), 0);
+            if step < count || (rng.bool() && live.len() < count) || live.is_empty() {
+                live.push(Block::new(memory, mixed_size(&mut rng)));
+                used += live[live.len() - 1].usable(memory) as u64;
+            } else {
+                let block = live.swap_remove(rng.usize(..live.len()));
+                used -= block.usable(memory) as u64;
+                block.free(memory);
+            }
+            peak = peak.max(used);
+        }
+        free_all(memory, live);
+        let stats = memory.stats();
+        assert!((peak..=peak + stats.cache_capacity.get()).contains(&memory.peak().get()));
+        assert!(memory.peak().get() < 2 * peak + 300_000, "{} for {peak}", memory.peak());
+    }
+}
+
+#[test]
+fn a_typed_cache_keeps_its_peak_until_it_is_reset() {
+    let memory = smp(16 * MIB);
+    let objects = cache::<[u8; 100], _>(memory.frames());
+    let mut all: Vec<_> = (0..500).map(|_| objects.alloc([0; 100]).unwrap()).collect();
+    let (full, peak) = (objects.stats(), objects.peak());
+    assert_eq!((full.used, peak), (500, 500 + full.cached));
+    all.truncate(7);
+    memory.frames().drain();
+    assert_eq!(objects.peak(), peak);
+    objects.reset_peak();
+    assert_eq!(objects.peak(), 7);
 }
 
 #[test]

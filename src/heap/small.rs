@@ -1,0 +1,104 @@
+//! The small tier: the tables of the size classes, each of which is a [`SlabCache`].
+
+use core::ptr::NonNull;
+
+use crate::base::carver::Carver;
+use crate::frames::PageSource;
+use crate::platform::Platform;
+use crate::slab::{Budget, Class, CpuSlots, CpuTable, Depot, DepotLock, Geometry, NodeSet};
+use crate::slab::{PeakCounter, Role, SlabCache, Slot};
+use crate::sync::{CpuSlot, Lock, Padded, PerCpu};
+
+pub(super) struct Small<P> {
+    cpus: PerCpu<[CpuSlots; Class::COUNT], P>,
+    /// A row for each class, with a depot for each node.
+    depots: NonNull<[DepotLock<P>]>,
+    nodes: NodeSet,
+    budget: Budget,
+}
+
+fn geometry(class: Class) -> Geometry {
+    Geometry { size: class.size(), align: class.align(), role: Role::Class(class), owner: 0 }
+}
+
+fn one_of_each() -> usize {
+    Class::all().map(Class::size).sum()
+}
+
+/// The slots in a magazine.
+fn capacity(budget: Budget) -> usize {
+    (budget.per_cpu() / one_of_each()).clamp(4, Budget::MOST_SLOTS)
+}
+
+impl<P: Platform> Small<P> {
+    /// # Safety
+    /// As for `Medium::new`.
+    pub(super) unsafe fn new(
+        budget: Budget,
+        nodes: NodeSet,
+        carver: &mut Carver,
+        write: bool,
+    ) -> Self {
+        let depots = carver.table::<DepotLock<P>>((Class::COUNT * nodes.len()) as u64);
+        let count = if P::CPU_CACHES { budget.cpus } else { 0 };
+        let table = carver.table::<CpuSlot<[CpuSlots; Class::COUNT], P>>(count as u64);
+        let (small, capacity) =
+            (Self { cpus: PerCpu::new(), depots, nodes, budget }, capacity(budget));
+        // SAFETY: each table is new, and is written before it is used.
+        unsafe {
+            for index in 0..count {
+                let slots = carver.table::<Slot>((capacity * Class::COUNT) as u64).cast::<Slot>();
+                if write {
+                    // Each entry is built where it stays. A debug build copies a value at every level that
+                    // it passes through, which for one this large would take most of a boot stack.
+                    let entry = table.cast::<CpuSlot<_, P>>().add(index).as_ptr();
+                    entry.write(const { Padded(Lock::new([CpuSlots::NONE; Class::COUNT])) });
+                    for (class, entry) in Class::all().zip((*entry).0.get_mut()) {
+                        let slots = slots.add(class.index() * capacity);
+                        *entry = CpuSlots::new(
+                            &geometry(class),
+                            NonNull::slice_from_raw_parts(slots, capacity),
+                        );
+                    }
+                }
+            }
+            if write {
+                (0..depots.len()).for_each(|it| depots.cast().add(it).write(Depot::locked::<P>()));
+                if count != 0 {
+                    small.cpus.attach(table);
+                }
+            }
+        }
+        small
+    }
+
+    /// All that the fast paths need of a class.
+    #[inline(always)]
+    pub(super) fn cpus(&self, class: Class) -> CpuTable<'_, P> {
+        CpuTable::Class(&self.cpus, class)
+    }
+
+    /// # Safety
+    /// `pages` is always the same source.
+    #[inline]
+    pub(super) unsafe fn class<'a>(
+        &'a self,
+        pages: PageSource<'a, P>,
+        class: Class,
+        counter: &'a PeakCounter,
+    ) -> SlabCache<'a, P> {
+        let (nodes, setting) = (self.depots.len() / Class::COUNT, (self.nodes, self.budget));
+        // SAFETY: the depots were written by `new`, and this row is the class's alone.
+        unsafe {
+            let depots = &self.depots.as_ref()[class.index() * nodes..][..nodes];
+            SlabCache::new(pages, geometry(class), (self.cpus(class), depots), setting, counter)
+        }
+    }
+
+    /// The most that all magazines and claimed slabs can hold.
+    pub(super) fn cache_capacity(&self) -> usize {
+        let claims = Class::COUNT
+            * self.budget.claim_limit().min(self.budget.slab_limit().max(P::FRAME_SIZE));
+        self.cpus.slots().len() * (capacity(self.budget) * one_of_each() + claims)
+    }
+}

@@ -1,0 +1,207 @@
+//! Each CPU's free slots of one cache, and the two fast paths, which touch nothing else.
+
+use core::ptr::NonNull;
+
+use super::header::Slab;
+use super::slot::{FREE, HELD};
+use super::{Class, FrameUse, Geometry, Role, Slot};
+use crate::CpuId;
+use crate::base::hint::prefetch;
+use crate::base::poison;
+use crate::frames::PageSource;
+use crate::platform::{Cpus, Platform};
+use crate::sync::{AtomicPtr, Magazine, Ordering, Padded, PerCpu};
+
+/// One CPU's part of one cache. Its slots and its claim all come from one depot, so memory never
+/// drifts between nodes.
+#[cfg_attr(target_pointer_width = "64", repr(align(64)))]
+pub(crate) struct CpuSlots {
+    pub(super) magazine: Magazine<Slot>,
+    pub(super) claim: Option<Slab>,
+    /// Requests served since they were last added to the depot's count.
+    pub(super) requests: u64,
+    /// The role and the node of that depot.
+    pub(super) depot: FrameUse,
+    size: u32,
+    /// `2^32 / size`, rounded up. Times the offset of a slot, it has the slot's index in its high half.
+    reciprocal: u32,
+}
+
+impl CpuSlots {
+    /// Has no room, and accepts no slot.
+    pub(crate) const NONE: Self = Self {
+        magazine: Magazine::NONE,
+        claim: None,
+        requests: 0,
+        depot: FrameUse::new(Role::Span, 63),
+        size: 0,
+        reciprocal: 0,
+    };
+
+    /// # Safety
+    /// As for [`Magazine::new`]. The result is used only for a cache of that geometry.
+    pub(crate) unsafe fn new(geometry: &Geometry, slots: NonNull<[Slot]>) -> Self {
+        Self {
+            // SAFETY: the caller's promise.
+            magazine: unsafe { Magazine::new(slots) },
+            // No depot until the CPU's node is known.
+            depot: FrameUse::new(geometry.role, 63),
+            size: geometry.size as u32,
+            reciprocal: (u32::MAX as usize / geometry.size) as u32 + 1,
+            ..Self::NONE
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn pop(&mut self) -> Option<Slot> {
+        self.magazine.pop().inspect(|_| self.requests += 1)
+    }
+}
+
+/// Where the [`CpuSlots`] of one cache are.
+#[derive(Clone, Copy)]
+pub(crate) enum CpuTable<'a, P> {
+    /// In the heap's table, where one lock guards all classes of a CPU.
+    Class(&'a PerCpu<[CpuSlots; Class::COUNT], P>, Class),
+    /// In frames that a typed cache takes and gives back, so the locks cannot be there too: each entry
+    /// is guarded by the lock of the same index in `PageSource::cpu_locks`.
+    Typed(&'a TypedTable),
+}
+
+/// The entries of [`CpuTable::Typed`].
+pub(crate) struct TypedTable(AtomicPtr<Padded<CpuSlots>>);
+
+impl TypedTable {
+    pub(super) const fn new() -> Self {
+        Self(AtomicPtr::new(core::ptr::null_mut()))
+    }
+
+    #[inline]
+    pub(super) fn get(&self) -> Option<NonNull<Padded<CpuSlots>>> {
+        // Pairs with the store in `set`.
+        NonNull::new(self.0.load(Ordering::Acquire))
+    }
+
+    /// # Safety
+    /// `first` is null, or leads to a written entry for each CPU. Those stay valid until the pointer
+    /// has been replaced, and each CPU's lock has been taken after that.
+    pub(super) unsafe fn set(&self, first: *mut Padded<CpuSlots>) {
+        self.0.store(first, Ordering::Release);
+    }
+}
+
+impl<P: Platform> CpuTable<'_, P> {
+    /// Every CPU that has an entry.
+    pub(super) fn cpus(&self, pages: PageSource<'_, P>) -> impl Iterator<Item = CpuId> + use<P> {
+        let count = match self {
+            _ if !P::CPU_CACHES => 0,
+            Self::Class(table, _) => table.slots().len(),
+            Self::Typed(table) => table.get().map_or(0, |_| pages.cpu_locks().len()),
+        };
+        (0..count).map(CpuId::new)
+    }
+
+    /// Runs `work` on a CPU's entry, under its lock. `None` if the cache has no magazines.
+    #[inline(always)]
+    pub(super) fn with<R>(
+        &self,
+        pages: PageSource<'_, P>,
+        cpu: CpuId,
+        work: impl FnOnce(&mut CpuSlots) -> R,
+    ) -> Option<R> {
+        match *self {
+            _ if !P::CPU_CACHES => None,
+            Self::Class(table, class) => Some(table.of(cpu)?.with_own(
+                #[inline(always)]
+                // SAFETY: a class's index is below the count.
+                |classes| work(unsafe { classes.get_unchecked_mut(class.index()) }),
+            )),
+            Self::Typed(table) => {
+                let locks = pages.cpu_locks();
+                let index = cpu.slot(locks.len().checked_sub(1)?);
+                locks.get(index)?.with_own(
+                    #[inline(always)]
+                    // SAFETY: promised to `TypedTable::set`, and the entry's lock is held.
+                    |()| Some(work(unsafe { &mut table.get()?.add(index).as_mut().0 })),
+                )
+            }
+        }
+    }
+
+    /// A slot from this CPU's magazine, if it has one.
+    ///
+    /// # Safety
+    /// The cache has slabs, not runs, and its slots are `size` bytes long.
+    #[inline(always)]
+    pub(crate) unsafe fn alloc(&self, pages: PageSource<'_, P>, size: usize) -> Option<Slot> {
+        let slot = self.with(pages, P::Cpus::id(), CpuSlots::pop)??;
+        // SAFETY: the slot has left the magazine.
+        unsafe { slot.mark_held(pages, size) };
+        Some(slot)
+    }
+
+    /// Frees the block at `address` if it is a held slot that this CPU's magazine can take. Otherwise
+    /// changes nothing and returns `false`. This makes every check of `SlabCache::find`, without a
+    /// division and without the reason.
+    ///
+    /// # Safety
+    /// The cache has slabs, not runs, and `owner` is that of its geometry. The user has finished with
+    /// the block, and no other CPU frees a slab at `address` meanwhile. None can if the block is live.
+    #[inline(always)]
+    pub(crate) unsafe fn free(
+        &self,
+        pages: PageSource<'_, P>,
+        owner: usize,
+        address: usize,
+    ) -> bool {
+        // Poison must be written with no lock held.
+        if poison::ENABLED || !P::CPU_CACHES {
+            return false;
+        }
+        prefetch(address);
+        let Some(tag) = FrameUse::at(pages, address) else { return false };
+        let offset = tag.offset_in_slab::<P>(address);
+        let push = self.with(
+            pages,
+            P::Cpus::id(),
+            #[inline(always)]
+            |cpu| {
+                let index = ((offset as u64 * u64::from(cpu.reciprocal)) >> 32) as usize;
+                if tag.depot() != cpu.depot || index * cpu.size as usize != offset {
+                    return false;
+                }
+                // SAFETY: the tag is a slab's, and each offset in a slab of this cache has a state byte.
+                let slot = unsafe {
+                    let slab = Slab::at(pages, tag, address);
+                    if matches!(self, Self::Typed(_)) && slab.header().owner != owner {
+                        return false;
+                    }
+                    Slot::new(NonNull::new_unchecked(pages.pointer(address)), slab.state(index))
+                };
+                let pushed = slot.get() == HELD && cpu.magazine.push(slot);
+                if pushed {
+                    slot.set(FREE);
+                }
+                pushed
+            },
+        );
+        push == Some(true)
+    }
+
+    /// As [`free`](Self::free), for a slot that has been checked.
+    ///
+    /// # Safety
+    /// It is a held slot of this cache on that node, and the user has finished with it.
+    #[inline]
+    pub(crate) unsafe fn free_found(
+        &self,
+        pages: PageSource<'_, P>,
+        slot: Slot,
+        node: usize,
+    ) -> bool {
+        let push = |cpu: &mut CpuSlots| {
+            (cpu.depot.node() == node && cpu.magazine.push(slot)).then(|| slot.set(FREE))
+        };
+        !poison::ENABLED && self.with(pages, P::Cpus::id(), push).flatten().is_some()
+    }
+}

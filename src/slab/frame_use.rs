@@ -1,0 +1,123 @@
+//! What the heap and the typed caches write in the tag of each frame they hold, so that a free finds
+//! its way from an address alone.
+//!
+//! ```text
+//!          30            17 16      12 11      6 5      0
+//! slab    | header, words  |  frame   |  node   |  role  |
+//! span    |    arena     |        frame         |  role  |
+//! run     |        the cache's identity         |  role  |
+//! ```
+//!
+//! `frame` counts from the start of the slab or span, and `node` is an index in a `NodeSet`.
+#![forbid(unsafe_code)]
+
+use super::Class;
+use crate::frames::{PageSource, Tag};
+use crate::platform::Platform;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct FrameUse(u32);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// A slab of one of the heap's size classes.
+    Class(Class),
+    Span,
+    /// A slab of a typed cache.
+    Typed,
+    /// A frame of a typed object that has a run to itself.
+    Run,
+    /// The first frame of such a run while the user holds the object.
+    HeldRun,
+    /// The first frame of such a run after the object was freed.
+    FreedRun,
+    /// The allocator's own tables.
+    Tables,
+}
+
+impl FrameUse {
+    pub(super) const MOST_SLAB_FRAMES: usize = 32;
+    pub(crate) const MOST_SPAN_FRAMES: usize = 1 << 12;
+    pub(crate) const MOST_ARENAS: usize = 1 << 13;
+    /// A slab's header starts below this offset.
+    pub(super) const HEADER_REACH: usize = 1 << 16;
+
+    /// `detail` is a slab's node, or the identity of a run's cache.
+    pub(crate) const fn new(role: Role, detail: usize) -> Self {
+        let role = match role {
+            Role::Class(class) => class.index() as u32,
+            Role::Span => 58,
+            Role::Typed => 59,
+            Role::Run => 60,
+            Role::HeldRun => 61,
+            Role::FreedRun => 62,
+            Role::Tables => 63,
+        };
+        Self(role | ((detail as u32) << 6 & i32::MAX as u32))
+    }
+
+    pub(super) fn slab(role: Role, node: usize, header: usize, frame: usize) -> Self {
+        debug_assert!(node < 64 && header < Self::HEADER_REACH && frame < Self::MOST_SLAB_FRAMES);
+        Self::new(role, node | frame << 6 | (header / size_of::<usize>()) << 11)
+    }
+
+    pub(crate) fn span(arena: usize, frame: usize) -> Self {
+        debug_assert!(arena < Self::MOST_ARENAS && frame < Self::MOST_SPAN_FRAMES);
+        Self::new(Role::Span, frame | arena << 12)
+    }
+
+    #[inline(always)]
+    pub(crate) fn at<P: Platform>(pages: PageSource<'_, P>, address: usize) -> Option<Self> {
+        pages.tag_at(address).map(|tag| Self(tag.get()))
+    }
+
+    pub(crate) fn tag(self) -> Tag {
+        Tag::new(self.0)
+    }
+
+    #[inline]
+    pub(crate) fn role(self) -> Role {
+        match self.0 & 63 {
+            58 => Role::Span,
+            59 => Role::Typed,
+            60 => Role::Run,
+            61 => Role::HeldRun,
+            62 => Role::FreedRun,
+            index => Class::at(index as usize).map_or(Role::Tables, Role::Class),
+        }
+    }
+
+    /// A slab's role and node alone, which all slabs of one depot have in common.
+    #[inline]
+    pub(super) fn depot(self) -> Self {
+        Self(self.0 & 0xfff)
+    }
+
+    #[inline]
+    pub(crate) fn node(self) -> usize {
+        (self.0 >> 6 & 63) as usize
+    }
+
+    /// How far the header is from the start of the slab.
+    #[inline]
+    pub(super) fn header(self) -> usize {
+        (self.0 >> 17) as usize * size_of::<usize>()
+    }
+
+    /// How far `address`, in this frame, is from the start of its slab.
+    #[inline]
+    pub(super) fn offset_in_slab<P: Platform>(self, address: usize) -> usize {
+        ((self.0 >> 12 & 31) as usize * P::FRAME_SIZE) | (address % P::FRAME_SIZE)
+    }
+
+    #[inline]
+    pub(crate) fn arena(self) -> usize {
+        (self.0 >> 18) as usize
+    }
+
+    /// How far `address`, in this frame, is from the start of its span.
+    #[inline]
+    pub(crate) fn offset_in_span<P: Platform>(self, address: usize) -> usize {
+        ((self.0 >> 6 & 0xfff) as usize * P::FRAME_SIZE) | (address % P::FRAME_SIZE)
+    }
+}
