@@ -18,6 +18,8 @@ const LEAST_ROUNDS: u32 = 7;
 /// A virtual machine can be slow for a second on end, which would cover all rounds of a short run.
 const LEAST_TIME: Duration = Duration::from_millis(1500);
 const MOST_ROUNDS: u32 = 200;
+/// Workloads that a message lists.
+const MOST_NAMES: usize = 70;
 
 /// An allocator with one choice of settings. Entrants of one name share a result: their best.
 #[derive(Clone, Copy)]
@@ -54,6 +56,11 @@ pub struct Contest<'a> {
 impl<'a> Contest<'a> {
     pub fn new(args: &'a Args) -> Self {
         Self { args, workloads: Vec::new(), allocators: BTreeSet::new(), rows: Vec::new() }
+    }
+
+    /// How many rounds the user asked for.
+    pub fn rounds(&self) -> Option<u32> {
+        self.args.rounds
     }
 
     /// Whether the user selected this workload.
@@ -141,7 +148,9 @@ impl<'a> Contest<'a> {
     pub fn finish(self) -> Result<Vec<Row>> {
         for name in &self.args.workload {
             let known = self.workloads.iter().any(|known| WildMatch::new(name).matches(known));
-            ensure!(known, "no workload {name:?}; there are {}", self.workloads.join(", "));
+            let (shown, others) = self.workloads.split_at(self.workloads.len().min(MOST_NAMES));
+            let more = if others.is_empty() { "" } else { " and more of that form" };
+            ensure!(known, "no workload {name:?}; there are {}{more}", shown.join(", "));
         }
         for part in &self.args.allocator {
             let known = self.allocators.iter().any(|name| name.contains(part));

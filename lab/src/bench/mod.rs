@@ -1,5 +1,7 @@
 //! `cargo lab bench`: framewright beside other allocators, in one process.
 
+#[cfg(feature = "tools")]
+mod aged;
 mod contest;
 mod daily;
 mod frames;
@@ -32,6 +34,9 @@ enum Group {
     /// Shared locks taken per thousand operations, on 1 to 64 simulated CPUs
     #[cfg(feature = "tools")]
     Scaling,
+    /// Time and longest masked stretch of each call, on fragmented machines of 1 GiB to 1 TiB
+    #[cfg(feature = "tools")]
+    Aged,
     /// 2 MiB blocks that a Linux trace touches, with and without compaction
     #[cfg(feature = "tools")]
     Placement,
@@ -52,7 +57,7 @@ pub struct Args {
     /// Run only the allocators whose names contain one of these
     #[arg(short, long, value_name = "NAME,...", value_delimiter = ',')]
     allocator: Vec<String>,
-    /// Timed runs of each allocator, of which the best counts [default: 7, or as many as fit in 1.5 s]
+    /// Timed runs of each allocator, of which the best counts [default: 7, or as many as fit in 1.5 s; 3 for aged]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
 }
@@ -66,6 +71,14 @@ pub fn run(args: &Args) -> Result<()> {
         Group::Space => space::run(&mut contest)?,
         #[cfg(feature = "tools")]
         Group::Scaling => scaling::run(&mut contest)?,
+        #[cfg(feature = "tools")]
+        Group::Aged => {
+            let table = aged::run(&mut contest)?;
+            if !args.tsv {
+                contest.finish()?;
+                return Ok(table.print()?);
+            }
+        }
         #[cfg(feature = "tools")]
         Group::Placement => placement::run(&mut contest)?,
         #[cfg(feature = "tools")]

@@ -49,6 +49,22 @@ fn every_daily_workload_runs_on_us_and_on_a_peer() {
 }
 
 #[test]
+fn an_aged_machine_gives_a_time_and_a_masked_stretch_for_each_call() {
+    let rows = figures("aged -w *-halved-1G*,*-added-1G* --rounds 2");
+    for call in ["small", "frame-free", "huge", "refused", "drain", "compact", "add"] {
+        for age in ["halved", "added"] {
+            assert!(rows[&format!("{call}-{age}-1G framewright")] > 0.0);
+            assert!(rows[&format!("{call}-{age}-1G-masked framewright")] > 0.0);
+        }
+    }
+    assert!(rows.contains_key("huge-free-added-1G framewright"));
+    assert!(!rows.contains_key("huge-free-halved-1G framewright"), "no huge page can be had");
+    let table = stdout("bench aged -w small-f*-1G --rounds 1", "");
+    assert!(table.contains("small-fresh") && table.contains("small-full"), "{table}");
+    assert_refused("bench aged -w small", "", "there are small-fresh-1G, ");
+}
+
+#[test]
 fn sixty_four_cpus_rarely_take_a_shared_lock() {
     let rows =
         figures("scaling -w frames-local-64,heap-local-64,frames-handoff-64,heap-handoff-64");
