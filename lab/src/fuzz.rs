@@ -28,9 +28,14 @@ pub struct Args {
     runs: u64,
 }
 
-const SAMPLES: [&str; 4] = [
+const SAMPLES: [&str; 9] = [
     include_str!("../samples/pc.map"),
     include_str!("../samples/boot.log"),
+    include_str!("../samples/efi.log"),
+    include_str!("../samples/nodes.log"),
+    include_str!("../samples/grub.lsmmap"),
+    include_str!("../samples/proc.iomem"),
+    include_str!("../samples/shell.memmap"),
     include_str!("../samples/kernel.trace"),
     include_str!("../samples/board.capture"),
 ];
@@ -102,7 +107,7 @@ fn exercise(text: &str) -> Result<bool> {
     let (regions, trace) = read(text);
     let (windows_regions, windows_trace) = read(&text.replace('\n', "\r\n"));
     ensure!(regions == windows_regions && trace == windows_trace, "line ends change the result");
-    if let Some(regions) = &regions {
+    if let Some(map::Map { regions, .. }) = &regions {
         // A map may well be refused, such as one with no room for its metadata.
         let _ = crate::map::trial::<4096>(regions, &[], None);
     }

@@ -23,18 +23,38 @@ struct Record {
     call: Call,
 }
 
-/// What follows each `@fw` and version number on a line. There are two if a line end was lost.
+/// What follows each `@fw` on a line, from the version number on. There are two if a line end was lost.
 fn marked(line: &str) -> impl Iterator<Item = &str> {
-    line.split("@fw").skip(1).filter(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+    let rests = line.split('@').skip(1).filter_map(|it| it.split_at_checked(2));
+    let rests = rests.filter_map(|(mark, rest)| mark.eq_ignore_ascii_case("fw").then_some(rest));
+    rests.filter(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
 }
 
-/// Whether `text` has a record outside a `#` comment line.
-pub fn is_capture(text: &str) -> bool {
-    text.contains("@fw") && text::lines(text).any(|(_, line)| records_on(line).next().is_some())
+/// Which lines of a text to take records from. A `#` at the start of a line is a comment's, or the
+/// prompt of a root shell on the same console.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lines {
+    Plain,
+    AfterHash,
+    All,
 }
 
-fn records_on(line: &str) -> impl Iterator<Item = &str> {
-    marked(if line.trim_start().starts_with('#') { "" } else { line })
+/// Each record with its line. After a `#`, a mark without a sequence number is only prose.
+fn records(text: &str, lines: Lines) -> impl Iterator<Item = (u32, &str)> {
+    let has_number =
+        |rest: &str| rest.split_whitespace().nth(1).is_some_and(|it| it.parse::<u64>().is_ok());
+    text::lines(if text.contains('@') { text } else { "" }).flat_map(move |(number, line)| {
+        let after_hash = line.trim_start().starts_with('#');
+        let wanted = move |rest: &&str| match after_hash {
+            true => lines != Lines::Plain && has_number(rest),
+            false => lines != Lines::AfterHash,
+        };
+        marked(line).filter(wanted).map(move |rest| (number, rest))
+    })
+}
+
+pub fn has_records(text: &str, lines: Lines) -> bool {
+    records(text, lines).next().is_some()
 }
 
 /// 32-bit FNV-1a over the values, each as eight little-endian bytes.
@@ -80,24 +100,19 @@ pub fn resealed(line: &str) -> Option<String> {
 }
 
 /// All records, numbered from 0 without a gap. A handler may have printed its own out of turn.
-fn records_in_order(text: &str) -> Result<Vec<Record>> {
-    let mut records = Vec::new();
-    for (line, raw) in text::lines(text) {
-        for rest in records_on(raw) {
-            let (version, fields) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
-            ensure!(
-                version == "1" || version.parse::<u8>().is_err(),
-                "line {line}: the record has version {version}, and this lab reads version 1"
-            );
-            let record = parse_record(fields, line).filter(|_| version == "1");
-            records.push(record.with_context(|| {
-                format!(
-                    "line {line}: damaged record {}",
-                    quoted(&format!("@fw{}", rest.trim_end()))
-                )
-            })?);
-            ensure!(records.len() <= MAX_EVENTS, "more than the limit of {MAX_EVENTS} events");
-        }
+fn records_in_order(text: &str, lines: Lines) -> Result<Vec<Record>> {
+    let (unread, mut records) = (records(text, lines), Vec::new());
+    for (line, rest) in unread {
+        let (version, fields) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
+        ensure!(
+            version == "1" || version.parse::<u8>().is_err(),
+            "line {line}: the record has version {version}, and this lab reads version 1"
+        );
+        let record = parse_record(fields, line).filter(|_| version == "1");
+        records.push(record.with_context(|| {
+            format!("line {line}: damaged record {}", quoted(&format!("@fw{}", rest.trim_end())))
+        })?);
+        ensure!(records.len() <= MAX_EVENTS, "more than the limit of {MAX_EVENTS} events");
     }
     records.sort_by_key(|record| record.sequence);
     for (expected, &Record { sequence, line, .. }) in (0..).zip(&records) {
@@ -171,9 +186,26 @@ fn translate(record: &Record, live: &mut Live, builder: &mut Builder) -> Result<
     }))
 }
 
+/// Records after a `#` are read if they make a whole capture with the rest. Otherwise they are
+/// comments, such as an earlier run. A warning says which.
 pub fn parse(text: &str) -> Result<Trace> {
+    let mut after_hash = records(text, Lines::AfterHash);
+    let Some((line, _)) = after_hash.next() else { return parse_lines(text, Lines::Plain) };
+    let which = format!("records after a `#` ({}, from line {line})", 1 + after_hash.count());
+    let (mut trace, warning) = match parse_lines(text, Lines::All) {
+        Ok(trace) => (trace, format!("{which} are read, as if it were a prompt")),
+        Err(why) if has_records(text, Lines::Plain) => {
+            (parse_lines(text, Lines::Plain)?, format!("{which} are left out: {why:#}"))
+        }
+        Err(why) => return Err(why),
+    };
+    trace.warnings.push(warning);
+    Ok(trace)
+}
+
+fn parse_lines(text: &str, lines: Lines) -> Result<Trace> {
     let (mut builder, mut live) = (Builder::default(), Live::default());
-    for record in records_in_order(text)? {
+    for record in records_in_order(text, lines)? {
         let Record { cpu, line, .. } = record;
         match translate(&record, &mut live, &mut builder).with_context(|| format!("line {line}"))? {
             Some(action) => builder.push(Event { action, cpu, line })?,

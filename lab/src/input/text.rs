@@ -25,27 +25,44 @@ pub fn read(path: &Path, limit: Bytes) -> Result<String> {
     Ok(console::strip_ansi_codes(&String::from_utf8_lossy(&bytes)).into_owned())
 }
 
-/// Each line with its number, as an editor counts them.
+/// Each line with its number, as an editor counts them. Among line feeds a lone carriage return
+/// ends a line too, but does not count.
 pub fn lines(text: &str) -> impl Iterator<Item = (u32, &str)> {
-    (1..).zip(text.split(if text.contains('\n') { '\n' } else { '\r' }))
+    let numbered = (1..).zip(text.split(if text.contains('\n') { '\n' } else { '\r' }));
+    numbered.flat_map(|(number, line)| line.split_terminator('\r').map(move |part| (number, part)))
+}
+
+/// A line before and after the `#` that starts its comment. People hide a system log's host name
+/// with that sign, so there it starts none.
+pub fn split_comment(line: &str) -> (&str, &str) {
+    let Some(first) = line.find('#') else { return (line, "") };
+    let (stamp, after_hash) = line.split_at(first);
+    let mut words = after_hash.split_whitespace();
+    let in_host = words.nth(1).is_some_and(|word| word.eq_ignore_ascii_case("kernel:"))
+        && stamp.split_whitespace().any(is_clock);
+    let host = if in_host { after_hash.find(char::is_whitespace).unwrap_or(0) } else { 0 };
+    let rest = &after_hash[host..];
+    line.split_at(first + host + rest.find('#').unwrap_or(rest.len()))
 }
 
 /// What a line says: no timestamp before it, no `#` comment after it.
 pub fn content(line: &str) -> &str {
-    let mut rest = line.split('#').next().unwrap_or_default().trim();
+    // Files that were joined have a byte-order mark in the middle.
+    let mut rest = split_comment(line).0.trim_start_matches('\u{feff}').trim();
     while let Some(after) = after_timestamp(rest) {
         rest = after.trim_start();
     }
     rest
 }
 
+fn is_clock(word: &str) -> bool {
+    word.starts_with(|c: char| c.is_ascii_digit())
+        && word.contains([':', '.', '-', '/'])
+        && word.chars().all(|c| c.is_ascii_digit() || ":.,-+/TZtz>".contains(c))
+}
+
 /// Knows `[  1.5]`, `12:00:01.5 ->`, `2024-01-02T12:00:01Z` and `Jan  2 12:00:01 host kernel:`.
 fn after_timestamp(line: &str) -> Option<&str> {
-    let clock = |word: &str| {
-        word.starts_with(|c: char| c.is_ascii_digit())
-            && word.contains([':', '.', '-', '/'])
-            && word.chars().all(|c| c.is_ascii_digit() || ":.,-+/TZ>".contains(c))
-    };
     if let Some(inside) = line.strip_prefix('[') {
         let (stamp, rest) = inside.split_once(']')?;
         return stamp.contains(|c: char| c.is_ascii_digit()).then_some(rest);
@@ -54,9 +71,9 @@ fn after_timestamp(line: &str) -> Option<&str> {
     if first.len() > 2
         && let Some((stamp, rest)) = line.split_once(" kernel:")
     {
-        return stamp.split_whitespace().any(clock).then_some(rest);
+        return stamp.split_whitespace().any(is_clock).then_some(rest);
     }
-    clock(first).then(|| rest.trim_start().trim_start_matches("->"))
+    is_clock(first).then(|| rest.trim_start().trim_start_matches("->"))
 }
 
 /// A whole number, in decimal or after `0x`.

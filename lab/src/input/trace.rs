@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use framewright::{Bytes, GIB, Lifetime};
 use rustc_hash::FxHashMap;
 
-use super::capture;
+use super::capture::{self, Lines};
 use super::text::{self, number, quoted};
 use crate::output::Progress;
 
@@ -50,6 +50,8 @@ pub struct Trace {
     pub slots: usize,
     /// Calls of a capture that are left out, since the program got nothing from them.
     pub failed_when_recorded: u64,
+    /// What the user must be told of how the file was read.
+    pub warnings: Vec<String>,
 }
 
 impl Trace {
@@ -65,6 +67,7 @@ impl Trace {
 
     /// Tells the user, on standard error, of requests that may not be what was meant.
     pub fn warn(&self) {
+        self.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
         if self.events.is_empty() {
             eprintln!("warning: the trace has no events");
         }
@@ -90,8 +93,21 @@ impl Trace {
     }
 
     pub fn parse(text: &str) -> Result<Self> {
-        if capture::is_capture(text) {
-            return capture::parse(text);
+        let is_event = |line| {
+            let content = text::content(line);
+            content.starts_with(['p', 'P', 'o', 'O'])
+                && parse_line(content, &mut Builder::default()).is_ok()
+        };
+        let first_event = || text::lines(text).find(|&(_, line)| is_event(line));
+        // A trace may quote a record in a comment.
+        let is_capture = capture::has_records(text, Lines::Plain)
+            || capture::has_records(text, Lines::AfterHash) && first_event().is_none();
+        if is_capture {
+            let mut trace = capture::parse(text)?;
+            trace.warnings.extend(first_event().map(|(line, _)| {
+                format!("line {line}: this is read as a capture, so its trace lines are skipped")
+            }));
+            return Ok(trace);
         }
         let mut builder = Builder::default();
         let mut progress = Progress::new("reading", text::lines(text).count() as u64);
@@ -144,7 +160,9 @@ fn parse_line(content: &str, builder: &mut Builder) -> Result<(Action, u32)> {
                 "r" | "R" => "`r ID BYTES CPU`",
                 "f" | "F" => "`f ID CPU`",
                 "c" | "C" => "`c` alone",
-                _ => "a line that starts with p, o, r, f, c or #",
+                _ => {
+                    "a trace line that starts with p, o, r, f, c or #, or a capture's `@fw1` records"
+                }
             };
             bail!("expected {form}, found {}", quoted(content));
         }

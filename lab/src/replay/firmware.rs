@@ -13,8 +13,6 @@ use crate::picture::{Sample, Stretch, Use};
 use crate::ram::Ram;
 
 pub const MAX_SIZE: Bytes = Bytes::new(4 << 30);
-/// Offsets then keep every alignment that fits in the range, and are the same in every run.
-const RANGE_ALIGN: usize = 1 << 32;
 
 pub struct Firmware {
     arena: Arena<'static>,
@@ -36,7 +34,9 @@ impl Firmware {
     /// A heap of `size` that starts `skew` bytes into a page.
     pub fn new(size: Bytes, skew: usize) -> Result<Self> {
         ensure!(size <= MAX_SIZE, "a heap of {size} is over the limit of {MAX_SIZE}");
-        let ram = Ram::sparse(size + Bytes::new(skew as u64), RANGE_ALIGN)?;
+        let span = size + Bytes::new(skew as u64);
+        // Offsets then keep every alignment that fits in the range, and are the same in every run.
+        let ram = Ram::sparse(span, span.get().next_power_of_two().max(4096) as usize)?;
         // SAFETY: the range ends where the mapping does, and is dropped after the arena.
         let (start, arena) = unsafe {
             let start = ram.start().add(skew);

@@ -4,6 +4,7 @@
 mod bench;
 mod fit;
 mod map;
+mod printouts;
 mod readers;
 mod replay;
 

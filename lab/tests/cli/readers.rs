@@ -5,18 +5,22 @@ use std::sync::Mutex;
 use framewright::observe::Recorder;
 use framewright::platform::Hosted;
 
-use crate::{assert_refused, json, stdout};
+use crate::{assert_refused, json, run, stdout};
 
 const MAP: &str = include_str!("../../samples/pc.map");
 const LOG: &str = include_str!("../../samples/boot.log");
 const TRACE: &str = include_str!("../../samples/kernel.trace");
 const CAPTURE: &str = include_str!("../../samples/board.capture");
 
-fn as_people_save_it(text: &str) -> Vec<Vec<u8>> {
+pub fn as_people_save_it(text: &str) -> Vec<Vec<u8>> {
     let stamped = |stamp| text.lines().map(|line| format!("{stamp} {line}\n")).collect::<String>();
     let texts = [
         text.replace('\n', "\r\n"),
+        text.replace('\n', "\r"),
+        text.replace('\n', "\r") + "\n",
         text.replace('\n', "\n\n  "),
+        text.to_uppercase(),
+        text.to_lowercase(),
         text.replace(' ', "\t"),
         text.replace("7f", "7F").replace("0x", "0X"),
         format!("\u{feff}{text}"),
@@ -87,6 +91,39 @@ fn a_gap_a_repeat_or_damage_in_a_capture_is_an_error() {
     assert_refused(command, CAPTURE.replace(" 200 ", " 208 "), "line 3: damaged record");
     assert_refused(command, CAPTURE.repeat(2), "comes twice");
     assert_refused(command, CAPTURE.replace("@fw1", "@fw2"), "version 2");
+}
+
+/// The events that are replayed, and the warnings.
+fn events_and_warnings(text: &str) -> (u64, String) {
+    let command = "replay FILE --arena 2K";
+    let warnings = String::from_utf8(run(command, text).stderr).unwrap();
+    (json(command, text)["events"].as_u64().unwrap(), warnings)
+}
+
+#[test]
+fn records_after_a_root_prompt_are_read() {
+    let last_two = CAPTURE.replace("0.004 @", "# 0.004 @").replace("@fw1 5", "# @fw1 5");
+    for text in [last_two, CAPTURE.replace("@fw1 2", "# @fw1 2"), CAPTURE.replace('\n', "\n# ")] {
+        let (events, warnings) = events_and_warnings(&text);
+        assert!(events == 6 && warnings.contains("are read"), "{text}: {warnings}");
+    }
+}
+
+#[test]
+fn records_in_real_comments_are_left_out() {
+    let first_four = CAPTURE.split_once("0.004").unwrap().0;
+    let (events, warnings) =
+        events_and_warnings(&(CAPTURE.replace('\n', "\n# ") + "\n" + first_four));
+    assert!(events == 4 && warnings.contains("(6, from line 2) are left out"), "{warnings}");
+    assert_eq!(events_and_warnings(&format!("# @fw1 SEQUENCE CPU\n{CAPTURE}")), (6, String::new()));
+    let quoted = "# @fw1 0 0 a 20000100 64 4 *28b0cffb\no 1 64 4 0\nf 1 0\n";
+    assert_eq!(events_and_warnings(quoted), (2, String::new()));
+}
+
+#[test]
+fn trace_lines_in_a_capture_are_not_skipped_in_silence() {
+    let (events, warnings) = events_and_warnings(&format!("{CAPTURE}o 1 64 4 0\n"));
+    assert!(events == 6 && warnings.contains("line 10:"), "{warnings}");
 }
 
 #[test]

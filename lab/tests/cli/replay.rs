@@ -103,3 +103,15 @@ fn a_picture_has_a_legend_and_keeps_a_file_name_as_text() {
         assert!(picture.len() < 100_000);
     }
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_small_heap_needs_little_address_space() {
+    let script = r#"ulimit -v 4000000 && exec "$0" replay samples/board.capture --arena 16K"#;
+    let output = std::process::Command::new("sh")
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .args(["-c", script, env!("CARGO_BIN_EXE_framewright-lab")])
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
