@@ -50,17 +50,17 @@ fn every_daily_workload_runs_on_us_and_on_a_peer() {
 
 #[test]
 fn an_aged_machine_gives_a_time_and_a_masked_stretch_for_each_call() {
-    let rows = figures("aged -w *-halved-1G*,*-added-1G* --rounds 2");
-    for call in ["small", "frame-free", "huge", "refused", "drain", "compact", "add"] {
-        for age in ["halved", "added"] {
-            assert!(rows[&format!("{call}-{age}-1G framewright")] > 0.0);
-            assert!(rows[&format!("{call}-{age}-1G-masked framewright")] > 0.0);
+    let rows = figures("aged -w *-striped-1G*,frame-*added-1G* --rounds 2");
+    let calls = ["small", "frame-free", "huge-free", "long", "refused", "drain", "compact", "add"];
+    for row in calls.map(|call| format!("{call}-striped")).into_iter().chain(["frame-added".into()])
+    {
+        for figure in ["", "-masked", "-masked-first"] {
+            assert!(rows[&format!("{row}-1G{figure} framewright")] > 0.0, "{row}{figure}");
         }
     }
-    assert!(rows.contains_key("huge-free-added-1G framewright"));
-    assert!(!rows.contains_key("huge-free-halved-1G framewright"), "no huge page can be had");
-    let table = stdout("bench aged -w small-f*-1G --rounds 1", "");
-    assert!(table.contains("small-fresh") && table.contains("small-full"), "{table}");
+    assert!(!rows.contains_key("long-free-striped-1G framewright"), "no run is that long");
+    let table = stdout("bench aged -w small-fresh-1G,small-striped-1G --rounds 1", "");
+    assert!(table.contains("small-fresh") && table.contains("small-striped"), "{table}");
     assert_refused("bench aged -w small", "", "there are small-fresh-1G, ");
 }
 

@@ -50,6 +50,9 @@ pub static CALLS: &[Call] = &[
         take(machine, 4, |request| request.below(512 * MIB).boundary(64 * KIB))
     }),
     Call::request("huge", 32, |machine, _| take(machine, 512, |request| request.align(2 * MIB))),
+    Call::request("huge-at-hand", 32, |machine, _| {
+        take(machine, 512, |request| request.align(2 * MIB).at_hand())
+    }),
     Call::request("long", 16, |machine, _| take(machine, 1536, |request| request)),
     Call::request("claim", SCATTERED_FRAMES, claim),
     Call::request("share", SCATTERED_FRAMES, share).after(|machine| {

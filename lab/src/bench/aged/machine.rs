@@ -17,7 +17,7 @@ const CPUS: usize = 4;
 const ADD_CALLS: u64 = 2048;
 const BLOCK_FRAMES: u64 = 512;
 /// Address space above the RAM, for the `add` calls that are measured.
-const ROOM_TO_GROW: Bytes = Bytes::new(2 * GIB.get());
+const ROOM_TO_GROW: Bytes = Bytes::new(4 * GIB.get());
 /// Beyond the metadata of one range, for that of the ranges that are added.
 const SPARE_METADATA: Bytes = Bytes::new(32 * MIB.get());
 pub const SCATTERED_FRAMES: usize = 1024;

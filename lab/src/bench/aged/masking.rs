@@ -63,9 +63,9 @@ impl Stretches {
         Ok(())
     }
 
-    /// In nanoseconds; 0 if interrupts were never masked.
-    pub fn longest(&self) -> f64 {
-        self.0.iter().flatten().max().map_or(0.0, |length| length.as_nanos() as f64)
+    /// In nanoseconds; 0 if interrupts were never masked, and `None` if the work was never run.
+    pub fn longest(&self) -> Option<f64> {
+        Some(self.0.as_ref()?.iter().max().map_or(0.0, |length| length.as_nanos() as f64))
     }
 }
 
@@ -94,7 +94,7 @@ mod tests {
         for run in [[9000, 700, 40], [50, 650, 8000]] {
             stretches.keep_shorter(run.map(Duration::from_nanos).into()).unwrap();
         }
-        assert_eq!(stretches.longest(), 650.0);
+        assert_eq!(stretches.longest(), Some(650.0));
         assert!(stretches.keep_shorter(vec![Duration::ZERO]).is_err());
     }
 }

@@ -5,13 +5,15 @@
 //! machine again in the same host memory and makes the same calls, and every stretch counts with the
 //! shortest time that it took in any round. Page faults hit only the first round, and noise rarely
 //! hits one stretch in all of them. A cost that the library pays only once is in every round, and stays.
+//!
+//! The first calls on a large machine also miss the host's caches, which says nothing of the work
+//! that they do. So the longest stretch is given twice: the first time, and when the calls are repeated.
 
 mod calls;
 mod machine;
 mod masking;
 mod table;
 
-use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -30,42 +32,53 @@ const SIZES: [(&str, Bytes); 3] = [("1G", GIB), ("64G", Bytes::new(64 * GIB.get(
 const ROUNDS: u32 = 3;
 /// When a kind of call has taken this long in the first round, no more of it are made.
 const PATIENCE: Duration = Duration::from_millis(250);
-/// Several times the caches of one core.
-const EVICTION_BYTES: usize = 16 << 20;
+/// How often a machine gets the same calls again.
+const REPEATS: usize = 3;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    /// Watches the masked stretches, for the nth time on this machine.
+    Watched(usize),
+    /// Times the calls without the two readings of the clock that each stretch costs.
+    Timed,
+}
 
 /// The best that the rounds so far have shown of a series of calls.
 #[derive(Default)]
 struct Series {
-    stretches: Stretches,
+    /// For each watched pass.
+    stretches: [Stretches; 1 + REPEATS],
     time: Option<Duration>,
     calls: usize,
 }
 
 impl Series {
     /// `work` makes the calls, and says how many.
-    fn watch(&mut self, eviction: &[u8], work: impl FnOnce() -> usize) -> Result<()> {
-        // The metadata of 1 GiB would stay in the CPU's caches, and that of 1 TiB cannot. Starting
-        // both cold compares the work, not the sizes of the caches.
-        black_box(black_box(eviction).iter().step_by(64).fold(0, |sum, byte| sum ^ byte));
-        self.stretches.keep_shorter(masking::record(|| _ = work()))
-    }
-
-    fn time(&mut self, work: impl FnOnce() -> usize) {
-        let start = Instant::now();
-        self.calls = work();
-        self.time = self.time.into_iter().chain([start.elapsed()]).min();
+    fn measure(&mut self, pass: Pass, work: impl FnOnce() -> usize) -> Result<()> {
+        let timed = || {
+            let start = Instant::now();
+            self.calls = work();
+            self.time = self.time.into_iter().chain([start.elapsed()]).min();
+        };
+        match pass {
+            Pass::Watched(index) => self.stretches[index].keep_shorter(masking::record(timed))?,
+            Pass::Timed => timed(),
+        }
+        Ok(())
     }
 
     fn figures(&self, refused: bool, cut_short: bool) -> Option<Figures> {
         let time = self.time.filter(|_| self.calls > 0)?.as_secs_f64() * 1e9 / self.calls as f64;
-        Some(Figures { time, masked: self.stretches.longest(), refused, cut_short })
+        let [first, repeats @ ..] = self.stretches.each_ref().map(Stretches::longest);
+        let masked = repeats.into_iter().flatten().reduce(f64::min)?;
+        Some(Figures { time, masked, first: first?, refused, cut_short })
     }
 }
 
 /// One kind of call on one machine, and the frees of what it gave.
 struct Trial {
     call: &'static Call,
-    /// Fixed by the first round, so that the others repeat it.
+    /// Fixed by the very first pass, so that the others repeat it.
     times: Option<usize>,
     refused: bool,
     making: Series,
@@ -73,25 +86,33 @@ struct Trial {
 }
 
 impl Trial {
-    /// Makes the calls twice: once to watch the masked stretches, and once to time them without the
-    /// two readings of the clock that each stretch costs.
-    fn round(&mut self, machine: &mut Machine<'_>, eviction: &[u8]) -> Result<()> {
+    fn is_cut_short(&self) -> bool {
+        self.times != Some(self.call.times)
+    }
+
+    fn pass(&mut self, pass: Pass, machine: &mut Machine<'_>) -> Result<()> {
         let Self { call, times, refused, making, freeing } = self;
         (call.prepare)(machine);
-        making.watch(eviction, || {
-            let (start, first) = (Instant::now(), times.is_none());
-            let in_time = |&done: &usize| done == 0 || !first || start.elapsed() < PATIENCE;
+        making.measure(pass, || {
+            let deadline = times.is_none().then(|| Instant::now() + PATIENCE);
+            let in_time =
+                |&done: &usize| done == 0 || deadline.is_none_or(|it| Instant::now() < it);
             let all = (0..times.unwrap_or(call.times)).take_while(in_time);
             *times.insert(all.map(|i| *refused |= (call.make)(machine, i).is_none()).count())
         })?;
-        freeing.watch(eviction, || machine.free_results())?;
-        machine.tidy();
-
-        (call.prepare)(machine);
-        making.time(|| (0..times.unwrap_or(0)).map(|i| black_box((call.make)(machine, i))).count());
-        freeing.time(|| machine.free_results());
+        freeing.measure(pass, || machine.free_results())?;
         machine.tidy();
         Ok(())
+    }
+
+    /// Very slow calls are repeated only once, and that also gives their time.
+    fn round(&mut self, machine: &mut Machine<'_>) -> Result<()> {
+        self.pass(Pass::Watched(0), machine)?;
+        if self.is_cut_short() {
+            return self.pass(Pass::Watched(1), machine);
+        }
+        let mut passes = (1..=REPEATS).flat_map(|index| [Pass::Watched(index), Pass::Timed]);
+        passes.try_for_each(|pass| self.pass(pass, machine))
     }
 }
 
@@ -100,13 +121,13 @@ fn row_names(call: &Call) -> impl Iterator<Item = String> {
     [call.name.to_owned()].into_iter().chain(call.is_freed.then(|| format!("{}-free", call.name)))
 }
 
-/// The names of a cell's two figures: the time and the masked stretch.
-fn workload_names(call: &str, age: Age, size: &str) -> [String; 2] {
-    ["", "-masked"].map(|suffix| format!("{call}-{}-{size}{suffix}", age.name()))
+/// The names of a cell's figures: the time, and the masked stretch when repeated and at first.
+fn workload_names(call: &str, age: Age, size: &str) -> [String; 3] {
+    ["", "-masked", "-masked-first"].map(|suffix| format!("{call}-{}-{size}{suffix}", age.name()))
 }
 
 pub fn run(contest: &mut Contest<'_>) -> Result<Table> {
-    let (eviction, rounds) = (vec![1; EVICTION_BYTES], contest.rounds().unwrap_or(ROUNDS));
+    let rounds = contest.rounds().unwrap_or(ROUNDS);
     let mut table = Table::default();
     for (size_index, (size_name, size)) in SIZES.into_iter().enumerate() {
         let mut host = None;
@@ -127,10 +148,11 @@ pub fn run(contest: &mut Contest<'_>) -> Result<Table> {
                     None => host.insert(HostMemory::new(size)?),
                 };
                 let name = format!("{}-{size_name}", age.name());
-                measure(host, age, &mut trials, rounds, &eviction, &name).context(name)?;
+                measure(host, age, &mut trials, rounds, &name).context(name)?;
             }
-            for Trial { call, times, refused, making, freeing } in trials {
-                let cut_short = times != Some(call.times);
+            for trial in trials {
+                let cut_short = trial.is_cut_short();
+                let Trial { call, refused, making, freeing, .. } = trial;
                 let all = [making.figures(refused, cut_short), freeing.figures(false, cut_short)];
                 for (row, figures) in row_names(call).zip(all) {
                     table.extend(figures.map(|it| (Cell { row, age, size: size_index }, it)));
@@ -146,7 +168,6 @@ fn measure(
     age: Age,
     trials: &mut [Trial],
     rounds: u32,
-    eviction: &[u8],
     name: &str,
 ) -> Result<()> {
     let mut progress = Progress::new(name, u64::from(rounds) * trials.len() as u64);
@@ -155,7 +176,7 @@ fn measure(
         let mut machine = Machine::new(host, age)?;
         for trial in &mut *trials {
             progress.show(done);
-            trial.round(&mut machine, eviction).context(trial.call.name)?;
+            trial.round(&mut machine).context(trial.call.name)?;
             done += 1;
         }
         machine.check()?;
@@ -169,7 +190,8 @@ fn enter(contest: &mut Contest<'_>, table: &Table) -> Result<()> {
         for age in Age::ALL {
             for (size, (size_name, _)) in SIZES.into_iter().enumerate() {
                 let figures = table.get(&Cell { row: row.clone(), age, size });
-                let values = [figures.map(|it| it.time), figures.map(|it| it.masked)];
+                let values =
+                    figures.map_or([None; 3], |it| [it.time, it.masked, it.first].map(Some));
                 for (name, value) in workload_names(&row, age, size_name).into_iter().zip(values) {
                     let workload = Workload::new(name, Unit::Nanoseconds, Target::None);
                     contest.count(workload, || Ok(Vec::from_iter(value.map(|it| (OURS, it)))))?;

@@ -11,6 +11,9 @@ use crate::output::print_table;
 
 /// A masked stretch on the largest machine may be this many times that on the smallest.
 const MOST_GROWTH: f64 = 2.0;
+/// What cache misses may add to that the first time, in nanoseconds. Only a small machine's
+/// metadata is still in the host's caches after it has been built.
+const CACHE_MISSES: f64 = 10_000.0;
 /// A small block on fragmented memory may take this many times its time on fresh memory.
 const MOST_SLOWDOWN: f64 = 10.0;
 
@@ -26,8 +29,10 @@ pub struct Cell {
 pub struct Figures {
     /// Nanoseconds for one call, on average.
     pub time: f64,
-    /// Nanoseconds of the longest stretch with interrupts masked.
+    /// Nanoseconds of the longest stretch with interrupts masked, when the calls are repeated.
     pub masked: f64,
+    /// The same when they are first made.
+    pub first: f64,
     /// Whether any of the calls was refused.
     pub refused: bool,
     /// Whether the calls were so slow that not all were made.
@@ -77,11 +82,14 @@ impl Table {
         let mut line = vec![format!("{row}-{}", age.name())];
         line.extend(sizes.map(|it| it.map(time).unwrap_or_default()));
         line.extend(sizes.map(|it| it.map(|it| it.masked.to_string()).unwrap_or_default()));
+        let [smallest, .., largest] = sizes.map(|it| it.map(|it| it.first));
+        line.extend([smallest, largest].map(|it| it.map(|it| it.to_string()).unwrap_or_default()));
+        let at_first = smallest.zip(largest).map(|(a, b)| b <= MOST_GROWTH * a + CACHE_MISSES);
         let ratios =
             [(self.growth(row, age), MOST_GROWTH), (self.slowdown(row, age), MOST_SLOWDOWN)];
         line.extend(ratios.map(|(it, _)| it.map(|it| format!("{it:.1}x")).unwrap_or_default()));
         let verdicts = ratios.into_iter().filter_map(|(ratio, most)| Some(ratio? <= most));
-        let met = verdicts.reduce(|a, b| a && b);
+        let met = verdicts.chain(at_first).reduce(|a, b| a && b);
         line.push(met.map_or("", |met| if met { "met" } else { "MISSED" }).into());
         Some(line)
     }
@@ -90,7 +98,7 @@ impl Table {
         let names = ["time", "masked"].map(|what| SIZES.map(|(size, _)| format!("{what} {size}")));
         let mut header = vec!["call, in ns"];
         header.extend(names.iter().flatten().map(String::as_str));
-        header.extend(["growth", "slowdown", ""]);
+        header.extend(["first 1G", "first 1T", "growth", "slowdown", ""]);
         let rows = CALLS.iter().flat_map(row_names);
         print_table(
             &header,
@@ -98,7 +106,9 @@ impl Table {
         )?;
         writeln!(
             io::stdout(),
-            "\ngrowth: the longest masked stretch at 1T over that at 1G; the target is {MOST_GROWTH} at most\n\
+            "\nmasked: the longest stretch with interrupts masked when the calls are repeated; first: the first time\n\
+             growth: masked at 1T over masked at 1G; the target is {MOST_GROWTH} at most, \
+             and for first the same plus {CACHE_MISSES} ns of cache misses\n\
              slowdown: a small block's time over that on fresh memory; the target is {MOST_SLOWDOWN} at most\n\
              *: some or all calls were refused; ~: too slow for all calls to be made"
         )
@@ -109,7 +119,7 @@ impl Table {
 mod tests {
     use super::*;
 
-    fn verdict(time: f64, masked: f64) -> String {
+    fn verdict(time: f64, masked: f64, first_at_1t: f64) -> String {
         let mut table = Table::default();
         let cells = [
             (Age::Fresh, 2, 20.0, 90.0),
@@ -117,7 +127,8 @@ mod tests {
             (Age::Full, 2, time, masked),
         ];
         table.extend(cells.map(|(age, size, time, masked)| {
-            let figures = Figures { time, masked, refused: false, cut_short: false };
+            let first = if size == 0 { 500.0 } else { first_at_1t };
+            let figures = Figures { time, masked, first, refused: false, cut_short: false };
             (Cell { row: SMALL_BLOCK.into(), age, size }, figures)
         }));
         assert_eq!(table.line(SMALL_BLOCK, Age::Fresh).unwrap().last().unwrap(), "");
@@ -125,9 +136,10 @@ mod tests {
     }
 
     #[test]
-    fn a_row_must_meet_both_targets() {
-        assert_eq!(verdict(200.0, 200.0), "met");
-        assert_eq!(verdict(201.0, 200.0), "MISSED");
-        assert_eq!(verdict(200.0, 201.0), "MISSED");
+    fn a_row_must_meet_every_target() {
+        assert_eq!(verdict(200.0, 200.0, 11_000.0), "met");
+        assert_eq!(verdict(200.0, 200.0, 11_001.0), "MISSED");
+        assert_eq!(verdict(201.0, 200.0, 500.0), "MISSED");
+        assert_eq!(verdict(200.0, 201.0, 500.0), "MISSED");
     }
 }
