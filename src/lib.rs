@@ -54,4 +54,5 @@ pub use slab::{Cache, CacheInUse, Object, RawCache, SlabStats, Vacant};
 #[cfg(doctest)]
 #[doc = include_str!("../docs/kernel.md")]
 #[doc = include_str!("../docs/arena.md")]
+#[doc = include_str!("../docs/virtual-memory.md")]
 struct Manual;

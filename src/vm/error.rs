@@ -16,6 +16,8 @@ pub enum VmError {
     Alloc(AllocError),
     /// There was no frame for the space's record of the mapping.
     NoRecord,
+    /// A mapper that takes page tables from a source of its own had none left.
+    NoTable,
     /// No free range of addresses is long enough.
     #[non_exhaustive]
     NoAddresses {
@@ -47,6 +49,7 @@ impl fmt::Display for VmError {
         f.write_str(match self {
             Self::Alloc(error) => return error.fmt(f),
             Self::NoRecord => "out of memory: there is no frame for the record of a mapping",
+            Self::NoTable => "out of memory: the page mapper has no page table left",
             Self::NoAddresses { asked, largest } => {
                 return write!(
                     f,

@@ -19,7 +19,8 @@ use crate::{Memory, ResizeError};
 /// heap, so it never waits for itself:
 ///
 /// - before the space has started;
-/// - under the page-table lock, in [`KernelSpace::with_tables`] or a method of [`PageMapper`];
+/// - under the page-table lock, in [`KernelSpace::with_tables`] or a method of [`PageMapper`], or
+///   where [`PageMapper::is_locked_here`];
 /// - if [new pages need a flush](PageMapper::caches_absent_pages), the flush
 ///   [needs interrupts](Flush::needs_interrupts), and the caller may not [block](Platform::may_block).
 ///

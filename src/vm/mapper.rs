@@ -52,7 +52,8 @@ pub unsafe trait PageMapper: Send + 'static {
     }
 
     /// If the entry that covers the `size` bytes at `start` leads to a page table, clears the entry
-    /// and returns the table. The space frees it after a flush. By default tables stay for good.
+    /// and returns the table. After a flush the space frees it, if it is a frame of the allocator's.
+    /// By default tables stay for good.
     ///
     /// # Safety
     ///
@@ -61,6 +62,14 @@ pub unsafe trait PageMapper: Send + 'static {
     unsafe fn unlink_table(&mut self, start: VirtAddr, size: Bytes) -> Option<PhysAddr> {
         let _ = (start, size);
         None
+    }
+
+    /// For a mapper whose methods take a lock of the kernel's own: whether the running CPU may be
+    /// holding that lock. The heap then does not fall back, and a drop leaves the unmapping for later.
+    /// A needless `true` is safe, so the lock's `is_locked` will do. By default `false`.
+    #[must_use]
+    fn is_locked_here() -> bool {
+        false
     }
 
     /// Whether a TLB may remember that a page was absent, as on RISC-V. Then the space also flushes

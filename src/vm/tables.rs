@@ -77,11 +77,11 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
     }
 
     pub(super) fn may_be_locked_here(&self) -> bool {
-        self.state.may_be_held_here()
+        T::is_locked_here() || self.state.may_be_held_here()
     }
 
     pub(super) fn is_locked_here(&self) -> bool {
-        self.state.is_held_here()
+        T::is_locked_here() || self.state.is_held_here()
     }
 
     /// Whether a flush that the caller did not ask for is sure to end. One that needs other CPUs to
@@ -125,8 +125,9 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
                 match self.with_mapper(|mapper| unsafe { mapper.map(page, access, spare) }) {
                     Ok(()) => return Ok(()),
                     Err(MapFailure::NeedsTable) if !spare.is_full() => self.add_spare(spare)?,
+                    Err(MapFailure::NeedsTable) => return Err(VmError::NoTable),
                     Err(MapFailure::Occupied) => return Err(VmError::Occupied(page.virt)),
-                    Err(_) => return Err(VmError::BadRange),
+                    Err(MapFailure::BadAddress) => return Err(VmError::BadRange),
                 }
             }
         })

@@ -6,7 +6,7 @@ use std::slice;
 use framewright::{MIB, MisuseKind};
 
 use crate::host::{MAY_BLOCK, REPORTS};
-use crate::machine::{Machine, is_stamped, stamp};
+use crate::machine::{HOLDS_OWN_LOCK, Machine, is_stamped, stamp};
 
 fn layout(size: usize) -> Layout {
     Layout::from_size_align(size, 8).unwrap()
@@ -69,26 +69,41 @@ fn a_block_keeps_its_bytes_through_every_kind_of_realloc() {
     }
 }
 
-#[test]
-fn the_heap_under_the_page_table_lock_does_not_wait_for_it() {
+/// `locked` runs its work under some page-table lock.
+fn use_the_heap(locked: fn(&Machine, &mut dyn FnMut())) {
     let machine = Machine::new(8 * MIB);
     let (heap, held) = (machine.heap(), machine.hold_every_second_frame());
     let large = layout(64 << 10);
-    // SAFETY: each block is freed with its layout, and the tables are left alone.
+    // SAFETY: the block is freed with its layout.
     unsafe {
-        let (block, owner) = (heap.alloc(large), machine.space.vmalloc(1).unwrap());
-        let under_the_lock = machine.space.with_tables(|_| {
+        let (block, mut owner) = (heap.alloc(large), machine.space.vmalloc(1).ok());
+        locked(&machine, &mut || {
             assert!(heap.alloc(large).is_null());
             assert!(heap.realloc(block, large, 128 << 10).is_null());
             assert_eq!(heap.realloc(block, large, 5000), block);
             heap.dealloc(block, layout(5000));
-            drop(owner);
+            drop(owner.take().unwrap());
             machine.frames.drain();
         });
-        assert!(under_the_lock.is_some() && is_mapped(&machine, block));
+        assert!(owner.is_none() && is_mapped(&machine, block));
     }
     drop(held);
     machine.assert_clean();
+}
+
+#[test]
+fn the_heap_under_the_page_table_lock_does_not_wait_for_it() {
+    // SAFETY: the tables are left alone.
+    use_the_heap(|machine, work| unsafe { machine.space.with_tables(|_| work()) }.unwrap());
+}
+
+#[test]
+fn the_heap_under_the_mappers_own_lock_does_not_wait_for_it() {
+    use_the_heap(|_, work| {
+        HOLDS_OWN_LOCK.set(true);
+        work();
+        HOLDS_OWN_LOCK.set(false);
+    });
 }
 
 #[test]

@@ -1,5 +1,8 @@
 //! When the TLBs are flushed, and when they must not be.
 
+use std::sync::{Arc, Barrier};
+use std::thread;
+
 use framewright::vm::Block;
 use framewright::{KIB, MIB};
 
@@ -89,4 +92,41 @@ fn new_pages_are_flushed_where_a_tlb_remembers_their_absence() {
         block.resize(MIB).unwrap();
         assert_eq!(machine.mmu.state().flushes - before, flushes);
     }
+}
+
+#[test]
+fn a_flush_covers_what_another_cpu_is_still_flushing() {
+    let machine = &Machine::new(8 * MIB);
+    drop(machine.space.vmalloc(4 * KIB).unwrap());
+    let gate = Arc::new(Barrier::new(2));
+    machine.mmu.state().gate = Some((0, gate.clone()));
+    thread::scope(|scope| {
+        scope.spawn(|| machine.space.flush());
+        gate.wait();
+        machine.space.flush();
+        let is_flushed = machine.mmu.state().stale.is_empty();
+        gate.wait();
+        assert!(is_flushed);
+    });
+    machine.assert_clean();
+}
+
+#[test]
+fn nothing_is_mapped_under_an_unlinked_table_before_the_flush() {
+    let machine = &Machine::new(16 * MIB);
+    // Leaves no gap in the first 2 MiB, so the next block is alone under its table.
+    let _filler = machine.space.vmalloc(2 * MIB - 8 * KIB).unwrap();
+    let lone = machine.space.vmalloc(4 * KIB).unwrap();
+    let first = lone.as_ptr().addr();
+    drop(lone);
+    // The first flush is for the page, and the second for its table.
+    let gate = Arc::new(Barrier::new(2));
+    machine.mmu.state().gate = Some((1, gate.clone()));
+    thread::scope(|scope| {
+        scope.spawn(|| machine.space.flush());
+        gate.wait();
+        let meanwhile = machine.space.vmalloc(4 * KIB);
+        gate.wait();
+        assert_eq!(meanwhile.unwrap().as_ptr().addr(), first + (2 << 20));
+    });
 }

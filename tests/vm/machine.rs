@@ -3,9 +3,10 @@
 //! A page is really mapped, with `mmap`, from the time it is entered until the flush that removes it.
 //! The model panics if an address, a frame or a page table is reused before that flush.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ptr;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Barrier, Mutex, MutexGuard};
 
 use framewright::map::Region;
 use framewright::paging::{Flush, Page, PageSizes, Stale, VirtAddr};
@@ -28,6 +29,8 @@ pub struct State {
     pub stale: BTreeMap<u64, (PhysRange, bool)>,
     stale_tables: BTreeMap<Place, PhysAddr>,
     pub flushes: u64,
+    /// After that many others, a flush meets the test here twice before it does its work.
+    pub gate: Option<(u32, Arc<Barrier>)>,
     pub needs_interrupts: bool,
     pub caches_absent_pages: bool,
 }
@@ -41,6 +44,11 @@ pub struct Model {
 
 #[derive(Clone, Copy)]
 pub struct Mmu(&'static Model);
+
+thread_local! {
+    /// Stands for a page-table lock of the kernel's own, which the mapper takes too.
+    pub static HOLDS_OWN_LOCK: Cell<bool> = const { Cell::new(false) };
+}
 
 impl Mmu {
     pub fn state(&self) -> MutexGuard<'static, State> {
@@ -73,6 +81,10 @@ unsafe impl PageMapper for Mmu {
         GIB
     }
 
+    fn is_locked_here() -> bool {
+        HOLDS_OWN_LOCK.get()
+    }
+
     fn caches_absent_pages(&self) -> bool {
         self.state().caches_absent_pages
     }
@@ -83,6 +95,7 @@ unsafe impl PageMapper for Mmu {
         access: Access,
         spare: &mut SpareTables,
     ) -> Result<(), MapFailure> {
+        assert!(!HOLDS_OWN_LOCK.get(), "a deadlock");
         let (mut state, start, size) = (self.state(), page.virt.get(), page.size.get());
         if page.phys.get() >> 52 != 0 {
             return Err(MapFailure::BadAddress);
@@ -110,6 +123,7 @@ unsafe impl PageMapper for Mmu {
     }
 
     fn translate(&mut self, address: VirtAddr) -> Option<PhysRange> {
+        assert!(!HOLDS_OWN_LOCK.get(), "a deadlock");
         let state = self.state();
         let (start, (memory, _)) = state.pages.range(..=address.get()).next_back()?;
         (address.get() - start < memory.size().get()).then_some(*memory)
@@ -137,6 +151,12 @@ unsafe impl PageMapper for Mmu {
 // SAFETY: what is named is unmapped from the host.
 unsafe impl Flush for Mmu {
     fn flush(&mut self, named: Stale<'_>) {
+        let gate = self.state().gate.take();
+        match gate {
+            Some((0, gate)) => (0..2).for_each(|_| _ = gate.wait()),
+            Some((others, gate)) => self.state().gate = Some((others - 1, gate)),
+            None => {}
+        }
         let mut state = self.state();
         state.flushes += 1;
         let flushed: Vec<_> = if let Stale::Pages(pages) = named {

@@ -183,6 +183,7 @@ fn virtual_memory() -> Vec<Case> {
     each(ARCHITECTURES, alone)
         .chain(each(ARCHITECTURES, together).map(|it| it.cpus(2)))
         .chain(each(ARCHITECTURES, large).map(|it| it.ram(6 * GIB)))
+        .chain([case(DEVICE_TREE, "vmalloc_works_with_three_levels_of_tables")])
         .collect()
 }
 

@@ -136,6 +136,13 @@ pub fn map(virt: u64, phys: PhysAddr, size: Bytes) {
     install(virt, Entry::Ram(phys.get()), size);
 }
 
+/// Makes the top-level entry for `virt` lead to `table`, which is the caller's to fill.
+pub fn hang_from_the_top(virt: u64, table: PhysAddr) {
+    let old = walk(virt, 3).0.swap(arch::encode(Entry::Table(table.get()), 3), Relaxed);
+    assert_eq!(old, 0, "{virt:#x} is already mapped");
+    arch::flush_tlb();
+}
+
 /// The page that [`map`] put over `virt`.
 pub fn lookup(virt: u64) -> Option<PhysRange> {
     let (slot, level) = walk(virt, 0);

@@ -63,6 +63,8 @@ const SCENARIOS: &[&[Scenario]] = &[
     vm::blocks::SCENARIOS,
     vm::devices::SCENARIOS,
     vm::stacks::SCENARIOS,
+    #[cfg(not(target_arch = "x86_64"))]
+    vm::three_levels::SCENARIOS,
     #[cfg(target_arch = "x86_64")]
     x86::compaction::SCENARIOS,
     #[cfg(target_arch = "x86_64")]

@@ -2,22 +2,35 @@
 
 use core::arch::asm;
 
+use framewright::PhysAddr;
 use framewright::paging::BroadcastTlb;
 use framewright::vm::aarch64_paging_0_12::LiveTables;
 use machine::paging::{self, DIRECT_MAP};
 
+use crate::FRAMES;
+
 pub type Tables = LiveTables;
+pub type ThreeLevels = LiveTables;
 pub type Tlb = BroadcastTlb;
 
 /// The PL011's second identification register.
 pub const REGISTER: (u64, u32) = (0x0900_0fe4, 0x10);
 
-pub fn prepare() -> (Tables, Tlb) {
-    // SAFETY: this is how `machine` sets up the MMU, at EL1.
-    unsafe {
-        let tables = LiveTables::new(paging::root().into(), 48, DIRECT_MAP as usize, 0, 1);
-        (tables.unwrap(), BroadcastTlb::new())
-    }
+pub fn tlb() -> Tlb {
+    // SAFETY: the kernel runs at EL1, on one cluster.
+    unsafe { BroadcastTlb::new() }
+}
+
+pub fn tables() -> Tables {
+    // SAFETY: this is how `machine` sets up the MMU.
+    unsafe { LiveTables::new(paging::root().into(), 48, DIRECT_MAP as usize, 0, 1) }.unwrap()
+}
+
+/// Empty tables, and their root.
+pub fn three_levels() -> (PhysAddr, ThreeLevels) {
+    let root = FRAMES.request(1).zeroed().alloc_raw().unwrap();
+    // SAFETY: the root is an empty table, and the attributes are those of `machine`.
+    (root, unsafe { LiveTables::new(root, 39, DIRECT_MAP as usize, 0, 1) }.unwrap())
 }
 
 /// Asks the MMU itself for the memory type.

@@ -7,6 +7,8 @@ mod arch;
 pub mod blocks;
 pub mod devices;
 pub mod stacks;
+#[cfg(not(target_arch = "x86_64"))]
+pub mod three_levels;
 
 use alloc::vec::Vec;
 use core::iter;
@@ -24,7 +26,7 @@ const START: u64 = 0xffff_c000_0000_0000;
 static SPACE: KernelSpace<Machine, arch::Tables, arch::Tlb> = KernelSpace::new(FRAMES);
 
 pub fn start() {
-    let (tables, tlb) = arch::prepare();
+    let (tables, tlb) = (arch::tables(), arch::tlb());
     // SAFETY: nothing else uses these addresses, and after `publish` every CPU sees them.
     unsafe { SPACE.init(START, TIB, tables, tlb) }.unwrap();
     #[cfg(target_arch = "riscv64")]

@@ -5,12 +5,13 @@ use machine::arch;
 use machine::paging::{self, DIRECT_MAP};
 use memory_addr::{PhysAddr, VirtAddr};
 use page_table_multiarch::PagingHandler;
-use page_table_multiarch::riscv::Sv48PageTable;
+use page_table_multiarch::riscv::{Sv39PageTable, Sv48PageTable};
 
 use super::{SPACE, START};
 use crate::FRAMES;
 
 pub type Tables = Sv48PageTable<Handler>;
+pub type ThreeLevels = Sv39PageTable<Handler>;
 pub type Tlb = SbiTlb;
 
 /// The magic number of the second virtio transport: "virt".
@@ -34,9 +35,19 @@ impl PagingHandler for Handler {
     }
 }
 
-pub fn prepare() -> (Tables, Tlb) {
+pub fn tlb() -> Tlb {
     // SAFETY: the kernel runs in supervisor mode, over OpenSBI.
-    (Tables::try_new().unwrap(), unsafe { SbiTlb::new() })
+    unsafe { SbiTlb::new() }
+}
+
+pub fn tables() -> Tables {
+    Tables::try_new().unwrap()
+}
+
+/// Empty tables, and their root.
+pub fn three_levels() -> (framewright::PhysAddr, ThreeLevels) {
+    let tables = ThreeLevels::try_new().unwrap();
+    (framewright::PhysAddr::from_usize(tables.root_paddr().as_usize()), tables)
 }
 
 /// Copies the space's top-level entries into the running table, as a kernel does for each process.

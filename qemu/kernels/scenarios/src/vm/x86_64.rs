@@ -15,10 +15,14 @@ pub type Tlb = &'static Shootdown<Apic>;
 /// The HPET's period, which is 10 ns in femtoseconds.
 pub const REGISTER: (u64, u32) = (0xfed0_0004, 10_000_000);
 
-pub fn prepare() -> (Tables, Tlb) {
+pub fn tlb() -> Tlb {
     join_all();
+    &SHOOTDOWN
+}
+
+pub fn tables() -> Tables {
     // SAFETY: from here on only the space changes the tables.
-    (unsafe { arch::page_table() }, &SHOOTDOWN)
+    unsafe { arch::page_table() }
 }
 
 pub fn is_uncached(address: u64) -> bool {
