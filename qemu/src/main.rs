@@ -48,6 +48,8 @@ enum Task {
     Image(boards::Image),
     /// Compare the firmware heap's flash, RAM and instructions with its peers' on a Cortex-M0
     Size,
+    /// Count the instructions of a frame, a typed object and a small block in a kernel, beside peers
+    Cost,
     /// Install bare-metal targets and print the sysroot that holds them
     Sysroot {
         #[arg(required = true)]
@@ -78,6 +80,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Task::Lint) => lint::run(&bare_metal_builds())?,
         Some(Task::Image(image)) => image.run()?,
         Some(Task::Size) => boards::print_sizes()?,
+        Some(Task::Cost) => kernels::print_costs()?,
         Some(Task::Sysroot { targets }) => println!("{}", setup::sysroot(&targets)?.display()),
     }
     Ok(ExitCode::SUCCESS)

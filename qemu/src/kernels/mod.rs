@@ -3,12 +3,14 @@
 mod case;
 mod catalogue;
 mod checks;
+mod cost;
 mod demo;
 mod guest;
 mod loaders;
 mod starter;
 mod verdict;
 
+pub use cost::print as print_costs;
 pub use demo::Demo;
 use guest::Platform;
 
@@ -45,6 +47,7 @@ impl Kernel {
 pub fn tests() -> Vec<GuestTest> {
     catalogue::cases()
         .flat_map(case::Case::into_tests)
+        .chain(cost::tests())
         .chain(starter::tests())
         .chain(loaders::tests())
         .collect()
