@@ -7,9 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::thread;
 
-use framewright::map::Region;
 use framewright::platform::Hosted;
-use framewright::{AllocError, Config, FrameData, Frames, GIB, KIB, MIB, PhysRange, TIB};
+use framewright::{AllocError, FrameData, Frames, GIB, KIB, MIB, PhysRange, TIB};
 use ram::Ram;
 
 fn each_frame(range: PhysRange) -> impl Iterator<Item = u64> + Clone {
@@ -40,7 +39,10 @@ fn each_frame_has_an_entry_of_its_own() {
 }
 
 #[test]
+#[cfg(target_pointer_width = "64")]
 fn holes_cost_nothing_and_added_ram_is_covered() {
+    use framewright::{Config, map::Region};
+
     let mut memory = memmap2::MmapMut::map_anon(8 << 20).unwrap();
     let frames = Frames::<Hosted>::new();
     let config = Config::new(memory.as_mut_ptr()).mapped_below(8 * MIB);

@@ -53,28 +53,31 @@ where
     /// A run that is at hand, or else scattered frames, or else a run at any cost.
     #[inline(never)]
     fn alloc_large(&self, layout: Layout, zeroed: bool) -> *mut u8 {
-        let block = self.space.started().ok().and_then(|space| {
-            // SAFETY: the layout is not empty.
-            NonNull::new(unsafe {
-                if zeroed { self.memory.alloc_zeroed(layout) } else { self.memory.alloc(layout) }
-            })
-            .or_else(|| {
-                let flushing = Some(space.implicit_flushing()).filter(|&it| space.may_map(it))?;
-                let start = space.alloc_block(layout.size(), layout.align(), flushing).ok()?;
-                if zeroed {
-                    // SAFETY: the block is new, and has that size.
-                    unsafe { pointer(start).write_bytes(0, layout.size()) };
-                }
-                Some(pointer(start))
-            })
-        });
-        match block {
-            Some(block) => block.as_ptr(),
-            // SAFETY: the layout is not empty.
-            None if zeroed => unsafe { self.memory.alloc_zeroed(layout) },
-            // SAFETY: the layout is not empty.
-            None => unsafe { self.memory.alloc(layout) },
+        if let Ok(space) = self.space.started() {
+            if self.memory.frames().pages().stress_refuses() {
+                return ptr::null_mut();
+            }
+            let run = self.memory.alloc_at_hand(layout, zeroed).map(NonNull::cast);
+            if let Some(block) = run.or_else(|| Self::alloc_scattered(space, layout, zeroed)) {
+                return block.as_ptr();
+            }
         }
+        // SAFETY: the layout is not empty.
+        unsafe { if zeroed { self.memory.alloc_zeroed(layout) } else { self.memory.alloc(layout) } }
+    }
+
+    fn alloc_scattered(
+        space: &Space<P, T, F>,
+        layout: Layout,
+        zeroed: bool,
+    ) -> Option<NonNull<u8>> {
+        let flushing = Some(space.implicit_flushing()).filter(|&it| space.may_map(it))?;
+        let block = pointer(space.alloc_block(layout.size(), layout.align(), flushing).ok()?);
+        if zeroed {
+            // SAFETY: the block is new, and has that size.
+            unsafe { block.write_bytes(0, layout.size()) };
+        }
+        Some(block)
     }
 
     /// Resizes a block without a copy. `Ok(None)` if that cannot be done; an error if it is no block.

@@ -139,3 +139,16 @@ fn bad_frees_of_mapped_blocks_are_refused() {
     drop(held);
     machine.assert_clean();
 }
+
+#[test]
+fn a_block_that_is_served_from_scattered_frames_evicts_nothing_and_is_no_failure() {
+    let machine = Machine::new(8 * MIB);
+    let _held = machine.hold_every_second_frame();
+    machine.frames.add_reclaimer(|_| panic!("a reclaimer ran")).unwrap();
+    machine.frames.on_out_of_memory(|error| panic!("{error}"));
+    for size in [64 << 10, 1 << 20] {
+        // SAFETY: the layout is not empty.
+        assert!(is_mapped(&machine, unsafe { machine.heap().alloc(layout(size)) }));
+    }
+    assert_eq!(machine.memory.stats().failures, 0);
+}
