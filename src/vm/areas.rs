@@ -108,6 +108,9 @@ impl State {
 }
 
 /// Every method takes time logarithmic in the number of areas.
+///
+/// Pages are unmapped and frames freed on the word of these records. So only the one who *has* an area
+/// changes its record: whoever reserved it, owns it, or took it from a cache or the backlog.
 pub(super) struct Areas<P: Platform> {
     state: TrackedLock<State, P>,
     records: &'static Records<P>,
@@ -157,7 +160,11 @@ impl<P: Platform> Areas<P> {
     }
 
     /// Writes back a copy of a record that the caller has changed.
-    pub(super) fn store(&self, area: &Area) {
+    ///
+    /// # Safety
+    ///
+    /// The caller has the area, and the copy is true of it.
+    pub(super) unsafe fn store(&self, area: &Area) {
         self.state.with(|state| {
             if let Some((_, record)) = state.tree.get(area.key()) {
                 *record = area.clone();
@@ -166,7 +173,11 @@ impl<P: Platform> Areas<P> {
     }
 
     /// Gives a cached area to `owner`.
-    pub(super) fn claim(&self, key: usize, owner: Owner) -> Option<Area> {
+    ///
+    /// # Safety
+    ///
+    /// The caller has the area.
+    pub(super) unsafe fn claim(&self, key: usize, owner: Owner) -> Option<Area> {
         self.state.with(|state| {
             let (_, area) = state.tree.get(key)?;
             area.owner = owner;
@@ -183,7 +194,11 @@ impl<P: Platform> Areas<P> {
     }
 
     /// Runs `work` on the area whose owner was given `pointer`, and `size` bytes if that is known.
-    pub(super) fn with_owned<R>(
+    ///
+    /// # Safety
+    ///
+    /// `work` changes the record only if the caller has the area.
+    pub(super) unsafe fn with_owned<R>(
         &self,
         pointer: usize,
         size: Option<usize>,
@@ -200,7 +215,11 @@ impl<P: Platform> Areas<P> {
     }
 
     /// Extends an area's addresses up to `end`, if they are free.
-    pub(super) fn extend(&self, area: &mut Area, end: usize) -> bool {
+    ///
+    /// # Safety
+    ///
+    /// The caller has the area.
+    pub(super) unsafe fn extend(&self, area: &mut Area, end: usize) -> bool {
         self.state.with(|state| {
             let has_room = state.tree.gap_at(area.used.end).is_some_and(|gap| end <= gap.end);
             if has_room {
@@ -212,7 +231,11 @@ impl<P: Platform> Areas<P> {
     }
 
     /// Makes the addresses from `at`, where no page is cut, an area of their own.
-    pub(super) fn split(&self, area: &mut Area, at: usize, record: Record<P>) -> Area {
+    ///
+    /// # Safety
+    ///
+    /// The caller has the area.
+    pub(super) unsafe fn split(&self, area: &mut Area, at: usize, record: Record<P>) -> Area {
         debug_assert!(area.mapped.start < at && at <= area.mapped.end && at < area.used.end);
         let tail = Area { mapped: at..area.mapped.end, ..Area::vacant(at..area.used.end, at) };
         (area.used.end, area.mapped.end) = (at, at);
@@ -224,7 +247,11 @@ impl<P: Platform> Areas<P> {
     }
 
     /// Leaves an area that nobody owns to the next CPU that can take it down.
-    pub(super) fn push_backlog(&self, area: &Area) {
+    ///
+    /// # Safety
+    ///
+    /// The caller has the area and gives it up. The copy is true of it, and nothing uses its pages.
+    pub(super) unsafe fn push_backlog(&self, area: &Area) {
         self.state.with(|state| {
             if let Some((_, record)) = state.tree.get(area.key()) {
                 *record = Area { next: state.backlog.replace(area.key()), ..area.clone() };
@@ -242,7 +269,11 @@ impl<P: Platform> Areas<P> {
 
     /// Frees the addresses of an area that is unmapped and flushed. Returns `false` if it went on
     /// the backlog instead, to unlink page tables, whose reaches are among `levels`.
-    pub(super) fn release(&self, key: usize, levels: PageSizes) -> bool {
+    ///
+    /// # Safety
+    ///
+    /// The caller has the area and gives it up. No TLB holds any of its pages.
+    pub(super) unsafe fn release(&self, key: usize, levels: PageSizes) -> bool {
         let node = self.state.with(|state| {
             let node = state.remove(key)?;
             let (old, gap) = (node.range.clone(), state.tree.gap_at(key)?);

@@ -46,7 +46,7 @@ pub unsafe trait PageMapper: Send + 'static {
     unsafe fn unmap(&mut self, page: Page);
 
     /// The largest page that [`map`](Self::map) takes; by default the smallest. Huge pages need
-    /// [`unlink_table`](Self::unlink_table). The top level is never used for a page.
+    /// [`unlink_table`](Self::unlink_table), and a `map` that uses `spare`. The top level is never used for a page.
     fn largest_page(&self) -> Bytes {
         self.levels().base()
     }

@@ -123,7 +123,11 @@ impl<P: Platform> StackCache<P> {
     }
 
     /// Keeps the area with this key, if the running CPU has room.
-    pub(super) fn push(&self, key: usize, size: usize) -> bool {
+    ///
+    /// # Safety
+    ///
+    /// The caller has that area, a mapped stack of `size` bytes, and gives it up on success.
+    pub(super) unsafe fn push(&self, key: usize, size: usize) -> bool {
         let push = |stacks: &mut Stacks| {
             *stacks.iter_mut().find(|slot| slot.is_none())? = Some(Cached { key, size });
             Some(())

@@ -200,7 +200,11 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
     }
 
     /// Notes that the area with this key has been taken down, and can go after the flush.
-    pub(super) fn release_later(&self, key: usize) -> Result<(), Full> {
+    ///
+    /// # Safety
+    ///
+    /// The caller has the area and gives it up on success. None of its pages is mapped.
+    pub(super) unsafe fn release_later(&self, key: usize) -> Result<(), Full> {
         self.state.with(|State { pending, .. }| {
             *pending.areas.get_mut(pending.area_count).ok_or(Full)? = key;
             pending.area_count += 1;

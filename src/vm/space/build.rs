@@ -66,7 +66,11 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
 
     /// Reserves `size` bytes that meet `needed`, where the largest pages fit if there is room there.
     /// Then `fill` maps them and names their owner. If it fails, the area is taken down.
-    pub(super) fn build(
+    ///
+    /// # Safety
+    ///
+    /// `fill` leaves the record true of the area, also if it fails.
+    pub(super) unsafe fn build(
         &self,
         size: usize,
         needed: Alignment,
@@ -82,24 +86,17 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
             unsafe { self.roll_back(area, flushing) };
             return Err(error);
         }
-        self.announce(area.mapped.clone());
-        self.areas.store(&area);
+        self.announce();
+        // SAFETY: the area was reserved above, and the caller vouches for the record.
+        unsafe { self.areas.store(&area) };
         Ok(area)
     }
 
-    /// Makes new pages visible to CPUs that may remember their absence.
-    pub(super) fn announce(&self, pages: Range<usize>) {
-        if !self.caches_absent_pages {
-            return;
-        }
-        let mut few = [virt(0); 32];
-        match few.get_mut(..pages.len() / P::FRAME_SIZE) {
-            Some(few) => {
-                let addresses = pages.step_by(P::FRAME_SIZE).map(virt);
-                few.iter_mut().zip(addresses).for_each(|(slot, address)| *slot = address);
-                self.tables.flush_only(Stale::Pages(few));
-            }
-            None => self.tables.flush_only(Stale::Everything),
+    /// Makes new pages visible to CPUs that may remember their absence. The flush is a full one, since
+    /// on RISC-V that of a page does not cover a new table above it.
+    pub(super) fn announce(&self) {
+        if self.caches_absent_pages {
+            self.tables.flush_only(Stale::Everything);
         }
     }
 
@@ -110,7 +107,15 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
     }
 
     /// Maps new memory over the rest of `area`, and returns the largest page that it used.
-    pub(super) fn back(&self, area: &mut Area, flushing: Flushing) -> Result<usize, VmError> {
+    ///
+    /// # Safety
+    ///
+    /// The caller has the area.
+    pub(super) unsafe fn back(
+        &self,
+        area: &mut Area,
+        flushing: Flushing,
+    ) -> Result<usize, VmError> {
         let (mut sizes, mut largest) = (self.page_sizes, P::FRAME_SIZE);
         while area.mapped.end < area.used.end {
             let address = area.mapped.end;
@@ -138,7 +143,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
     ///
     /// # Safety
     ///
-    /// The caller may use `memory` in this way. It is one page, aligned like its place.
+    /// The caller has the area, and may use `memory` in this way. That is one page, aligned like its place.
     pub(super) unsafe fn append(
         &self,
         area: &mut Area,
@@ -162,11 +167,14 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         flushing: Flushing,
     ) -> Result<usize, VmError> {
         let needed = Alignment { align: align.max(P::FRAME_SIZE), phase: 0 };
-        let area = self.build(self.whole_frames(size)?, needed, flushing, |area| {
-            area.owner = Owner::Block { largest_page: self.back(area, flushing)? };
-            area.given.end += size;
-            Ok(())
-        })?;
+        // SAFETY: `build` lends the area that it has reserved, and the owner gets mapped bytes.
+        let area = unsafe {
+            self.build(self.whole_frames(size)?, needed, flushing, |area| {
+                area.owner = Owner::Block { largest_page: self.back(area, flushing)? };
+                area.given.end += size;
+                Ok(())
+            })
+        }?;
         Ok(area.given.start)
     }
 
@@ -176,15 +184,20 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         owner: Owner,
     ) -> Result<Range<usize>, VmError> {
         let size = self.whole_frames(size)?;
-        if let Some(area) = self.stacks.pop(size).and_then(|key| self.areas.claim(key, owner)) {
+        // SAFETY: the cache gives the area up.
+        let claim = |key| unsafe { self.areas.claim(key, owner) };
+        if let Some(area) = self.stacks.pop(size).and_then(claim) {
             return Ok(area.given);
         }
         let needed = Alignment { align: P::FRAME_SIZE, phase: 0 };
-        let area = self.build(size, needed, Flushing::Allowed, |area| {
-            self.back(area, Flushing::Allowed)?;
-            (area.owner, area.given) = (owner, area.mapped.clone());
-            Ok(())
-        })?;
+        // SAFETY: `build` lends the area that it has reserved, and the owner gets mapped bytes.
+        let area = unsafe {
+            self.build(size, needed, Flushing::Allowed, |area| {
+                self.back(area, Flushing::Allowed)?;
+                (area.owner, area.given) = (owner, area.mapped.clone());
+                Ok(())
+            })
+        }?;
         Ok(area.given)
     }
 
@@ -204,7 +217,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         let total = Self::whole_pages(usize::try_from(total.get()).unwrap_or(0))?;
         let phase = ranges.clone().next().map_or(0, |first| first.start().get() as usize);
         let needed = Alignment { align: P::FRAME_SIZE, phase: phase & !(P::FRAME_SIZE - 1) };
-        let area = self.build(total, needed, Flushing::Allowed, |area| {
+        let fill = |area: &mut Area| {
             area.owns_from = usize::MAX;
             ranges.try_for_each(|range| {
                 let plan = Plan::new(virt(area.mapped.end), range, self.page_sizes).ok();
@@ -222,7 +235,8 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
             let (body, given) = (area.mapped.start, given.unwrap_or(0..total));
             (area.owner, area.given) = (Owner::Mapping, body + given.start..body + given.end);
             Ok(())
-        })?;
-        Ok(area.given)
+        };
+        // SAFETY: `fill` keeps the record true, and the pages hold no frames.
+        Ok(unsafe { self.build(total, needed, Flushing::Allowed, fill) }?.given)
     }
 }

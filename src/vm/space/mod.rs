@@ -15,7 +15,7 @@ use core::ops::Range;
 
 use super::areas::{Area, Areas, Owner, Records};
 use super::stack::StackCache;
-use super::tables::Tables;
+use super::tables::{Tables, frames_in};
 use super::{PageMapper, SpaceStats, VmError};
 use crate::paging::{Flush, PageSizes};
 use crate::platform::Platform;
@@ -98,16 +98,19 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
 
     /// Runs `work` on the area whose owner was given `pointer`, and `size` bytes if that is known.
     /// A refusal is reported.
-    fn with_owned<R>(
+    ///
+    /// # Safety
+    ///
+    /// `work` changes the record only if the caller owns the area.
+    unsafe fn with_owned<R>(
         &self,
         pointer: usize,
         size: Option<usize>,
         work: impl FnOnce(&mut Area) -> Result<R, MisuseKind>,
     ) -> Result<R, Misuse> {
-        let outcome = match self.contains(pointer) {
-            true => self.areas.with_owned(pointer, size, work).and_then(|outcome| outcome),
-            false => Err(MisuseKind::Foreign),
-        };
+        // SAFETY: the caller's promise.
+        let found = || unsafe { self.areas.with_owned(pointer, size, work) }?;
+        let outcome = if self.contains(pointer) { found() } else { Err(MisuseKind::Foreign) };
         outcome
             .map_err(|kind| kind.at(pointer as u64))
             .inspect_err(|&it| self.frames.pages().report(it))
@@ -115,10 +118,12 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
 
     /// The record of the block at `pointer`. A refusal is reported.
     pub(super) fn block_at(&self, pointer: usize, size: Option<usize>) -> Result<Area, Misuse> {
-        self.with_owned(pointer, size, |area| match area.owner {
+        let copy = |area: &mut Area| match area.owner {
             Owner::Block { .. } => Ok(area.clone()),
             _ => Err(MisuseKind::Foreign),
-        })
+        };
+        // SAFETY: the record is only read.
+        unsafe { self.with_owned(pointer, size, copy) }
     }
 
     pub(super) fn stats(&self) -> SpaceStats {
@@ -135,8 +140,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
     /// As `whole_pages`, for new memory. Reclaiming all there is would not serve more than all RAM.
     fn whole_frames(&self, size: usize) -> Result<usize, VmError> {
         let whole = Self::whole_pages(size)?;
-        let fits =
-            super::tables::frames_in::<P>(Bytes::of(whole)).get() <= self.frames.pages().total();
+        let fits = frames_in::<P>(Bytes::of(whole)).get() <= self.frames.pages().total();
         if fits { Ok(whole) } else { Err(VmError::BadSize) }
     }
 }

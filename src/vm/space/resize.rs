@@ -26,7 +26,8 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         let (start, whole) = (area.mapped.start, self.whole_frames(size)?);
         if whole > area.mapped.len() {
             let end = start.saturating_add(whole);
-            let Some(largest) = self.grow_in_place(&mut area, end, flushing)? else {
+            // SAFETY: the caller's promise.
+            let Some(largest) = unsafe { self.grow_in_place(&mut area, end, flushing) }? else {
                 let align = align.max(largest_page);
                 // SAFETY: the caller's promise.
                 return unsafe { self.grow_elsewhere(area, size, align, flushing) };
@@ -37,12 +38,17 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
             unsafe { self.shrink(&mut area, start + whole, flushing) };
         }
         area.given.end = start + size;
-        self.areas.store(&area);
+        // SAFETY: the caller has the area, and the copy has followed each change.
+        unsafe { self.areas.store(&area) };
         Ok(start)
     }
 
     /// Returns the largest new page; `None` if the addresses up to `end` are taken.
-    fn grow_in_place(
+    ///
+    /// # Safety
+    ///
+    /// As for [`resize`](Self::resize).
+    unsafe fn grow_in_place(
         &self,
         area: &mut Area,
         end: usize,
@@ -51,20 +57,17 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         // Taken first, since undoing needs it.
         let record = self.or_trimmed(flushing, || self.areas.new_record())?;
         let old_end = area.used.end;
-        if !self.areas.extend(area, end) {
-            return Ok(None);
-        }
-        match self.back(area, flushing) {
-            Ok(largest) => {
-                self.announce(old_end..end);
-                Ok(Some(largest))
+        // SAFETY: the caller has the area, and nobody has seen the pages that are rolled back.
+        let largest = unsafe {
+            if !self.areas.extend(area, end) {
+                return Ok(None);
             }
-            Err(error) => {
-                // SAFETY: nobody has seen the new pages.
-                unsafe { self.roll_back(self.areas.split(area, old_end, record), flushing) };
-                Err(error)
-            }
-        }
+            self.back(area, flushing).inspect_err(|_| {
+                self.roll_back(self.areas.split(area, old_end, record), flushing);
+            })?
+        };
+        self.announce();
+        Ok(Some(largest))
     }
 
     /// Maps the block's frames at new addresses, with more after them, and retires the old ones.
@@ -85,7 +88,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
             return Err(VmError::NoAddresses { asked: Bytes::of(whole), largest: Bytes::new(0) });
         }
         let needed = Alignment { align, phase: old.mapped.start & (align - 1) };
-        let mut new = self.build(whole, needed, flushing, |new| {
+        let fill = |new: &mut Area| {
             new.owns_from = new.mapped.start + old.mapped.len();
             while new.mapped.len() < old.mapped.len() {
                 let memory = self.tables.translate(old.mapped.start + new.mapped.len());
@@ -93,16 +96,21 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
                 // SAFETY: the memory is the block's, and its new place has the old one's alignment.
                 unsafe { self.append(new, memory, Access::ReadWrite, flushing) }?;
             }
-            let largest = self.back(new, flushing)?;
+            // SAFETY: `build` lends the area that it has reserved.
+            let largest = unsafe { self.back(new, flushing) }?;
             new.owner = Owner::Block { largest_page: largest.max(align) };
             Ok(())
-        })?;
+        };
+        // SAFETY: `fill` keeps the record true.
+        let mut new = unsafe { self.build(whole, needed, flushing, fill) }?;
         (new.owns_from, new.given.end) = (new.mapped.start, new.mapped.start + size);
-        self.areas.store(&new);
         (old.owner, old.owns_from) = (Owner::Nobody, usize::MAX);
-        self.areas.store(&old);
-        // SAFETY: the owner uses the new addresses from now on.
-        unsafe { self.retire(old, flushing) };
+        // SAFETY: the frames pass to the new area, whose addresses the owner uses from now on.
+        unsafe {
+            self.areas.store(&new);
+            self.areas.store(&old);
+            self.retire(old, flushing);
+        }
         Ok(new.given.start)
     }
 
@@ -165,7 +173,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
             }
             Ok(())
         })?;
-        self.announce(start..start + memory.size().get() as usize);
+        self.announce();
         Ok(())
     }
 }

@@ -40,14 +40,15 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         let disown = |area: &mut Area| {
             Ok((core::mem::replace(&mut area.owner, Owner::Nobody), area.clone()))
         };
-        match self.with_owned(pointer, size, disown)? {
-            // The memory is the caller's to reuse as soon as this returns.
-            // SAFETY: the caller's promise.
-            (Owner::Mapping, area) => unsafe { self.take_down(area, When::Now) },
-            (Owner::Stack { .. }, area) if self.stacks.push(area.key(), area.mapped.len()) => {}
-            (_, area) if self.tables.may_be_locked_here() => self.areas.push_backlog(&area),
-            // SAFETY: the caller's promise.
-            (_, area) => unsafe { self.retire(area, self.implicit_flushing()) },
+        // SAFETY: the caller's promise. Each arm passes the area on.
+        unsafe {
+            match self.with_owned(pointer, size, disown)? {
+                // The memory is the caller's to reuse as soon as this returns.
+                (Owner::Mapping, area) => self.take_down(area, When::Now),
+                (Owner::Stack { .. }, area) if self.stacks.push(area.key(), area.mapped.len()) => {}
+                (_, area) if self.tables.may_be_locked_here() => self.areas.push_backlog(&area),
+                (_, area) => self.retire(area, self.implicit_flushing()),
+            }
         }
         Ok(())
     }
@@ -77,12 +78,14 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
     ///
     /// As for [`retire`](Self::retire).
     unsafe fn take_down(&self, area: Area, when: When) {
-        self.settle(Some(Retired { reserved: area.used.clone(), area }), when);
+        // SAFETY: the caller's promise.
+        unsafe { self.settle(Some(Retired { reserved: area.used.clone(), area }), when) };
     }
 
     /// Unmaps the backlog and flushes, also for what another CPU is flushing just now.
     pub(in crate::vm) fn flush(&self) {
-        self.settle(None, When::Now);
+        // SAFETY: no area is passed.
+        unsafe { self.settle(None, When::Now) };
     }
 
     /// Flushes only if something waits for it, and returns whether it did.
@@ -90,14 +93,16 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         let first = self.areas.pop_backlog();
         let is_needed = first.is_some() || self.tables.pending().0;
         if is_needed {
-            self.settle(first, When::Now);
+            // SAFETY: the area is from the backlog.
+            unsafe { self.settle(first, When::Now) };
         }
         is_needed
     }
 
     /// Puts the cached stacks that `request` asks for on the backlog.
     pub(in crate::vm) fn evict_stacks(&self, request: ShrinkRequest) {
-        self.stacks.shrink(request, |key| {
+        // SAFETY: each key is of an unused stack, which the cache has given up.
+        self.stacks.shrink(request, |key| unsafe {
             if let Some(area) = self.areas.claim(key, Owner::Nobody) {
                 self.areas.push_backlog(&area);
             }
@@ -111,11 +116,18 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
     }
 
     /// Unmaps `first` and the backlog, and flushes `when` it is to.
-    fn settle(&self, mut first: Option<Retired>, mut when: When) {
+    ///
+    /// # Safety
+    ///
+    /// The caller has `first` and gives it up. Nothing uses its pages.
+    unsafe fn settle(&self, mut first: Option<Retired>, mut when: When) {
         loop {
             while let Some(mut retired) = first.take().or_else(|| self.areas.pop_backlog()) {
-                if self.unmap(&mut retired, &mut when).is_err() {
-                    return self.areas.push_backlog(&retired.area);
+                // SAFETY: the area is the caller's, or from the backlog.
+                unsafe {
+                    if self.unmap(&mut retired, &mut when).is_err() {
+                        return self.areas.push_backlog(&retired.area);
+                    }
                 }
             }
             let flushes = when == When::Now || when == When::Due && self.tables.pending().1;
@@ -129,13 +141,18 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
     /// Returns `false` if an area came back to the backlog, holding the addresses of page tables.
     fn flush_once(&self) -> bool {
         let mut is_done = true;
-        self.tables.flush(|key| is_done &= self.areas.release(key, self.levels));
+        // SAFETY: each key is of an area that was given up unmapped, and has now been flushed.
+        self.tables.flush(|key| is_done &= unsafe { self.areas.release(key, self.levels) });
         is_done
     }
 
     /// Unmaps an area's pages and unlinks its tables. Fails only if it must not flush; then the area
     /// says what is still mapped.
-    fn unmap(&self, retired: &mut Retired, when: &mut When) -> Result<(), Full> {
+    ///
+    /// # Safety
+    ///
+    /// The caller has the area, and gives it up on success. Nothing uses its pages.
+    unsafe fn unmap(&self, retired: &mut Retired, when: &mut When) -> Result<(), Full> {
         let mut with_room = |step: &mut dyn FnMut() -> Result<(), Full>| {
             while step().is_err() {
                 if *when == When::Later {
@@ -160,6 +177,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
                 with_room(&mut || unsafe { self.tables.unlink(start, reach) })?;
             }
         }
-        with_room(&mut || self.tables.release_later(area.key()))
+        // SAFETY: the caller gives the area up, and all of it is unmapped.
+        with_room(&mut || unsafe { self.tables.release_later(area.key()) })
     }
 }
