@@ -9,6 +9,9 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use framewright::Bytes;
 use liblzma::read::XzDecoder;
 
+/// In bytes: a date, a time and the longest host name.
+const LONGEST_STAMP: usize = 320;
+
 /// The text of a plain or `.xz` file, which may be at most `limit` long once unpacked.
 pub fn read(path: &Path, limit: Bytes) -> Result<String> {
     let too_long = || format!("longer than the limit of {limit}");
@@ -68,10 +71,13 @@ fn after_timestamp(line: &str) -> Option<&str> {
         return stamp.contains(|c: char| c.is_ascii_digit()).then_some(rest);
     }
     let (first, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
+    // Looking no further keeps a line of nothing but timestamps from taking quadratic time.
+    let head = (0..=LONGEST_STAMP.min(line.len())).rev().find_map(|end| line.get(..end))?;
     if first.len() > 2
-        && let Some((stamp, rest)) = line.split_once(" kernel:")
+        && let Some(length) = head.find(" kernel:")
     {
-        return stamp.split_whitespace().any(is_clock).then_some(rest);
+        let (stamp, rest) = line.split_at(length);
+        return stamp.split_whitespace().any(is_clock).then(|| &rest[" kernel:".len()..]);
     }
     is_clock(first).then(|| rest.trim_start().trim_start_matches("->"))
 }
