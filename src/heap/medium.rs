@@ -6,9 +6,10 @@
 use core::ptr::NonNull;
 
 use super::TierStats;
+use super::chunk_class::{CHUNK_CLASSES, class_of};
 use super::free_lists::{BINS, FreeLists, ListNode, SHORTEST, bin_of};
 use super::span::{CACHED, GRANULE, LARGEST_SPAN, Span, SpanChunk};
-use super::span_arena::{CACHED_LENGTHS, EvictedSpans, SpanArena};
+use super::span_arena::{EvictedSpans, SpanArena};
 use crate::base::carver::Carver;
 use crate::base::poison;
 use crate::frames::{Effort, PageSource, ShrinkRequest};
@@ -20,9 +21,6 @@ use crate::{Bytes, Corruption};
 const OUTBOX: usize = 32;
 /// The most chunks in a magazine.
 const DEPTH: usize = 16;
-/// The bytes in one chunk of each length that has a magazine.
-const ONE_OF_EACH: usize = (CACHED_LENGTHS.start + CACHED_LENGTHS.end - 1) * LENGTHS / 2 * GRANULE;
-const LENGTHS: usize = CACHED_LENGTHS.end - CACHED_LENGTHS.start;
 
 /// Freed chunks with the indices of their arenas, and their bytes.
 struct Outbox(Magazine<(SpanChunk, usize)>, usize);
@@ -48,6 +46,8 @@ pub(super) struct Medium<P> {
     cpus: usize,
     nodes: NodeSet,
     budget: Budget,
+    /// The most bytes in an outbox, and the most by which an arena's count may exceed its use.
+    slack: usize,
     /// Counts the bytes that are in use or cached in all three tiers.
     pub(super) counter: PeakCounter,
 }
@@ -64,8 +64,9 @@ impl<P: Platform> Medium<P> {
     ) -> Self {
         let cpus = budget.cpus.min(FrameUse::MOST_ARENAS / nodes.len().next_power_of_two());
         let shards = carver.table::<Shard<P>>((cpus * nodes.len()) as u64);
-        let medium = Self { shards, cpus, nodes, budget, counter: PeakCounter::new() };
-        let lengths = if medium.depth() == 0 { 0 } else { LENGTHS };
+        let slack = (budget.per_cpu() / 8).min(1 << 20);
+        let medium = Self { shards, cpus, nodes, budget, slack, counter: PeakCounter::new() };
+        let lengths = if medium.depth() == 0 { 0 } else { CHUNK_CLASSES };
         for index in 0..shards.len() {
             let heads = carver.table::<ListNode>(BINS as u64);
             let outbox = carver.table(if shards.len() == 1 { 0 } else { OUTBOX as u64 });
@@ -80,7 +81,12 @@ impl<P: Platform> Medium<P> {
                 }
                 if write {
                     let lists = FreeLists::new(heads.cast());
-                    let arena = SpanArena::new(lists, magazines.as_mut(), medium.spare_limit());
+                    let arena = SpanArena::new(
+                        lists,
+                        magazines.as_mut(),
+                        medium.cache_limit(),
+                        medium.spare_limit(),
+                    );
                     let outbox = Lock::new(Outbox(Magazine::new(outbox), 0));
                     shards
                         .cast()
@@ -92,8 +98,13 @@ impl<P: Platform> Medium<P> {
         medium
     }
 
+    /// The most bytes in one arena's magazines.
+    fn cache_limit(&self) -> usize {
+        if P::CPU_CACHES { (self.budget.per_cpu() / 2).min(8 << 20) } else { 0 }
+    }
+
     fn depth(&self) -> usize {
-        if P::CPU_CACHES { (self.budget.per_cpu() / 2 / ONE_OF_EACH).min(DEPTH) } else { 0 }
+        (self.cache_limit() / (128 << 10)).min(DEPTH)
     }
 
     /// Spans double up to this many bytes. One live chunk pins a span, so it is a small share of RAM.
@@ -106,15 +117,9 @@ impl<P: Platform> Medium<P> {
         self.span_limit().min(1 << (self.budget.per_cpu() / 2).max(1).ilog2())
     }
 
-    /// The most bytes in an outbox, and the most by which an arena's count may exceed its use.
-    #[inline]
-    fn slack(&self) -> usize {
-        (self.budget.per_cpu() / 8).min(512 << 10)
-    }
-
     /// The most that magazines, outboxes and spare spans can hold.
     pub(super) fn cache_capacity(&self) -> usize {
-        self.shards.len() * (self.depth() * ONE_OF_EACH + 2 * self.slack() + self.spare_limit())
+        self.shards.len() * (self.cache_limit() + 2 * self.slack + self.spare_limit())
     }
 
     #[inline]
@@ -129,22 +134,21 @@ impl<P: Platform> Medium<P> {
         self.nodes.home::<P>() * self.cpus + P::Cpus::id().slot(self.cpus - 1)
     }
 
-    /// Runs `work` under an arena's lock, brings the peak counter up to date, and gives the result with
-    /// the spans to free.
+    /// The lock of an arena. For this CPU's own, others take it only to send chunks home, borrow or drain.
     #[inline(always)]
-    fn lock<R>(&self, index: usize, work: impl FnOnce(&mut SpanArena) -> R) -> (R, EvictedSpans) {
-        self.shards()[index].arena.with_own(
-            #[inline(always)]
-            |arena| {
-                let result = work(arena);
-                // The count runs a little ahead of the use, so that most calls leave it alone.
-                let used = arena.taken().wrapping_add(arena.run_bytes);
-                if arena.counted.wrapping_sub(used) > self.slack() {
-                    self.recount(arena, used.wrapping_add((used / 16).min(self.slack() / 2)));
-                }
-                (result, core::mem::replace(&mut arena.evicted, EvictedSpans::NONE))
-            },
-        )
+    fn arena(&self, index: usize) -> &Lock<SpanArena, P> {
+        &self.shards()[index].arena
+    }
+
+    /// Ends any work on an arena's lists. Brings the peak counter up to date, and gives the spans to free.
+    #[inline(always)]
+    fn settle(&self, arena: &mut SpanArena) -> EvictedSpans {
+        // The count runs a little ahead of the use, so that most calls leave it alone.
+        let used = arena.taken().wrapping_add(arena.run_bytes);
+        if arena.counted.wrapping_sub(used) > self.slack {
+            self.recount(arena, used.wrapping_add((used / 16).min(self.slack / 2)));
+        }
+        core::mem::replace(&mut arena.evicted, EvictedSpans::NONE)
     }
 
     #[cold]
@@ -152,21 +156,8 @@ impl<P: Platform> Medium<P> {
         self.counter.update::<P>(core::mem::replace(&mut arena.counted, bytes), bytes);
     }
 
-    /// Runs `work` under the lock of this CPU's arena, then frees the spans that it evicted.
-    #[inline(always)]
-    fn with_own<R>(
-        &self,
-        pages: PageSource<'_, P>,
-        own: usize,
-        work: impl FnOnce(&mut SpanArena) -> R,
-    ) -> R {
-        let (result, evicted) = self.lock(own, work);
-        Self::release(pages, evicted);
-        result
-    }
-
-    /// As `with_own`, for any arena.
-    #[inline(never)]
+    /// Runs `work` under an arena's lock, then frees the spans that it evicted.
+    #[inline]
     fn with<R>(
         &self,
         pages: PageSource<'_, P>,
@@ -176,7 +167,9 @@ impl<P: Platform> Medium<P> {
         if index != self.own() {
             P::note_shared_lock();
         }
-        self.with_own(pages, index, work)
+        let (result, evicted) = self.arena(index).with_own(|it| (work(it), self.settle(it)));
+        Self::release(pages, evicted);
+        result
     }
 
     #[inline(always)]
@@ -189,28 +182,35 @@ impl<P: Platform> Medium<P> {
 
     /// Counts bytes that large blocks have gained and lost.
     #[inline]
-    pub(super) fn count_run(&self, gained: usize, lost: usize) {
+    pub(super) fn count_run(&self, pages: PageSource<'_, P>, gained: usize, lost: usize) {
         let change = gained.wrapping_sub(lost);
-        self.lock(self.own(), |arena| arena.run_bytes = arena.run_bytes.wrapping_add(change));
+        self.with(pages, self.own(), |arena| {
+            arena.run_bytes = arena.run_bytes.wrapping_add(change)
+        });
     }
 
     /// A chunk from this CPU's arena, or from a new span if its frames are at hand.
-    #[inline]
+    #[inline(always)]
     pub(super) fn alloc(
         &self,
         pages: PageSource<'_, P>,
         request: ChunkRequest,
     ) -> Option<NonNull<[u8]>> {
         let (own, ChunkRequest { len, align, room }) = (self.own(), request);
-        let chunk = self.lock(
-            own,
+        let class = if align <= GRANULE && room == len { class_of(len) } else { CHUNK_CLASSES };
+        let chunk = self.arena(own).with_own(
             #[inline(always)]
             |arena| {
-                let cached = (align <= GRANULE && room == len).then(|| arena.alloc_cached(len));
-                cached.flatten().or_else(|| arena.lists.alloc(len, align, room))
+                // An allocation evicts no span.
+                arena
+                    .alloc_cached(class)
+                    .or_else(|| (arena.lists.alloc(len, align, room), self.settle(arena)).0)
             },
         );
-        Self::hand_out(pages, chunk.0.or_else(|| self.grow(pages, own, request)))
+        Self::hand_out(
+            pages,
+            chunk.or_else(|| self.grow(pages, own, ChunkRequest { len, align, room })),
+        )
     }
 
     #[inline]
@@ -313,7 +313,7 @@ impl<P: Platform> Medium<P> {
 
     /// # Safety
     /// It is a held chunk of that arena, and the user has finished with it.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn free(&self, pages: PageSource<'_, P>, chunk: SpanChunk, index: usize) {
         let own = self.own();
         // SAFETY: the caller's promise.
@@ -323,16 +323,14 @@ impl<P: Platform> Medium<P> {
                 chunk.set_state(CACHED);
                 return self.send(pages, own, Some((chunk, index)));
             }
-            self.with_own(
-                pages,
-                own,
+            let evicted = self.arena(own).with_own(
                 #[inline(always)]
                 |arena| {
-                    if !arena.free_cached(chunk) {
-                        arena.free(chunk);
-                    }
+                    (!arena.free_cached(chunk))
+                        .then(|| (arena.free_uncached(chunk), self.settle(arena)).1)
                 },
             );
+            Self::release(pages, evicted.unwrap_or(EvictedSpans::NONE));
         }
     }
 
@@ -352,21 +350,24 @@ impl<P: Platform> Medium<P> {
             // An outbox is emptied as soon as it is full, so there is room.
             if let Some(entry) = entry.filter(|&entry| entries.push(entry)) {
                 *bytes += entry.0.bytes();
-                if !entries.is_full() && *bytes <= self.slack() {
+                if !entries.is_full() && *bytes <= self.slack {
                     return;
                 }
             }
             entries.entries_mut().sort_unstable_by_key(|entry| entry.1);
             for batch in entries.entries().chunk_by(|one, next| one.1 == next.1) {
-                P::note_shared_lock();
-                let ((), more) = self.lock(batch[0].1, |arena| {
-                    arena.evicted = core::mem::replace(&mut evicted, EvictedSpans::NONE);
+                self.arena(batch[0].1).with(|arena| {
+                    core::mem::swap(&mut arena.evicted, &mut evicted);
                     for &(chunk, _) in batch {
                         // SAFETY: the chunk is that arena's, and the outbox forgets it.
-                        unsafe { _ = arena.free_cached(chunk) || (arena.free(chunk), true).1 };
+                        unsafe {
+                            if !arena.free_cached(chunk) {
+                                arena.free_uncached(chunk);
+                            }
+                        }
                     }
+                    evicted = self.settle(arena);
                 });
-                evicted = more;
             }
             entries.remove_oldest(OUTBOX);
             *bytes = 0;
@@ -391,8 +392,7 @@ impl<P: Platform> Medium<P> {
             let lost = chunk.split(len).1;
             poison::fill(lost.block().cast(), lost.bytes());
             let resize = || self.with(pages, index, |arena| arena.lists.resize(chunk, len));
-            let resized = if len == chunk.len() { Some(chunk) } else { resize() };
-            let resized = resized.or_else(|| {
+            let resized = resize().or_else(|| {
                 insist.then(|| self.flush(pages, index..index + 1, false)).and_then(|()| resize())
             })?;
             Self::hand_out(pages, Some(resized.split(chunk.len()).1));
@@ -405,9 +405,9 @@ impl<P: Platform> Medium<P> {
         // SAFETY: no chunk is added.
         (0..self.shards.len()).for_each(|index| unsafe { self.send(pages, index, None) });
         for index in arenas {
-            for len in CACHED_LENGTHS.filter(|_| self.depth() != 0) {
-                self.with(pages, index, |arena| arena.flush(len, is_tick));
-            }
+            let flush =
+                |class| self.with(pages, index, |it| (it.flush(class, is_tick), it.cached).1);
+            (0..CHUNK_CLASSES).map(flush).find(|&cached| cached == 0);
         }
     }
 
@@ -432,8 +432,7 @@ impl<P: Platform> Medium<P> {
         for shard in self.shards() {
             used -= shard.outbox.with_own(|outbox| outbox.1) as isize;
             shard.arena.with(|arena| {
-                let cached = CACHED_LENGTHS.zip(&*arena.magazines).map(|(len, it)| len * it.len());
-                used += (arena.taken() - cached.sum::<usize>() * GRANULE) as isize;
+                used += (arena.taken() - arena.cached) as isize;
                 runs = runs.wrapping_add(arena.run_bytes as isize);
                 (held, capacity) = (held + arena.held, capacity + arena.capacity);
             });

@@ -11,6 +11,7 @@
 //! tier while memory was short.
 
 mod boot;
+mod chunk_class;
 mod free_lists;
 mod large;
 mod medium;

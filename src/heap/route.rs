@@ -3,6 +3,7 @@
 
 use core::alloc::Layout;
 
+use super::chunk_class::round_up;
 use super::span::{GRANULE, granules_for};
 use crate::platform::Platform;
 use crate::slab::Class;
@@ -43,7 +44,7 @@ pub(super) fn frames_for<P: Platform>(size: usize) -> usize {
     size.div_ceil(P::FRAME_SIZE).max(1)
 }
 
-/// The granules in a chunk for `layout`. A small block gets its whole class there too, so that
+/// The fewest granules in a chunk for `layout`. A small block gets its whole class there too, so that
 /// [`usable_size_for`] holds in whichever tier it lands.
 #[inline]
 pub(super) fn chunk_len(layout: Layout) -> usize {
@@ -56,7 +57,7 @@ pub(crate) fn usable_size_for<P: Platform>(layout: Layout) -> usize {
     match Route::of::<P>(layout) {
         _ if layout.size() == 0 => 0,
         Route::Slot(class) => class.size(),
-        Route::Chunk => granules_for(layout.size()) * GRANULE,
+        Route::Chunk => round_up(granules_for(layout.size())) * GRANULE,
         Route::Run => frames_for::<P>(layout.size()) * P::FRAME_SIZE,
     }
 }

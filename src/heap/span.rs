@@ -74,8 +74,9 @@ impl Nodes<Span> for SpanLinks {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct SpanChunk {
     span: Span,
-    start: u32,
-    len: u32,
+    /// The first granule in the low half, and the length in the high half. As a pair of plain values, a
+    /// chunk is passed in registers.
+    granules: u32,
 }
 
 /// The granules that the header and the marks take in a span of `granules`.
@@ -145,7 +146,7 @@ impl Span {
     #[inline]
     pub(super) unsafe fn chunk(self, start: usize, len: usize) -> SpanChunk {
         debug_assert!((start + len) * GRANULE <= self.size());
-        SpanChunk { span: self, start: start as u32, len: len as u32 }
+        SpanChunk { span: self, granules: 0 }.with(start, len)
     }
 
     /// # Safety
@@ -221,6 +222,12 @@ impl Span {
 }
 
 impl SpanChunk {
+    /// Other granules of the same span. Only this file may say which.
+    #[inline]
+    fn with(self, start: usize, len: usize) -> Self {
+        Self { granules: (start | len << 16) as u32, ..self }
+    }
+
     #[inline]
     pub(super) fn span(self) -> Span {
         self.span
@@ -228,12 +235,12 @@ impl SpanChunk {
 
     #[inline]
     pub(super) fn start(self) -> usize {
-        self.start as usize
+        usize::from(self.granules as u16)
     }
 
     #[inline]
     pub(super) fn len(self) -> usize {
-        self.len as usize
+        (self.granules >> 16) as usize
     }
 
     #[inline]
@@ -256,8 +263,8 @@ impl SpanChunk {
     /// The first `len` granules, or all if there are fewer, and the rest.
     #[inline]
     pub(super) fn split(self, len: usize) -> (Self, Self) {
-        let len = len.min(self.len()) as u32;
-        (Self { len, ..self }, Self { start: self.start + len, len: self.len - len, ..self })
+        let len = len.min(self.len());
+        (self.with(self.start(), len), self.with(self.start() + len, self.len() - len))
     }
 
     /// Changes the state of a chunk between held and cached.
@@ -267,7 +274,7 @@ impl SpanChunk {
     #[inline]
     pub(super) unsafe fn set_state(self, state: u16) {
         // SAFETY: the first mark is the holder's.
-        unsafe { self.span.set(self.start(), state | self.len as u16) };
+        unsafe { self.span.set(self.start(), state | self.len() as u16) };
     }
 
     /// Marks these granules as one chunk.
@@ -276,10 +283,10 @@ impl SpanChunk {
     /// The caller holds the arena's lock. The granules are not empty, and are in no other chunk.
     #[inline]
     pub(super) unsafe fn define(self, state: u16) {
-        debug_assert!(self.len != 0);
+        debug_assert!(self.len() != 0);
         // SAFETY: the caller's promise. If the two marks are one, the first's value stays.
         unsafe {
-            self.span.set(self.end() - 1, if state == FREE { FREE | self.len as u16 } else { 0 });
+            self.span.set(self.end() - 1, if state == FREE { FREE | self.len() as u16 } else { 0 });
             self.set_state(state);
         }
     }
@@ -292,8 +299,7 @@ impl SpanChunk {
     pub(super) unsafe fn next(self, state: u16) -> Option<Self> {
         // SAFETY: a chunk or the guard follows.
         let mark = unsafe { self.span.get(self.end()) };
-        let (start, len) = (self.start + self.len, (mark & LENGTH).into());
-        (mark & CACHED == state).then_some(Self { start, len, ..self })
+        (mark & CACHED == state).then(|| self.with(self.end(), (mark & LENGTH).into()))
     }
 
     /// The free chunk before this one, if there is one.
@@ -304,8 +310,8 @@ impl SpanChunk {
     pub(super) unsafe fn previous_free(self) -> Option<Self> {
         // SAFETY: a chunk or the guard comes before.
         let mark = unsafe { self.span.get(self.start() - 1) };
-        let len = u32::from(mark & LENGTH);
-        (mark & CACHED == FREE).then(|| Self { start: self.start - len, len, ..self })
+        let len = usize::from(mark & LENGTH);
+        (mark & CACHED == FREE).then(|| self.with(self.start() - len, len))
     }
 
     /// Joins this chunk to the one after it. The result must then be defined.
@@ -317,7 +323,7 @@ impl SpanChunk {
         debug_assert!(self.span == next.span && self.end() == next.start());
         // SAFETY: the caller's promise.
         unsafe { self.span.set(next.start(), 0) };
-        Self { len: self.len + next.len, ..self }
+        self.with(self.start(), self.len() + next.len())
     }
 
     /// Whether the chunk is all of its span's body.

@@ -1,23 +1,23 @@
-//! One CPU's spans on one node, with their free lists and a magazine for each short length.
+//! One CPU's spans on one node, with their free lists and a magazine for each chunk class.
 //!
 //! `&mut SpanArena` stands for the lock that guards those spans' marks.
 
-use core::ops::Range;
-
+use super::chunk_class::{CHUNK_CLASSES, class_of, round_up};
 use super::free_lists::{FreeLists, SHORTEST};
 use super::span::{CACHED, FREE, GRANULE, HELD, Span, SpanChunk, SpanLinks};
 use crate::Corruption;
 use crate::base::poison;
 use crate::sync::{List, Magazine};
 
-/// The lengths, in granules, that have a magazine: from 1 to 4 KiB. Longer ones are too many and too
-/// large to keep some of each.
-pub(super) const CACHED_LENGTHS: Range<usize> = 17..65;
-
 pub(super) struct SpanArena {
     pub(super) lists: FreeLists,
-    /// Empty, or one for each of [`CACHED_LENGTHS`].
-    pub(super) magazines: &'static mut [Magazine<SpanChunk>],
+    /// Empty, or one for each chunk class.
+    magazines: &'static mut [Magazine<SpanChunk>],
+    /// The bytes in all magazines, and the most that there may be.
+    pub(super) cached: usize,
+    cache_limit: usize,
+    /// The class that gives up a chunk the next time that the limit is reached.
+    victim: usize,
     spans: List<Span>,
     /// Empty spans that have left the arena. Their frames are freed once its lock is released.
     pub(super) evicted: EvictedSpans,
@@ -55,11 +55,15 @@ impl SpanArena {
     pub(super) fn new(
         lists: FreeLists,
         magazines: &'static mut [Magazine<SpanChunk>],
+        cache_limit: usize,
         spare_limit: usize,
     ) -> Self {
         Self {
             lists,
             magazines,
+            cached: 0,
+            cache_limit,
+            victim: 0,
             spans: List::EMPTY,
             evicted: EvictedSpans::NONE,
             spare: None,
@@ -89,35 +93,54 @@ impl SpanArena {
         self.capacity += span.body().bytes();
     }
 
-    #[inline]
-    fn magazine(&mut self, len: usize) -> Option<&mut Magazine<SpanChunk>> {
-        self.magazines.get_mut(len.wrapping_sub(CACHED_LENGTHS.start))
-    }
-
-    /// A held chunk of `len` granules from its magazine.
-    #[inline]
-    pub(super) fn alloc_cached(&mut self, len: usize) -> Option<SpanChunk> {
+    /// A held chunk from the magazine of that class.
+    #[inline(always)]
+    pub(super) fn alloc_cached(&mut self, class: usize) -> Option<SpanChunk> {
+        let chunk = self.magazines.get_mut(class)?.pop()?;
+        self.cached -= chunk.bytes();
         // SAFETY: the chunk has left the magazine.
-        self.magazine(len)?.pop().inspect(|chunk| unsafe { chunk.set_state(HELD) })
+        unsafe { chunk.set_state(HELD) };
+        Some(chunk)
     }
 
-    /// Puts a chunk in its magazine. `false` if that has no room.
+    /// Puts a chunk in its class's magazine. `false` if it has no class, or there is no room.
     ///
     /// # Safety
     /// It is a held or cached chunk of this arena, which nothing uses any more.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn free_cached(&mut self, chunk: SpanChunk) -> bool {
+        let cached = self.cached + chunk.bytes();
+        let is_kept = (cached <= self.cache_limit && round_up(chunk.len()) == chunk.len())
+            && self.magazines.get_mut(class_of(chunk.len())).is_some_and(|it| it.push(chunk));
+        if is_kept {
+            self.cached = cached;
+            // SAFETY: the caller's promise.
+            unsafe { chunk.set_state(CACHED) };
+        }
+        is_kept
+    }
+
+    /// Frees a chunk that `free_cached` refused. If that was for the limit, the classes take turns to give
+    /// up a chunk too, so that those no longer in use make room for the others.
+    ///
+    /// # Safety
+    /// As for [`free_cached`](Self::free_cached).
+    #[inline(always)]
+    pub(super) unsafe fn free_uncached(&mut self, chunk: SpanChunk) {
+        if self.cached + chunk.bytes() > self.cache_limit && self.cached != 0 {
+            self.victim = (self.victim + 1) % CHUNK_CLASSES;
+            // SAFETY: the chunk has left the magazine.
+            self.alloc_cached(self.victim).inspect(|&victim| unsafe { self.free(victim) });
+        }
         // SAFETY: the caller's promise.
-        unsafe { chunk.set_state(CACHED) };
-        self.magazine(chunk.len()).is_some_and(|magazine| magazine.push(chunk))
+        unsafe { self.free(chunk) };
     }
 
     /// Coalesces a chunk. If that empties its span, the span becomes the spare or is evicted.
     ///
     /// # Safety
     /// As for [`free_cached`](Self::free_cached).
-    #[inline]
-    pub(super) unsafe fn free(&mut self, chunk: SpanChunk) {
+    unsafe fn free(&mut self, chunk: SpanChunk) {
         // SAFETY: the caller's promise.
         if unsafe { self.lists.free(chunk).is_whole_span() } {
             let span = chunk.span();
@@ -144,17 +167,17 @@ impl SpanArena {
         }
     }
 
-    /// Coalesces the chunks in the magazine for `len`: all of them, or those that decay in a tick.
-    /// Returns whether there were any.
-    pub(super) fn flush(&mut self, len: usize, is_tick: bool) -> bool {
-        let Some(magazine) = self.magazine(len) else { return false };
+    /// Coalesces the chunks in a class's magazine: all of them, or those that decay in a tick.
+    pub(super) fn flush(&mut self, class: usize, is_tick: bool) {
+        let Some(magazine) = self.magazines.get_mut(class) else { return };
         let count = if is_tick { magazine.tick() } else { magazine.len() };
-        let mut magazine = core::mem::replace(magazine, Magazine::NONE);
-        // SAFETY: the chunks are this arena's, and the magazine forgets them.
-        magazine.entries()[..count].iter().for_each(|&chunk| unsafe { self.free(chunk) });
-        magazine.remove_oldest(count);
-        self.magazines[len - CACHED_LENGTHS.start] = magazine;
-        count != 0
+        for index in 0..count {
+            let chunk = self.magazines[class].entries()[index];
+            self.cached -= chunk.bytes();
+            // SAFETY: the chunk is this arena's, and the magazine forgets it.
+            unsafe { self.free(chunk) };
+        }
+        self.magazines[class].remove_oldest(count);
     }
 
     /// Evicts the spare span. A tick does so only if it was there at the last one.

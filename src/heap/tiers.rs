@@ -4,6 +4,7 @@ use core::alloc::Layout;
 use core::ptr::NonNull;
 
 use super::KernelHeap;
+use super::chunk_class::round_up;
 use super::medium::ChunkRequest;
 use super::route::{Route, chunk_len, frames_for, smallest_run, usable_size_for};
 use super::span::{GRANULE, Span, SpanChunk};
@@ -50,21 +51,26 @@ impl<P: Platform> KernelHeap<'_, P> {
 
     /// A block from the request's own tier, if the frames that it needs are at hand. `layout` is not
     /// empty. A zeroed block is zero for its whole usable length.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn alloc_at_hand(self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
         let block = match Route::of::<P>(layout) {
             Route::Run => return self.alloc_run(layout, zeroed, Effort::AtHand),
-            Route::Slot(class) => slot_block(self.class(class).alloc(Some(Effort::AtHand))?, class),
+            Route::Slot(class) => slot_block(self.alloc_slot(class)?, class),
             Route::Chunk => self.alloc_chunk(layout, 1)?,
         };
         // SAFETY: the block is new.
         Some(unsafe { zero_if(zeroed, block) })
     }
 
+    #[inline(never)]
+    fn alloc_slot(self, class: Class) -> Option<Slot> {
+        self.class(class).alloc(Some(Effort::AtHand))
+    }
+
     /// A chunk that has room after it to become `growth` times as long, if there is such a place.
-    #[inline]
+    #[inline(always)]
     fn alloc_chunk(self, layout: Layout, growth: usize) -> Option<NonNull<[u8]>> {
-        let len = chunk_len(layout);
+        let len = round_up(chunk_len(layout));
         let request = ChunkRequest { len, align: layout.align(), room: growth * len };
         self.medium().alloc(self.pages, request)
     }
@@ -73,7 +79,7 @@ impl<P: Platform> KernelHeap<'_, P> {
     fn alloc_run(self, layout: Layout, zeroed: bool, effort: Effort) -> Option<NonNull<[u8]>> {
         let frames = frames_for::<P>(layout.size());
         let start = self.pages.alloc_run(frames, layout.align(), zeroed, effort)?;
-        self.medium().count_run(frames * P::FRAME_SIZE, 0);
+        self.medium().count_run(self.pages, frames * P::FRAME_SIZE, 0);
         Some(NonNull::slice_from_raw_parts(start, frames * P::FRAME_SIZE))
     }
 
@@ -115,7 +121,7 @@ impl<P: Platform> KernelHeap<'_, P> {
         zeroed: bool,
         search: bool,
     ) -> Option<NonNull<[u8]>> {
-        let (len, align) = (chunk_len(layout), layout.align());
+        let (len, align) = (round_up(chunk_len(layout)), layout.align());
         // A block must be as long in a span as it would be in its own tier.
         (len * GRANULE >= usable_size_for::<P>(layout)).then_some(())?;
         let block = self.medium().alloc_anywhere(
@@ -140,7 +146,7 @@ impl<P: Platform> KernelHeap<'_, P> {
             Some((asked, Some(class))) => {
                 // SAFETY: a class has slabs of its size.
                 let slot = unsafe { self.small().cpus(class).alloc(self.pages, class.size()) };
-                let slot = slot.or_else(|| self.class(class).alloc(Some(Effort::AtHand)))?;
+                let slot = slot.or_else(|| self.alloc_slot(class))?;
                 slot.hold_as(asked, class);
                 Some(slot_block(slot, class))
             }
@@ -176,7 +182,7 @@ impl<P: Platform> KernelHeap<'_, P> {
             Some((tag, Role::Span)) => unsafe {
                 let offset = tag.offset_in_span::<P>(address);
                 let chunk = Span::at(self.pages.pointer(address - offset)).find(offset)?;
-                let fits = layout.is_none_or(|layout| chunk_len(layout) == chunk.len());
+                let fits = layout.is_none_or(|layout| Self::chunk_takes(chunk, layout));
                 (LiveBlock::Chunk { chunk, arena: tag.arena() }, fits)
             },
             Some((tag, Role::Class(class))) => {
@@ -195,6 +201,12 @@ impl<P: Platform> KernelHeap<'_, P> {
         if fits { Ok(block) } else { Err(MisuseKind::WrongSize) }
     }
 
+    /// Whether a chunk has the length that `layout` gets when it is allocated, or when it is resized.
+    #[inline]
+    fn chunk_takes(chunk: SpanChunk, layout: Layout) -> bool {
+        round_up(chunk_len(layout)) == chunk.len() || chunk_len(layout) == chunk.len()
+    }
+
     /// Whether `layout` is between what a held slot was asked for and its real size.
     #[inline]
     fn slot_takes(slot: Slot, class: Class, layout: Layout) -> bool {
@@ -210,16 +222,24 @@ impl<P: Platform> KernelHeap<'_, P> {
             match block {
                 LiveBlock::Slot { slot, class, node } => {
                     if !self.small().cpus(class).free_found(self.pages, slot, node) {
-                        self.class(class).free(slot, node);
+                        self.free_slot(slot, class, node);
                     }
                 }
                 LiveBlock::Chunk { chunk, arena } => self.medium().free(self.pages, chunk, arena),
                 LiveBlock::Run { address, frames } => {
-                    self.medium().count_run(0, frames * P::FRAME_SIZE);
+                    self.medium().count_run(self.pages, 0, frames * P::FRAME_SIZE);
                     self.large().free(self.pages, address, frames);
                 }
             }
         }
+    }
+
+    /// # Safety
+    /// As for `SlabCache::free`.
+    #[inline(never)]
+    unsafe fn free_slot(self, slot: Slot, class: Class, node: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.class(class).free(slot, node) };
     }
 
     /// Whether a block that shrinks to `new` would give back much more by moving than by staying.
@@ -252,6 +272,7 @@ impl<P: Platform> KernelHeap<'_, P> {
                 slot.hold_as(Class::of(new).filter(|&asked| asked <= class)?, class);
                 Some(class.size())
             }
+            LiveBlock::Chunk { chunk, .. } if Self::chunk_takes(chunk, new) => Some(chunk.bytes()),
             LiveBlock::Chunk { chunk, arena } => {
                 // SAFETY: the caller's promise.
                 unsafe { self.medium().resize(self.pages, (chunk, arena), chunk_len(new), insist) }
@@ -262,7 +283,11 @@ impl<P: Platform> KernelHeap<'_, P> {
                 // SAFETY: the caller's promise.
                 (new == frames || unsafe { self.pages.resize_run(address, frames, new) }).then(
                     || {
-                        self.medium().count_run(new * P::FRAME_SIZE, frames * P::FRAME_SIZE);
+                        self.medium().count_run(
+                            self.pages,
+                            new * P::FRAME_SIZE,
+                            frames * P::FRAME_SIZE,
+                        );
                         new * P::FRAME_SIZE
                     },
                 )
