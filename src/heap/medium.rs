@@ -189,6 +189,43 @@ impl<P: Platform> Medium<P> {
         });
     }
 
+    /// The fast path: a chunk from this CPU's magazine for `len` granules.
+    #[inline(always)]
+    pub(super) fn alloc_cached(
+        &self,
+        pages: PageSource<'_, P>,
+        len: usize,
+    ) -> Option<NonNull<[u8]>> {
+        let class = class_of(len);
+        Self::hand_out(
+            pages,
+            self.arena(self.own()).with_own(
+                #[inline(always)]
+                |it| it.alloc_cached(class),
+            ),
+        )
+    }
+
+    /// The fast path: puts a chunk of this CPU's arena in its magazine. `false` means that nothing happened.
+    ///
+    /// # Safety
+    /// As for [`free`](Self::free), and `class` is that of the chunk's length, which is rounded.
+    #[inline(always)]
+    pub(super) unsafe fn free_cached(
+        &self,
+        (chunk, index): (SpanChunk, usize),
+        class: usize,
+    ) -> bool {
+        // Poison must be written with no lock held.
+        !poison::ENABLED
+            && index == self.own()
+            && self.arena(index).with_own(
+                #[inline(always)]
+                // SAFETY: the caller's promise.
+                |arena| unsafe { arena.free_cached(chunk, class) },
+            )
+    }
+
     /// A chunk from this CPU's arena, or from a new span if its frames are at hand.
     #[inline(always)]
     pub(super) fn alloc(
@@ -315,22 +352,14 @@ impl<P: Platform> Medium<P> {
     /// It is a held chunk of that arena, and the user has finished with it.
     #[inline(always)]
     pub(super) unsafe fn free(&self, pages: PageSource<'_, P>, chunk: SpanChunk, index: usize) {
-        let own = self.own();
         // SAFETY: the caller's promise.
         unsafe {
             poison::fill(chunk.block().cast(), chunk.bytes());
-            if index != own {
-                chunk.set_state(CACHED);
-                return self.send(pages, own, Some((chunk, index)));
+            if index == self.own() {
+                return self.with(pages, index, |arena| arena.free(chunk));
             }
-            let evicted = self.arena(own).with_own(
-                #[inline(always)]
-                |arena| {
-                    (!arena.free_cached(chunk))
-                        .then(|| (arena.free_uncached(chunk), self.settle(arena)).1)
-                },
-            );
-            Self::release(pages, evicted.unwrap_or(EvictedSpans::NONE));
+            chunk.set_state(CACHED);
+            self.send(pages, self.own(), Some((chunk, index)));
         }
     }
 
@@ -358,14 +387,8 @@ impl<P: Platform> Medium<P> {
             for batch in entries.entries().chunk_by(|one, next| one.1 == next.1) {
                 self.arena(batch[0].1).with(|arena| {
                     core::mem::swap(&mut arena.evicted, &mut evicted);
-                    for &(chunk, _) in batch {
-                        // SAFETY: the chunk is that arena's, and the outbox forgets it.
-                        unsafe {
-                            if !arena.free_cached(chunk) {
-                                arena.free_uncached(chunk);
-                            }
-                        }
-                    }
+                    // SAFETY: the chunks are that arena's, and the outbox forgets them.
+                    batch.iter().for_each(|&(chunk, _)| unsafe { arena.free(chunk) });
                     evicted = self.settle(arena);
                 });
             }

@@ -38,6 +38,18 @@ impl Route {
     }
 }
 
+/// The granules of the chunk class that can serve `layout`, which has no size class. A block of whole
+/// frames has one too, and takes a cached chunk if there is one.
+#[inline(always)]
+pub(super) fn cached_len<P: Platform>(layout: Layout) -> Option<usize> {
+    let sizes = Class::LARGEST + 1..smallest_run::<P>().min(128 << 10);
+    let is_cached = P::CPU_CACHES
+        && sizes.contains(&layout.size())
+        && layout.align() <= GRANULE
+        && GRANULE < P::FRAME_SIZE;
+    is_cached.then(|| granules_for(layout.size()))
+}
+
 /// The frames in a run of `size` bytes.
 #[inline]
 pub(super) fn frames_for<P: Platform>(size: usize) -> usize {

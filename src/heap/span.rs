@@ -167,6 +167,20 @@ impl Span {
             .store(mark, Relaxed);
     }
 
+    /// The held chunk that starts `offset` bytes into the span, if it has `len` granules. Takes no lock.
+    ///
+    /// # Safety
+    /// `offset` is inside the span, and `len` fits in a mark.
+    #[inline(always)]
+    pub(super) unsafe fn find_exactly(self, offset: usize, len: usize) -> Option<SpanChunk> {
+        // SAFETY: the caller's promise, and a held chunk's first mark has its true length.
+        unsafe {
+            let is_held =
+                offset.is_multiple_of(GRANULE) && self.get(offset / GRANULE) == HELD | len as u16;
+            is_held.then(|| self.chunk(offset / GRANULE, len))
+        }
+    }
+
     /// The held chunk that starts `offset` bytes into the span. Takes no lock.
     ///
     /// # Safety

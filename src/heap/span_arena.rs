@@ -103,15 +103,15 @@ impl SpanArena {
         Some(chunk)
     }
 
-    /// Puts a chunk in its class's magazine. `false` if it has no class, or there is no room.
+    /// Puts a chunk in the magazine of its class. `false` if there is no such magazine, or no room.
     ///
     /// # Safety
-    /// It is a held or cached chunk of this arena, which nothing uses any more.
+    /// It is a held or cached chunk of this arena, which nothing uses any more. It has the class's length.
     #[inline(always)]
-    pub(super) unsafe fn free_cached(&mut self, chunk: SpanChunk) -> bool {
+    pub(super) unsafe fn free_cached(&mut self, chunk: SpanChunk, class: usize) -> bool {
         let cached = self.cached + chunk.bytes();
-        let is_kept = (cached <= self.cache_limit && round_up(chunk.len()) == chunk.len())
-            && self.magazines.get_mut(class_of(chunk.len())).is_some_and(|it| it.push(chunk));
+        let is_kept = cached <= self.cache_limit
+            && self.magazines.get_mut(class).is_some_and(|it| it.push(chunk));
         if is_kept {
             self.cached = cached;
             // SAFETY: the caller's promise.
@@ -120,27 +120,33 @@ impl SpanArena {
         is_kept
     }
 
-    /// Frees a chunk that `free_cached` refused. If that was for the limit, the classes take turns to give
-    /// up a chunk too, so that those no longer in use make room for the others.
+    /// Caches a chunk, or else coalesces it. Once the magazines are at their limit, the classes take turns
+    /// to give up a chunk too, so that those no longer in use make room for the others.
     ///
     /// # Safety
-    /// As for [`free_cached`](Self::free_cached).
-    #[inline(always)]
-    pub(super) unsafe fn free_uncached(&mut self, chunk: SpanChunk) {
-        if self.cached + chunk.bytes() > self.cache_limit && self.cached != 0 {
-            self.victim = (self.victim + 1) % CHUNK_CLASSES;
-            // SAFETY: the chunk has left the magazine.
-            self.alloc_cached(self.victim).inspect(|&victim| unsafe { self.free(victim) });
+    /// It is a held or cached chunk of this arena, which nothing uses any more.
+    #[inline]
+    pub(super) unsafe fn free(&mut self, chunk: SpanChunk) {
+        // SAFETY: the caller's promise, and the victim has left its magazine.
+        unsafe {
+            if round_up(chunk.len()) == chunk.len()
+                && self.free_cached(chunk, class_of(chunk.len()))
+            {
+                return;
+            }
+            if self.cached + chunk.bytes() > self.cache_limit && self.cached != 0 {
+                self.victim = (self.victim + 1) % CHUNK_CLASSES;
+                self.alloc_cached(self.victim).inspect(|&victim| self.coalesce(victim));
+            }
+            self.coalesce(chunk);
         }
-        // SAFETY: the caller's promise.
-        unsafe { self.free(chunk) };
     }
 
     /// Coalesces a chunk. If that empties its span, the span becomes the spare or is evicted.
     ///
     /// # Safety
-    /// As for [`free_cached`](Self::free_cached).
-    unsafe fn free(&mut self, chunk: SpanChunk) {
+    /// As for [`free`](Self::free).
+    unsafe fn coalesce(&mut self, chunk: SpanChunk) {
         // SAFETY: the caller's promise.
         if unsafe { self.lists.free(chunk).is_whole_span() } {
             let span = chunk.span();
@@ -175,7 +181,7 @@ impl SpanArena {
             let chunk = self.magazines[class].entries()[index];
             self.cached -= chunk.bytes();
             // SAFETY: the chunk is this arena's, and the magazine forgets it.
-            unsafe { self.free(chunk) };
+            unsafe { self.coalesce(chunk) };
         }
         self.magazines[class].remove_oldest(count);
     }

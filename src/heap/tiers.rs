@@ -4,9 +4,9 @@ use core::alloc::Layout;
 use core::ptr::NonNull;
 
 use super::KernelHeap;
-use super::chunk_class::round_up;
+use super::chunk_class::{class_of, round_up};
 use super::medium::ChunkRequest;
-use super::route::{Route, chunk_len, frames_for, smallest_run, usable_size_for};
+use super::route::{Route, cached_len, chunk_len, frames_for, smallest_run, usable_size_for};
 use super::span::{GRANULE, Span, SpanChunk};
 use crate::MisuseKind;
 use crate::frames::Effort;
@@ -47,6 +47,12 @@ impl<P: Platform> KernelHeap<'_, P> {
             unsafe { self.small().cpus(class).alloc(self.pages, class.size()) }?,
             class,
         ))
+    }
+
+    /// The second fast path: a chunk from this CPU's magazine.
+    #[inline(always)]
+    pub(crate) fn alloc_cached_chunk(self, layout: Layout) -> Option<NonNull<[u8]>> {
+        self.medium().alloc_cached(self.pages, cached_len::<P>(layout)?)
     }
 
     /// A block from the request's own tier, if the frames that it needs are at hand. `layout` is not
@@ -164,6 +170,26 @@ impl<P: Platform> KernelHeap<'_, P> {
         let Some(class) = Class::of(layout) else { return false };
         // SAFETY: the caller's promise.
         unsafe { self.small().cpus(class).free(self.pages, 0, address) }
+    }
+
+    /// The second fast path: frees a chunk into this CPU's magazine. `false` means that nothing happened.
+    ///
+    /// # Safety
+    /// The user has finished with the block.
+    #[inline(always)]
+    pub(crate) unsafe fn free_cached_chunk(self, address: usize, layout: Layout) -> bool {
+        let Some(len) = cached_len::<P>(layout) else { return false };
+        let Some(tag) = FrameUse::at(self.pages, address).filter(|it| it.is(Role::Span)) else {
+            return false;
+        };
+        let offset = tag.offset_in_span::<P>(address);
+        // SAFETY: the tag says that a span starts there, and the caller promises the rest.
+        unsafe {
+            let chunk =
+                Span::at(self.pages.pointer(address - offset)).find_exactly(offset, round_up(len));
+            chunk
+                .is_some_and(|chunk| self.medium().free_cached((chunk, tag.arena()), class_of(len)))
+        }
     }
 
     /// The live block at `address`. Without a layout, the size goes unchecked. Takes no lock.

@@ -97,8 +97,13 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// The fast path. `None` means: call [`Memory::alloc_uncached`].
     #[inline(always)]
     pub(super) fn alloc_cached(&self, layout: Layout) -> Option<NonNull<[u8]>> {
-        // Stress modes must see every request, and see it once.
-        self.heap().filter(|_| !cfg!(feature = "stress"))?.alloc_cached(layout)
+        self.unstressed_heap()?.alloc_cached(layout)
+    }
+
+    /// The heap, unless the fast paths are off because stress modes must see every request.
+    #[inline(always)]
+    pub(super) fn unstressed_heap(&self) -> Option<KernelHeap<'_, P>> {
+        self.heap().filter(|_| !cfg!(feature = "stress"))
     }
 
     /// `layout` is not empty. A zeroed block is zero for its whole usable length.

@@ -12,24 +12,44 @@ pub(super) fn or_null(block: Option<NonNull<[u8]>>) -> *mut u8 {
     block.map_or(ptr::null_mut(), |block| block.cast().as_ptr())
 }
 
+/// A call goes through up to three functions: for a cached slot, for a cached chunk, and for all else.
+/// The later ones cannot unwind, so each ends in a jump to the next and needs no stack frame.
+///
+/// The contract of each is that of the `GlobalAlloc` method, with `size` and `align` for the layout.
 impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
-    /// Cannot unwind, so that the fast path ends in a jump and needs no stack frame.
-    ///
-    /// # Safety
-    /// `size` and `align` are those of a layout.
     #[inline(never)]
-    unsafe extern "C" fn alloc_outlined(&self, size: usize, align: usize) -> *mut u8 {
-        // SAFETY: they are those of a layout.
-        let layout = unsafe { Layout::from_size_align_unchecked(size, align) };
-        or_null(self.alloc_uncached(layout, false))
+    unsafe extern "C" fn alloc_chunk(&self, size: usize, align: usize) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let layout = Layout::from_size_align_unchecked(size, align);
+            match self.unstressed_heap().and_then(|heap| heap.alloc_cached_chunk(layout)) {
+                Some(block) => block.cast().as_ptr(),
+                None => self.alloc_other(size, align),
+            }
+        }
     }
 
-    /// As `alloc_outlined`.
-    ///
-    /// # Safety
-    /// As for `dealloc`.
     #[inline(never)]
-    unsafe extern "C" fn free_outlined(&self, block: *mut u8, size: usize, align: usize) {
+    unsafe extern "C" fn alloc_other(&self, size: usize, align: usize) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        or_null(
+            self.alloc_uncached(unsafe { Layout::from_size_align_unchecked(size, align) }, false),
+        )
+    }
+
+    #[inline(never)]
+    unsafe extern "C" fn free_chunk(&self, block: *mut u8, size: usize, align: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let layout = Layout::from_size_align_unchecked(size, align);
+            if !self.heap().is_some_and(|heap| heap.free_cached_chunk(block.addr(), layout)) {
+                self.free_other(block, size, align);
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe extern "C" fn free_other(&self, block: *mut u8, size: usize, align: usize) {
         // SAFETY: the caller's promise.
         let _ = unsafe {
             self.free_uncached(block.addr(), Some(Layout::from_size_align_unchecked(size, align)))
@@ -48,7 +68,7 @@ unsafe impl<P: Platform, const BOOT: usize> GlobalAlloc for Memory<P, BOOT> {
         ) {
             Some(block) => block.cast().as_ptr(),
             // SAFETY: they are those of a layout.
-            None => unsafe { self.alloc_outlined(layout.size(), layout.align()) },
+            None => unsafe { self.alloc_chunk(layout.size(), layout.align()) },
         }
     }
 
@@ -65,7 +85,7 @@ unsafe impl<P: Platform, const BOOT: usize> GlobalAlloc for Memory<P, BOOT> {
                 #[inline(always)]
                 move || self.free_cached(block.addr(), layout),
             ) {
-                self.free_outlined(block, layout.size(), layout.align());
+                self.free_chunk(block, layout.size(), layout.align());
             }
         }
     }

@@ -87,6 +87,11 @@ impl FrameUse {
         }
     }
 
+    #[inline]
+    pub(crate) fn is(self, role: Role) -> bool {
+        self.0 & 63 == Self::new(role, 0).0
+    }
+
     /// A slab's role and node alone, which all slabs of one depot have in common.
     #[inline]
     pub(super) fn depot(self) -> Self {
