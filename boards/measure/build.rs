@@ -5,7 +5,7 @@ fn main() {
     println!("cargo::rustc-link-search={}/../microbit", env!("CARGO_MANIFEST_DIR"));
     println!("cargo::rustc-link-arg=--nmagic");
     println!("cargo::rustc-link-arg=-Tlink.x");
-    if cfg!(feature = "logs") {
+    if cfg!(any(feature = "logs", feature = "rtt")) {
         println!("cargo::rustc-link-arg=-Tdefmt.x");
     }
 }

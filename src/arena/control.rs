@@ -1,81 +1,79 @@
 //! How a range is laid out, and the control block at its start.
 //!
 //! ```text
-//! | control | edge bitmap | bin occupancy | list heads | shelves | granules ...
-//!   56 B      1/32 of all   these two scale with it      from 2 MiB
+//! | control | bin occupancy | marks       | list heads  | granules ...
+//!   64 B      1 bit a bin     1/32 of all   4 B a bin
 //! ```
 //!
-//! Everything is found by 32-bit offsets from the control block. So the layout is the same on 32
-//! and 64 bits, and wherever the range is mapped.
+//! Everything is found by 32-bit places. So the layout is the same on 32 and 64 bits, and wherever the
+//! range is mapped.
 
 use core::cell::Cell;
 use core::mem::offset_of;
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
 use core::sync::atomic::AtomicPtr;
 
-use super::bins::{Occupancy, bin_of};
-use super::chunks::{Chunks, Extent};
-use super::edges::Edges;
+use super::bank::Role;
+use super::bins::{Bin, Occupancy};
+use super::bits::COUNTS_ZEROS;
+use super::marks::Marks;
+use super::place::{ABSOLUTE, Extent, GRANULE, Place};
 use super::{InitError, poison, words};
-use crate::{Bytes, Capabilities};
+use crate::Bytes;
 
-pub(super) const GRANULE: usize = 8;
-
-/// The largest range, which 32-bit offsets can span.
+/// The largest range, which 32-bit places can span.
 const MAX_SIZE: u64 = 1 << 32;
 /// The smallest range. It has room for one granule wherever it starts.
 const MIN_SIZE: usize = 128;
-
-/// Chunks of up to this many granules are parked, in a range that has shelves.
-const SHELVES: usize = 64;
-/// A smaller range merges every chunk at once.
-const SHELVED_SIZE: usize = 2 << 20;
-/// A shelf holds a chunk for each so many bytes of the range. Full shelves are then at most an eighth of it.
-const SIZE_PER_PARKED: usize = 128 << 10;
-const MOST_PARKED: usize = 64;
-
-/// The parked chunks of one length.
-#[repr(C)]
-pub(super) struct Shelf {
-    pub(super) top: Cell<u32>,
-    pub(super) depth: Cell<u32>,
-}
 
 /// Where the parts of a range lie. Never changes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
 pub(super) struct Geometry {
-    pub(super) granules: u32,
-    /// The offset of granule 0, which is a guard and has no memory.
-    pub(super) origin: u32,
-    pub(super) occupancy: u32,
-    pub(super) heads: u32,
-    pub(super) bins: u16,
-    pub(super) precision: u8,
-    pub(super) shelves: u8,
-    /// The most chunks on one shelf.
-    pub(super) shelf_depth: u16,
-    /// Bytes of the range before the control block, and after the last granule.
-    pub(super) lead: u8,
-    pub(super) trail: u8,
+    /// The place of the first granule, and the bytes in all of them.
+    first: u32,
+    capacity: u32,
+    heads: u32,
+    /// The place that the marks for `Place(0)` would have, which may be before the range.
+    marks: i32,
+    /// Bytes of the range that are not granules.
+    overhead: u32,
+    /// One less than the step that sizes are rounded up to: a granule, or a cache line.
+    step_mask: u16,
+    bins: u16,
+    precision: u8,
+    /// Each size up to this has a bin of its own, among the first 32.
+    exact: u8,
+    /// Bytes of the range before the control block.
+    lead: u16,
+}
+
+#[inline(always)]
+fn field<T: Copy>(field: &T) -> T {
+    // SAFETY: a reference may be read.
+    unsafe { words::fresh(field) }
 }
 
 impl Geometry {
-    /// Lays out `size` bytes at `address`.
+    /// Lays out `size` bytes at `address`, for blocks that start and end at multiples of `step`. That
+    /// is a power of two, from a granule to 64 KiB.
     #[inline(always)]
-    pub(super) fn plan(address: usize, size: usize) -> Result<Self, InitError> {
+    pub(super) fn plan(address: usize, size: usize, step: usize) -> Result<Self, InitError> {
         // The last byte of the address space is left out, so that every block has an end.
         let reach = size.min(!address);
-        if reach < MIN_SIZE {
-            let (needed, available) = (Bytes::of(MIN_SIZE), Bytes::of(reach));
+        // One step for a block, one to align it, and one for the larger tables.
+        let least = MIN_SIZE + 3 * (step - GRANULE);
+        if reach < least {
+            let (needed, available) = (Bytes::of(least), Bytes::of(reach));
             return Err(InitError::TooSmall { needed, available });
         }
         if size as u64 > MAX_SIZE {
             return Err(InitError::TooLarge { limit: Bytes::new(MAX_SIZE) });
         }
         let lead = address.wrapping_neg() % GRANULE;
-        let end = (reach - lead) / GRANULE * GRANULE;
-        let most = (end - size_of::<Control>()) / GRANULE;
+        // A little more than there will be. It is what the first layout took, so that the tables are
+        // never larger than they were there, and a stored pool can be upgraded in place.
+        let most = (reach - lead) / GRANULE - 7;
         // Finer bins fit better, but in a small range their heads cost more than that saves.
         let precision = match most {
             ..64 => 0,
@@ -83,28 +81,95 @@ impl Geometry {
             1024..16384 => 3,
             _ => 5,
         };
-        let bins = bin_of(most, precision) + 1;
-        let shelves = if size >= SHELVED_SIZE && !poison::ENABLED { SHELVES } else { 0 };
-        let occupancy = size_of::<Control>() + Edges::size_for(most);
-        let heads = occupancy + Occupancy::words_for(bins) * 4;
-        let first = (heads + bins * 4).next_multiple_of(GRANULE) + shelves * size_of::<Shelf>();
+        let bins = Bin::of(most, precision).next().0;
+        let marks = size_of::<Control>() + Occupancy::size_for(bins);
+        let heads = marks + Marks::size_for(most);
+        let tables = heads + (bins + 1) * size_of::<u32>();
+        let first = tables + ((address + lead + tables).wrapping_neg() & (step - 1));
+        let capacity = (reach - lead - first) & !(step - 1);
+        let origin = Place(if ABSOLUTE { address + lead } else { 0 });
         Ok(Self {
-            granules: ((end - first) / GRANULE) as u32,
-            origin: (first - GRANULE) as u32,
-            occupancy: occupancy as u32,
-            heads: heads as u32,
+            first: (origin + first).0 as u32,
+            capacity: capacity as u32,
+            heads: (origin + heads).0 as u32,
+            marks: (origin + marks - Marks::offset_of(origin + first)).0 as i32,
+            step_mask: (step - 1) as u16,
+            overhead: (size - capacity) as u32,
+            exact: (((2 * GRANULE) << precision) - 1) as u8,
             bins: bins as u16,
             precision: precision as u8,
-            shelves: shelves as u8,
-            shelf_depth: (size / SIZE_PER_PARKED).min(MOST_PARKED) as u16,
-            lead: lead as u8,
-            trail: (size - lead - end) as u8,
+            lead: lead as u16,
         })
     }
 
-    /// Bytes of the range that are not granules.
+    #[inline(always)]
+    fn precision(&self) -> usize {
+        let precision = field(&self.precision);
+        // SAFETY: a geometry is planned, or was compared with a plan. This spares the mask of a shift.
+        unsafe { core::hint::assert_unchecked(precision < 8) };
+        precision.into()
+    }
+
+    /// The granules.
+    #[inline(always)]
+    pub(super) fn extent(&self) -> Extent {
+        Extent::at(Place(self.first as usize), self.capacity as usize)
+    }
+
+    /// Where the first word of the marks lies.
+    #[cfg(target_has_atomic = "32")]
+    pub(super) fn marks_place(&self) -> Place {
+        Place(self.marks as usize) + Marks::offset_of(self.extent().start)
+    }
+
     pub(super) fn overhead(&self) -> usize {
-        self.origin as usize + GRANULE + usize::from(self.lead) + usize::from(self.trail)
+        self.overhead as usize
+    }
+
+    /// The bytes that a block of `size` takes. An empty one takes a step, so that it has an address.
+    #[inline(always)]
+    pub(super) fn round(&self, size: usize) -> usize {
+        (size.saturating_sub(1) | usize::from(self.step_mask)).wrapping_add(1)
+    }
+
+    /// The bin for a chunk of `size`, which is no more than the range has.
+    #[inline(always)]
+    pub(super) fn bin(&self, size: usize) -> Bin {
+        match self.exact_bin(size) {
+            Some(bin) if !COUNTS_ZEROS => bin,
+            _ => Bin::of(size / GRANULE, self.precision()),
+        }
+    }
+
+    /// The bin for any `size`, if all its chunks have just that size.
+    #[inline(always)]
+    pub(super) fn exact_bin(&self, size: usize) -> Option<Bin> {
+        (size <= self.exact.into()).then_some(Bin(size / GRANULE))
+    }
+
+    /// A quick test that a chunk keeps its bin when its size goes from `old` to `new`. It misses some that do.
+    #[inline(always)]
+    pub(super) fn stays_in_bin(&self, old: usize, new: usize) -> bool {
+        // A bin is wider than this, so the sizes differ only in bits that it ignores.
+        old ^ new <= old >> self.precision() >> 1
+    }
+
+    /// The bin after the last. It has a head too, which is always empty.
+    #[inline(always)]
+    pub(super) fn end_bin(&self) -> Bin {
+        Bin(self.bins as usize)
+    }
+
+    /// The link that holds the first chunk of `bin`.
+    #[inline(always)]
+    pub(super) fn head(&self, bin: Bin) -> Place {
+        Place(field(&self.heads) as usize + bin.0 * size_of::<u32>())
+    }
+
+    /// The bin that a `link` is the head of, unless it lies in a chunk.
+    #[inline(always)]
+    pub(super) fn bin_headed_by(&self, link: Place) -> Option<Bin> {
+        (link < self.extent().start).then(|| Bin((link - self.head(Bin(0))) / size_of::<u32>()))
     }
 }
 
@@ -116,20 +181,19 @@ pub(super) struct NextBank(pub(super) AtomicPtr<Control>);
 #[repr(C)]
 pub(super) struct Control {
     pub(super) geometry: Geometry,
-    /// The offset of links that were found overwritten and are not yet reported, or 0.
-    pub(super) damage: Cell<u32>,
-    /// These three are the range's place in a `Heap`.
-    pub(super) capabilities: Capabilities,
-    pub(super) rank: u8,
+    /// These two are the range's place in a `Heap`.
+    pub(super) role: Role,
     pub(super) next: NextBank,
-    /// In granules. A reset zeroes everything from here to the first granule.
+    /// In bytes. A reset zeroes everything from here to the first granule.
     pub(super) used: Cell<u32>,
     pub(super) peak: Cell<u32>,
     pub(super) failures: Cell<u32>,
     pub(super) misuses: Cell<u32>,
+    /// The place of a free chunk that was found overwritten and is not yet reported, or 0.
+    pub(super) damage: Cell<u32>,
 }
 
-const _: () = assert!(size_of::<Control>() == 56 && align_of::<Control>() == GRANULE);
+const _: () = assert!(size_of::<Control>() == 64 && align_of::<Control>() == GRANULE);
 
 /// A handle on a formatted range, which its holder keeps alive.
 ///
@@ -144,24 +208,32 @@ impl Range {
     ///
     /// `geometry` was planned for this range, which is the caller's to use from now on.
     #[inline(always)]
-    pub(super) unsafe fn format(
-        start: *mut u8,
-        geometry: Geometry,
-        capabilities: Capabilities,
-        rank: u8,
-    ) -> Self {
+    pub(super) unsafe fn format(start: *mut u8, geometry: Geometry, role: Role) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let range = Self::describe(start, geometry, role);
+            range.reset();
+            range
+        }
+    }
+
+    /// Writes the part of the control block that never changes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`format`](Self::format). The caller writes the rest before any other use.
+    #[inline(always)]
+    pub(super) unsafe fn describe(start: *mut u8, geometry: Geometry, role: Role) -> Self {
+        if ABSOLUTE {
+            start.expose_provenance();
+        }
         // SAFETY: the caller's promise; the plan aligned the control block and left room for it.
-        // The figures are written by the reset, before anything refers to the block as a whole.
         unsafe {
             let control = start.add(geometry.lead.into()).cast::<Control>();
             (&raw mut (*control).geometry).write(geometry);
-            (&raw mut (*control).damage).write(Cell::new(0));
-            (&raw mut (*control).capabilities).write(capabilities);
-            (&raw mut (*control).rank).write(rank);
+            (&raw mut (*control).role).write(role);
             (&raw mut (*control).next).write(NextBank(AtomicPtr::default()));
-            let range = Self(NonNull::new_unchecked(control));
-            range.reset();
-            range
+            Self(NonNull::new_unchecked(control))
         }
     }
 
@@ -178,26 +250,33 @@ impl Range {
     /// # Safety
     ///
     /// The caller has exclusive use of the range.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn reset(self) {
-        const FIGURES: usize = offset_of!(Control, used);
+        let all = self.extent();
         // SAFETY: the caller's promise; afterwards the whole range is one chunk.
         unsafe {
-            words::zero(self.part(FIGURES), self.offset(1) - FIGURES);
-            self.edges().set_guards(self.granules());
+            let figures = self.0.byte_add(offset_of!(Control, used)).cast();
+            words::zero(figures, self.address(all.start) - figures.addr().get());
+            self.marks().set_guards(all);
             if poison::ENABLED {
-                self.control().damage.set(0);
+                poison::fill(self.pointer(all.start), all.size());
                 self.clear_lists();
-                poison::fill(self.pointer(1), self.granules() * GRANULE);
+            } else {
+                self.occupancy().toggle(self.geometry().end_bin());
             }
-            self.file(Extent::new(1, self.granules() + 1));
+            self.link_spare(all);
         }
     }
 
     #[inline(always)]
-    pub(super) fn edges(self) -> Edges {
-        // SAFETY: the bitmap follows the control block.
-        unsafe { Edges::at(self.part(size_of::<Control>())) }
+    pub(super) fn marks(self) -> Marks {
+        Marks::at(self.locate(Place(self.geometry().marks as usize)))
+    }
+
+    #[inline(always)]
+    pub(super) fn occupancy(self) -> Occupancy {
+        // SAFETY: the words follow the control block.
+        Occupancy::at(unsafe { self.0.add(1).cast() })
     }
 
     #[inline(always)]
@@ -217,9 +296,16 @@ impl Range {
         unsafe { &(*self.0.as_ptr()).geometry }
     }
 
+    /// The granules.
     #[inline(always)]
-    pub(super) fn granules(self) -> usize {
-        self.geometry().granules as usize
+    pub(super) fn extent(self) -> Extent {
+        self.geometry().extent()
+    }
+
+    /// Whether it serves plain requests, in steps of a granule.
+    #[inline(always)]
+    pub(super) fn is_ordinary(self) -> bool {
+        self.control().role.is_open() && self.geometry().round(1) == GRANULE
     }
 
     /// The address where the range that the user gave begins.
@@ -227,43 +313,34 @@ impl Range {
         self.0.addr().get() - usize::from(self.geometry().lead)
     }
 
-    /// The address after the last granule.
     #[inline(always)]
-    pub(super) fn end(self) -> usize {
-        self.address(self.granules() + 1)
+    pub(super) fn address(self, place: Place) -> usize {
+        self.locate(place).addr()
+    }
+
+    /// The place of any `address`, if that is among the granules.
+    #[inline(always)]
+    pub(super) fn place_of(self, address: usize) -> Option<Place> {
+        let place = Place(address.wrapping_sub(self.address(Place(0))));
+        self.extent().contains(place).then_some(place)
     }
 
     #[inline(always)]
-    pub(super) fn offset(self, granule: usize) -> usize {
-        self.geometry().origin as usize + granule * GRANULE
-    }
-
-    /// The inverse of [`offset`](Self::offset).
-    #[inline(always)]
-    pub(super) fn granule(self, offset: u32) -> usize {
-        offset.wrapping_sub(self.geometry().origin) as usize / GRANULE
-    }
-
-    #[inline(always)]
-    pub(super) fn address(self, granule: usize) -> usize {
-        self.0.addr().get() + self.offset(granule)
-    }
-
-    /// # Safety
-    ///
-    /// `offset` is in the range.
-    #[inline(always)]
-    pub(super) unsafe fn part<T>(self, offset: usize) -> NonNull<T> {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.byte_add(offset).cast() }
+    fn locate(self, place: Place) -> *mut u8 {
+        if ABSOLUTE {
+            ptr::with_exposed_provenance_mut(place.0)
+        } else {
+            self.0.as_ptr().cast::<u8>().wrapping_add(place.0)
+        }
     }
 
     /// # Safety
     ///
-    /// `granule` is in the range, or the one after the last.
+    /// `place` is in the range, or is its end.
     #[inline(always)]
-    pub(super) unsafe fn pointer(self, granule: usize) -> NonNull<u8> {
+    pub(super) unsafe fn pointer(self, place: Place) -> NonNull<u8> {
+        debug_assert!(place <= self.extent().end);
         // SAFETY: the caller's promise.
-        unsafe { self.part(self.offset(granule)) }
+        unsafe { NonNull::new_unchecked(self.locate(place)) }
     }
 }

@@ -16,23 +16,31 @@ use core::{fmt, iter};
 
 use critical_section::Mutex;
 
-use super::control::{Control, GRANULE, Geometry, Range};
-use super::range::{Keeper, count};
-use super::{Bank, BankStats, InitError, OutOfMemory, Stats, words};
+use super::blocks::Growth;
+use super::control::{Control, Geometry, Range};
+use super::demand::{Plain, Selector, or_null};
+use super::place::{GRANULE, Place};
+use super::range::{Keeper, Unchanged, count};
+use super::{Bank, BankStats, InitError, OutOfMemory, Stats, poison, words};
 use crate::unwind::without_unwinding;
-use crate::{Bytes, Capabilities, Corruption, Misuse, MisuseKind, ResizeError};
+use crate::{Bytes, Corruption, Misuse, MisuseKind, ResizeError};
 
 /// The global allocator of a board, locked by `critical-section`.
 ///
 /// Interrupt handlers may call every method. Allocating, freeing and resizing in place take
-/// constant time for each bank, with the exceptions that [`Arena`](super::Arena) names. Zeroing,
-/// copying and the hooks run outside the critical section.
+/// constant time for each bank, with the exceptions that [`Arena`](super::Arena) names. No
+/// critical section but that of [`validate`](Self::validate) grows with the heap or its banks. Zeroing,
+/// copying and the hooks run outside it.
 ///
 /// A bad free or resize is refused and counted, and changes nothing. Before [`init`](Self::init)
 /// every request fails.
 pub struct Heap {
     first: AtomicPtr<Control>,
-    /// In granules, over all banks. Changed only in a critical section.
+    /// The only bank, if there is just one and it is an ordinary one. Most calls on such a heap go
+    /// straight to it. Used only in a critical section.
+    sole: AtomicPtr<Control>,
+    /// In bytes, over all banks. They mean nothing while there is a `sole` bank, whose own figures stand
+    /// in for them. Used only in a critical section.
     used: AtomicUsize,
     peak: AtomicUsize,
     events: Mutex<Events>,
@@ -52,24 +60,35 @@ impl Keeper for Heap {
         critical_section::with(|_| step())
     }
 
-    #[inline]
-    fn resized(&self, old: usize, new: usize) {
-        let used = self.used.load(Relaxed) - old + new;
+    #[inline(always)]
+    fn charge(&self, size: usize) {
+        let used = self.used.load(Relaxed).wrapping_add(size);
         self.used.store(used, Relaxed);
-        if new > old && used > self.peak.load(Relaxed) {
+        if used > self.peak.load(Relaxed) {
             self.peak.store(used, Relaxed);
         }
     }
 
+    #[inline(always)]
+    fn uncharge(&self, size: usize) {
+        self.used.store(self.used.load(Relaxed).wrapping_sub(size), Relaxed);
+    }
+
     #[cold]
     #[inline]
-    fn report(&self, misuse: Misuse) {
+    fn report(&self, kind: MisuseKind, address: usize) {
         let hook = self.with_events(|events| {
             count(&events.misuses);
             events.on_misuse.get()
         });
-        call_hook(hook, misuse);
+        call_hook(hook, kind.at(address as u64));
     }
+}
+
+/// A size of 0 stays 0, which the steps refuse. The call then takes the general path.
+#[inline(always)]
+const fn round_up(size: usize) -> usize {
+    (size + GRANULE - 1) & !(GRANULE - 1)
 }
 
 #[inline]
@@ -85,6 +104,7 @@ impl Heap {
     pub const fn new() -> Self {
         Self {
             first: AtomicPtr::new(ptr::null_mut()),
+            sole: AtomicPtr::new(ptr::null_mut()),
             used: AtomicUsize::new(0),
             peak: AtomicUsize::new(0),
             events: Mutex::new(Events {
@@ -110,7 +130,7 @@ impl Heap {
     }
 
     /// Adds a further bank, at any time after [`init`](Self::init) and at the same cost. No block
-    /// ever spans two banks, even if they touch.
+    /// ever spans two banks, even if they touch, unless they were [joined](Bank::join) first.
     ///
     /// # Errors
     ///
@@ -119,7 +139,10 @@ impl Heap {
     pub fn add(&self, bank: impl Into<Bank>) -> Result<(), InitError> {
         let bank = bank.into();
         let (start, end) = (bank.start.addr(), bank.start.addr().saturating_add(bank.size));
-        if self.ranges().any(|range| range.start() < end && start < range.end()) {
+        if self
+            .ranges()
+            .any(|range| range.start() < end && start < range.address(range.extent().end))
+        {
             return Err(InitError::InUse);
         }
         let range = self.accept(&bank, false)?;
@@ -129,7 +152,7 @@ impl Heap {
 
     #[inline]
     fn accept(&self, bank: &Bank, starting: bool) -> Result<Range, InitError> {
-        let geometry = Geometry::plan(bank.start.addr(), bank.size)?;
+        let geometry = Geometry::plan(bank.start.addr(), bank.size, bank.step)?;
         self.with_events(|events| {
             if events.started.get() == starting {
                 return Err(if starting {
@@ -148,26 +171,54 @@ impl Heap {
             Ok(())
         })?;
         // SAFETY: a `Bank` is the right to its memory, now that `taken` has been claimed.
-        Ok(unsafe { Range::format(bank.start, geometry, bank.capabilities, bank.rank) })
+        Ok(unsafe { Range::format(bank.start, geometry, bank.role) })
     }
 
+    /// Passes one bank in each critical section.
     #[inline]
     fn insert(&self, range: Range) {
-        self.exclusive(|| {
-            let mut link = &self.first;
+        let (control, mut link) = (range.control(), &self.first);
+        while let Some(earlier) = self.exclusive(|| {
+            let next = link.load(Relaxed);
             // SAFETY: the chain holds control blocks that outlive the heap.
-            while let Some(next) = unsafe { link.load(Relaxed).as_ref() }
-                && next.rank <= range.control().rank
-            {
-                link = &next.next.0;
+            let earlier =
+                unsafe { next.as_ref() }.filter(|next| next.role.rank <= control.role.rank);
+            if earlier.is_none() {
+                let (used, peak) = self.figures();
+                self.used.store(used, Relaxed);
+                self.peak.store(peak, Relaxed);
+                let alone = self.first.load(Relaxed).is_null() && range.is_ordinary();
+                self.sole
+                    .store(if alone { range.base().as_ptr() } else { ptr::null_mut() }, Relaxed);
+                control.next.0.store(next, Relaxed);
+                // Publishes the formatted range to the `Acquire` in `ranges`.
+                link.store(range.base().as_ptr(), Release);
             }
-            range.control().next.0.store(link.load(Relaxed), Relaxed);
-            // Publishes the formatted range to the `Acquire` in `ranges`.
-            link.store(range.base().as_ptr(), Release);
-        });
+            earlier
+        }) {
+            link = &earlier.next.0;
+        }
     }
 
-    #[inline]
+    /// Called in a critical section.
+    #[inline(always)]
+    fn sole(&self) -> Option<Range> {
+        // SAFETY: it is on the chain.
+        NonNull::new(self.sole.load(Relaxed)).map(|control| unsafe { Range::at(control) })
+    }
+
+    /// The bytes in use, and their peak. Called in a critical section.
+    #[inline(always)]
+    fn figures(&self) -> (usize, usize) {
+        match self.sole() {
+            Some(range) => {
+                (range.control().used.get() as usize, range.control().peak.get() as usize)
+            }
+            None => (self.used.load(Relaxed), self.peak.load(Relaxed)),
+        }
+    }
+
+    #[inline(always)]
     fn ranges(&self) -> impl Iterator<Item = Range> {
         let mut link = &self.first;
         iter::from_fn(move || {
@@ -181,10 +232,18 @@ impl Heap {
         })
     }
 
-    #[inline]
-    fn range_of(&self, address: usize) -> Result<Range, Misuse> {
-        let holds = |range: &Range| (range.base().addr().get()..range.end()).contains(&address);
-        self.ranges().find(holds).ok_or(MisuseKind::Foreign.at(address as u64))
+    #[inline(always)]
+    fn find(&self, address: usize) -> Option<(Range, Place)> {
+        self.ranges().find_map(|range| Some((range, range.place_of(address)?)))
+    }
+
+    #[inline(always)]
+    fn find_or_report(&self, address: usize) -> Option<(Range, Place)> {
+        let found = self.find(address);
+        if found.is_none() {
+            self.report(MisuseKind::Foreign, address);
+        }
+        found
     }
 
     #[inline(always)]
@@ -192,11 +251,96 @@ impl Heap {
         critical_section::with(|section| work(self.events.borrow(section)))
     }
 
-    /// An allocator that uses only the banks with all of `capabilities`, also when a block has to
-    /// move. Takes constant time.
-    #[must_use]
-    pub const fn demanding(&self, capabilities: Capabilities) -> Demand<'_> {
-        Demand { heap: self, capabilities }
+    /// Serves a plain request.
+    #[inline(always)]
+    pub(super) fn alloc_plain(&self, layout: Layout) -> *mut u8 {
+        if layout.align() <= GRANULE && !poison::ENABLED {
+            // SAFETY: this is inside a critical section, and the sole bank rounds to granules.
+            let block = self.exclusive(|| unsafe {
+                let range = self.sole()?;
+                let start = range.take(round_up(layout.size()));
+                (start != Place::NONE).then(|| range.pointer(start))
+            });
+            if let Some(block) = block {
+                return block.as_ptr();
+            }
+        }
+        or_null(self.alloc_in(Plain, layout))
+    }
+
+    #[inline(never)]
+    pub(super) fn alloc_in(&self, banks: impl Selector, layout: Layout) -> Option<NonNull<[u8]>> {
+        for range in self.ranges() {
+            if banks.admits(&range.control().role)
+                // SAFETY: the heap keeps its own ranges.
+                && let Some(block) = unsafe { range.allocate(self, layout) }
+            {
+                return Some(block);
+            }
+        }
+        self.fail(banks, layout);
+        None
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn fail(&self, banks: impl Selector, layout: Layout) {
+        let hook = self.with_events(|events| {
+            count(&events.failures);
+            events.on_out_of_memory.get()
+        });
+        call_hook(hook, OutOfMemory::new(layout, banks.capabilities()));
+    }
+
+    #[inline]
+    pub(super) fn alloc_zeroed_in(
+        &self,
+        banks: impl Selector,
+        layout: Layout,
+    ) -> Option<NonNull<[u8]>> {
+        // SAFETY: the block was just allocated, and is made of granules.
+        self.alloc_in(banks, layout)
+            .inspect(|block| unsafe { words::zero(block.cast(), block.len()) })
+    }
+
+    /// Resizes out of the block's free neighbours if that works, and else moves it to one of `banks`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`resize_in_place`](Self::resize_in_place).
+    #[inline]
+    pub(super) unsafe fn realloc_in(
+        &self,
+        banks: impl Selector,
+        address: usize,
+        size: usize,
+        new: Layout,
+    ) -> Option<NonNull<[u8]>> {
+        let (range, start) = self.find_or_report(address)?;
+        let aligned = address & (new.align() - 1) == 0;
+        let growth = if banks.admits(&range.control().role) {
+            Growth::Downward { align: new.align() }
+        } else {
+            Growth::InPlace
+        };
+        // SAFETY: the caller's promise. The resize proves the block live before it is read; for one
+        // that has to move anyway, it does nothing else. Both blocks are made of granules.
+        unsafe {
+            let new_size = if aligned { new.size() } else { size };
+            match range.resize_block(self, start, size, new_size, growth) {
+                Ok(resized) if aligned => return Some(resized),
+                Err(Unchanged::Misuse(_)) => return None,
+                _ => {}
+            }
+            let moved = self.alloc_in(banks, new)?;
+            words::copy(
+                range.pointer(start),
+                moved.cast(),
+                size.min(new.size()).next_multiple_of(4),
+            );
+            self.free_at(address, size);
+            Some(moved)
+        }
     }
 
     /// Resizes a block without moving it. Shrinking always works.
@@ -216,31 +360,60 @@ impl Heap {
         layout: Layout,
         new_size: usize,
     ) -> Result<NonNull<[u8]>, ResizeError> {
-        // SAFETY: the caller's promise.
-        unsafe { self.resize_at(block.addr().get(), layout.size(), new_size) }
-    }
-
-    #[inline]
-    unsafe fn resize_at(
-        &self,
-        address: usize,
-        size: usize,
-        new_size: usize,
-    ) -> Result<NonNull<[u8]>, ResizeError> {
-        let range = self.range_of(address).inspect_err(|&foreign| self.report(foreign))?;
+        let address = block.addr().get();
+        let (range, start) =
+            self.find_or_report(address).ok_or(MisuseKind::Foreign.at(address as u64))?;
         // SAFETY: the heap keeps its own ranges; the rest is the caller's promise.
-        unsafe { range.resize_in_place(self, address, size, new_size) }
+        let resized =
+            unsafe { range.resize_block(self, start, layout.size(), new_size, Growth::InPlace) };
+        resized.map_err(|unchanged| unchanged.at(address))
     }
 
     /// # Safety
     ///
     /// If a live block begins at `address`, it is the caller's and is not used again.
-    #[inline]
-    pub(super) unsafe fn free(&self, address: usize, size: usize) {
-        match self.range_of(address) {
+    #[inline(always)]
+    pub(super) unsafe fn free_inline(&self, address: usize, size: usize) {
+        // SAFETY: this is inside a critical section, and the sole bank rounds to granules.
+        let give =
+            |range: Range| Some(unsafe { range.give(range.place_of(address)?, round_up(size)) });
+        if poison::ENABLED || self.exclusive(|| self.sole().and_then(give)) != Some(true) {
+            // SAFETY: the caller's promise.
+            unsafe { self.free_in_any(self, address, size) }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn free_in_any(&self, keeper: &impl Keeper, address: usize, size: usize) {
+        if let Some((range, start)) = self.find_or_report(address) {
             // SAFETY: the heap keeps its own ranges. A refusal has been reported already.
-            Ok(range) => drop(unsafe { range.free(self, address, size) }),
-            Err(foreign) => self.report(foreign),
+            let _ = unsafe { range.free(keeper, start, size) };
+        }
+    }
+
+    /// As [`free_inline`](Self::free_inline), through the one copy of its code, which is in `dealloc`.
+    ///
+    /// # Safety
+    ///
+    /// Likewise. `size` is that of a layout.
+    #[inline(always)]
+    pub(super) unsafe fn free_at(&self, address: usize, size: usize) {
+        // SAFETY: the caller's promise; `dealloc` uses only the pointer's address.
+        unsafe {
+            self.dealloc(
+                ptr::without_provenance_mut(address),
+                Layout::from_size_align_unchecked(size, 1),
+            );
+        }
+    }
+
+    /// The size of the live block at `address`, for a call that is a misuse if there is none.
+    #[inline]
+    pub(super) fn size_or_report(&self, address: usize) -> Option<usize> {
+        let (range, start) = self.find_or_report(address)?;
+        // SAFETY: the heap keeps its own ranges.
+        unsafe {
+            range.usable_size(self, start).map_err(|kind| range.report(self, kind, address)).ok()
         }
     }
 
@@ -252,8 +425,10 @@ impl Heap {
     #[inline]
     pub fn usable_size(&self, block: NonNull<u8>) -> Result<usize, Misuse> {
         let address = block.addr().get();
+        let found = self.find(address).ok_or(MisuseKind::Foreign);
         // SAFETY: the heap keeps its own ranges.
-        unsafe { self.range_of(address)?.usable_size(self, address) }
+        let size = found.and_then(|(range, start)| unsafe { range.usable_size(self, start) });
+        size.map_err(|kind| kind.at(address as u64))
     }
 
     /// Sets a function that hears of each misuse, in the context of the call that found it. It may
@@ -271,28 +446,56 @@ impl Heap {
         self.with_events(|events| events.on_out_of_memory.set(Some(hook)));
     }
 
-    /// The figures of all banks together, in the time of [`Arena::stats`](super::Arena::stats) for
-    /// each. All zero before [`init`](Self::init), but for the counts.
+    /// The figures of all banks together, in constant time for each. `largest_free` is that of the banks
+    /// which serve plain requests. All zero before [`init`](Self::init), but for the counts.
     #[must_use]
     #[inline]
     pub fn stats(&self) -> Stats {
-        self.with_events(|events| {
-            let mut total = Stats {
-                peak: Bytes::of(self.peak.load(Relaxed) * GRANULE),
-                failures: events.failures.get(),
-                misuses: events.misuses.get(),
-                ..Stats::default()
-            };
-            for range in self.ranges() {
+        let mut total = self.with_events(|events| Stats {
+            used: Bytes::of(self.figures().0),
+            peak: Bytes::of(self.figures().1),
+            failures: events.failures.get(),
+            misuses: events.misuses.get(),
+            ..Stats::default()
+        });
+        // The chain is read after `used`, so it has every bank that holds a part of that.
+        let (mut capacity, mut overhead, mut largest) = (0, 0, 0);
+        for range in self.ranges() {
+            capacity += range.extent().size();
+            overhead += range.geometry().overhead();
+            if range.control().role.is_open() {
                 // SAFETY: this is inside a critical section.
-                let bank = unsafe { range.stats() };
-                total.used = total.used + bank.used;
-                total.free = total.free + bank.free;
-                total.overhead = total.overhead + bank.overhead;
-                total.largest_free = total.largest_free.max(bank.largest_free);
+                largest = largest.max(self.exclusive(|| unsafe { range.largest_free() }));
             }
-            total
-        })
+        }
+        let free = capacity - total.used.get() as usize;
+        (total.free, total.overhead) = (Bytes::of(free), Bytes::of(overhead));
+        total.largest_free = Bytes::of(largest.min(free));
+        total
+    }
+
+    /// The bytes in live blocks, as in [`stats`](Self::stats). Takes constant time.
+    #[must_use]
+    #[inline]
+    pub fn used(&self) -> usize {
+        self.exclusive(|| self.figures().0)
+    }
+
+    /// The free bytes of all banks, as in [`stats`](Self::stats). Takes constant time for each bank.
+    #[must_use]
+    #[inline]
+    pub fn free(&self) -> usize {
+        let used = self.used();
+        self.ranges().map(|range| range.extent().size()).sum::<usize>() - used
+    }
+
+    /// Lowers the peak, and that of each bank, to what is in use now. Takes constant time for each bank.
+    #[inline]
+    pub fn reset_peak(&self) {
+        for range in self.ranges() {
+            self.exclusive(|| range.control().peak.set(range.control().used.get()));
+        }
+        self.exclusive(|| self.peak.store(self.used.load(Relaxed), Relaxed));
     }
 
     /// The banks in order of preference, each in the time of [`stats`](Self::stats).
@@ -300,7 +503,8 @@ impl Heap {
     pub fn banks(&self) -> impl Iterator<Item = BankStats> {
         self.ranges().map(|range| BankStats {
             start: range.start(),
-            capabilities: range.control().capabilities,
+            id: range.control().role.id,
+            capabilities: range.control().role.capabilities,
             // SAFETY: this is inside a critical section.
             stats: self.exclusive(|| unsafe { range.stats() }),
         })
@@ -329,123 +533,5 @@ impl fmt::Debug for Heap {
     #[inline]
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Heap").field(&self.stats()).finish()
-    }
-}
-
-/// A [`Heap`] restricted to the banks that have some capabilities, from [`Heap::demanding`].
-///
-/// It is a `GlobalAlloc`, and with the `allocator-api2-0_2` feature an `Allocator`. Its blocks may
-/// be freed through the heap or any other handle on it.
-#[derive(Clone, Copy, Debug)]
-pub struct Demand<'a> {
-    pub(super) heap: &'a Heap,
-    capabilities: Capabilities,
-}
-
-impl Demand<'_> {
-    #[inline]
-    pub(super) fn take(self, layout: Layout) -> Option<NonNull<[u8]>> {
-        for range in self.heap.ranges() {
-            if range.control().capabilities.contains(self.capabilities)
-                // SAFETY: the heap keeps its own ranges.
-                && let Some(block) = unsafe { range.allocate(self.heap, layout) }
-            {
-                return Some(block);
-            }
-        }
-        let hook = self.heap.with_events(|events| {
-            count(&events.failures);
-            events.on_out_of_memory.get()
-        });
-        call_hook(hook, OutOfMemory::new(layout, self.capabilities));
-        None
-    }
-
-    /// Resizes in place if that works and the block is aligned for `new`; else moves it.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Heap::resize_in_place`].
-    #[inline]
-    pub(super) unsafe fn reshape(
-        self,
-        block: *mut u8,
-        size: usize,
-        new: Layout,
-    ) -> Option<NonNull<[u8]>> {
-        let aligned = block.addr() & (new.align() - 1) == 0;
-        // SAFETY: the caller's promise. The first resize proves the block live before it is read;
-        // for one that has to move anyway, it does nothing else.
-        unsafe {
-            match self.heap.resize_at(block.addr(), size, if aligned { new.size() } else { size }) {
-                Ok(resized) if aligned => return Some(resized),
-                Err(ResizeError::Misuse(_)) => return None,
-                _ => {}
-            }
-            let moved = self.take(new)?;
-            words::copy(block, moved.as_ptr().cast(), size.min(new.size()));
-            self.heap.free(block.addr(), size);
-            Some(moved)
-        }
-    }
-}
-
-#[inline(always)]
-fn or_null(block: Option<NonNull<[u8]>>) -> *mut u8 {
-    block.map_or(ptr::null_mut(), |block| block.as_ptr().cast())
-}
-
-// SAFETY: blocks fit their layouts and do not overlap, and nothing here unwinds.
-unsafe impl GlobalAlloc for Demand<'_> {
-    #[inline]
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        or_null(self.take(layout))
-    }
-
-    #[inline]
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the block was just allocated, and is made of granules.
-        or_null(
-            self.take(layout).inspect(|block| unsafe { words::zero(block.cast(), block.len()) }),
-        )
-    }
-
-    #[inline]
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the trait's contract.
-        unsafe { self.heap.free(block.addr(), layout.size()) }
-    }
-
-    #[inline]
-    unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
-        let new = Layout::from_size_align(new_size, layout.align()).ok();
-        // SAFETY: the trait's contract.
-        or_null(new.and_then(|new| unsafe { self.reshape(block, layout.size(), new) }))
-    }
-}
-
-// SAFETY: every call goes to a `Demand` for nothing.
-unsafe impl GlobalAlloc for Heap {
-    #[inline]
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        or_null(self.demanding(Capabilities::empty()).take(layout))
-    }
-
-    #[inline]
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the trait's contract.
-        unsafe { self.demanding(Capabilities::empty()).alloc_zeroed(layout) }
-    }
-
-    #[inline]
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the trait's contract.
-        unsafe { self.free(block.addr(), layout.size()) }
-    }
-
-    #[inline]
-    unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
-        // SAFETY: the trait's contract.
-        unsafe { self.demanding(Capabilities::empty()).realloc(block, layout, new_size) }
     }
 }

@@ -5,8 +5,9 @@
 //! | [`Heap`] | the global allocator of a board, on one or several banks | `critical-section` |
 //! | [`Arena`] | one range with a single owner | `&mut` |
 //! | `SharedPool` | one range that several processes map | a spin lock inside the range |
+//! | [`FixedPool`] | a fixed number of objects of one type, without a heap | `critical-section` |
 //!
-//! All three keep their control block in the range and place blocks in the same way, on 32 and on
+//! The first three keep their control block in the range and place blocks in the same way, on 32 and on
 //! 64 bits. `docs/arena.md` gives the layout, the placement rule and the time bounds.
 //!
 //! ```
@@ -23,38 +24,41 @@
 //! # Ok::<(), framewright::arena::InitError>(())
 //! ```
 
-// From the bottom up: `chunks` and `bins` are the algorithm. `edges`, `control`, `lists` and `range`
-// apply it to one range, under `owned`, `heap` and `pool`.
-// The attributes that inline on 64 bits and forbid it on 32 choose speed for kernels
-// and hosts, and flash for boards.
-#[cfg(any(
-    feature = "allocator-api2-0_2",
-    feature = "allocator-api2-0_3",
-    feature = "allocator-api2-0_4"
-))]
-mod allocator;
+// From the bottom up: `marks`, `bins` and `lists` are the records of a range, which `control` lays out.
+// `blocks` has the steps that change them, and `range` strings those together for `owned`, `heap` and
+// `pool`. Attributes that inline on 64 bits and forbid it on 32 choose speed for hosts, and flash for boards.
 mod bank;
 mod bins;
-mod chunks;
+mod bits;
+mod blocks;
+mod c_calls;
 mod control;
-mod edges;
+mod demand;
 mod error;
+#[cfg(target_has_atomic = "32")]
+mod first_layout;
+mod fixed;
 mod heap;
 mod inspect;
 mod lists;
+mod marks;
 mod owned;
+mod place;
 pub(crate) mod poison;
 #[cfg(target_has_atomic = "32")]
 mod pool;
 mod range;
+mod repair;
 mod stats;
 mod words;
 
-pub use bank::{Bank, Buffer};
+pub use bank::{Bank, BankId, Buffer};
+pub use demand::Demand;
 pub use error::{InitError, OutOfMemory};
 #[cfg(feature = "defmt-1")]
 pub use error::{log_misuse, log_out_of_memory};
-pub use heap::{Demand, Heap};
+pub use fixed::{FixedPool, Pooled};
+pub use heap::Heap;
 pub use owned::Arena;
 #[cfg(target_has_atomic = "32")]
 pub use pool::{Holder, PoolError, PoolGuard, PoolOffset, SharedPool};

@@ -6,11 +6,13 @@ use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
-use super::control::{GRANULE, Geometry, Range};
+use super::bank::Role;
+use super::blocks::Growth;
+use super::control::{Geometry, Range};
+use super::place::{GRANULE, Place};
 use super::range::Keeper;
 use super::{Chunk, InitError, OutOfMemory, Stats};
-use crate::Corruption;
-use crate::{Bytes, Capabilities, Misuse, ResizeError};
+use crate::{Bytes, Capabilities, Corruption, Misuse, MisuseKind, ResizeError};
 
 /// A heap on one range, with no lock.
 ///
@@ -19,8 +21,7 @@ use crate::{Bytes, Capabilities, Misuse, ResizeError};
 /// reset, or the range's borrow ends.
 ///
 /// An interrupt handler may call any method of an arena that it has to itself. "Constant time"
-/// below has three exceptions, which `docs/arena.md` bounds: alignments above 8, a refused free, and
-/// the parked chunks of a range of 2 MiB or more.
+/// below has two exceptions, which `docs/arena.md` bounds: alignments above 8, and a refused free.
 ///
 /// ```
 /// use core::{alloc::Layout, mem::MaybeUninit};
@@ -53,9 +54,9 @@ impl Keeper for Arena<'_> {
         step()
     }
 
-    fn report(&self, misuse: Misuse) {
+    fn report(&self, kind: MisuseKind, address: usize) {
         if let Some(hook) = self.hook {
-            hook(misuse);
+            hook(kind.at(address as u64));
         }
     }
 }
@@ -81,9 +82,9 @@ impl<'a> Arena<'a> {
     ///
     /// The bytes may be read and written, and nothing else uses them during `'a`.
     pub unsafe fn from_raw(start: *mut u8, size: usize) -> Result<Self, InitError> {
-        let geometry = Geometry::plan(start.addr(), size)?;
+        let geometry = Geometry::plan(start.addr(), size, GRANULE)?;
         // SAFETY: the caller's promise.
-        Ok(unsafe { Self::over(Range::format(start, geometry, Capabilities::empty(), 0)) })
+        Ok(unsafe { Self::over(Range::format(start, geometry, Role::DEFAULT)) })
     }
 
     /// # Safety
@@ -91,6 +92,37 @@ impl<'a> Arena<'a> {
     /// The arena has exclusive use of `range` for as long as it exists.
     pub(super) const unsafe fn over(range: Range) -> Self {
         Self { range, hook: None, memory: PhantomData }
+    }
+
+    /// The place of a `block` that is about to be freed or resized.
+    #[inline(always)]
+    fn find(&mut self, block: NonNull<u8>) -> Result<Place, Misuse> {
+        let address = block.addr().get();
+        self.range.place_of(address).ok_or_else(|| self.refuse_foreign(address))
+    }
+
+    #[cold]
+    fn refuse_foreign(&mut self, address: usize) -> Misuse {
+        // SAFETY: `&mut self` is exclusive use.
+        unsafe { self.range.report(self, MisuseKind::Foreign, address) };
+        MisuseKind::Foreign.at(address as u64)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`resize_in_place`](Self::resize_in_place).
+    #[inline]
+    unsafe fn resize_block(
+        &mut self,
+        block: NonNull<u8>,
+        size: usize,
+        new_size: usize,
+        growth: Growth,
+    ) -> Result<NonNull<[u8]>, ResizeError> {
+        let start = self.find(block)?;
+        // SAFETY: `&mut self` is exclusive use; the rest is the caller's promise.
+        let resized = unsafe { self.range.resize_block(self, start, size, new_size, growth) };
+        resized.map_err(|unchanged| unchanged.at(block.addr().get()))
     }
 
     /// Returns a block with its usable length, in constant time.
@@ -129,8 +161,10 @@ impl<'a> Arena<'a> {
     /// If a live block does begin there, it is the caller's and is not used again.
     #[inline]
     pub unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) -> Result<(), Misuse> {
+        let start = self.find(block)?;
         // SAFETY: `&mut self` is exclusive use; the rest is the caller's promise.
-        unsafe { self.range.free(self, block.addr().get(), layout.size()) }
+        let freed = unsafe { self.range.free(self, start, layout.size()) };
+        freed.map_err(|kind| kind.at(block.addr().get() as u64))
     }
 
     /// Resizes a block without moving it, in constant time. Shrinking always works.
@@ -150,12 +184,12 @@ impl<'a> Arena<'a> {
         layout: Layout,
         new_size: usize,
     ) -> Result<NonNull<[u8]>, ResizeError> {
-        // SAFETY: `&mut self` is exclusive use; the rest is the caller's promise.
-        unsafe { self.range.resize_in_place(self, block.addr().get(), layout.size(), new_size) }
+        // SAFETY: the caller's promise.
+        unsafe { self.resize_block(block, layout.size(), new_size, Growth::InPlace) }
     }
 
-    /// Resizes a block in place if it can, and else moves it, keeping its alignment and the
-    /// contents that `layout` covers. Constant time, plus the copy.
+    /// Resizes a block in place if it can, else down into the free chunk before it, and else moves it
+    /// elsewhere. It keeps its alignment and the contents that `layout` covers. Constant time, plus the copy.
     ///
     /// # Errors
     ///
@@ -170,9 +204,13 @@ impl<'a> Arena<'a> {
         layout: Layout,
         new_size: usize,
     ) -> Result<NonNull<[u8]>, ResizeError> {
+        let growth = match block.addr().get() & (layout.align() - 1) {
+            0 => Growth::Downward { align: layout.align() },
+            _ => Growth::InPlace,
+        };
         // SAFETY: the caller's promise. `NoRoom` proves that the block is live and has to grow.
         unsafe {
-            match self.resize_in_place(block, layout, new_size) {
+            match self.resize_block(block, layout.size(), new_size, growth) {
                 Err(ResizeError::NoRoom) => {}
                 outcome => return outcome,
             }
@@ -190,8 +228,10 @@ impl<'a> Arena<'a> {
     ///
     /// No live block begins at `block`. This is not counted as a misuse.
     pub fn usable_size(&self, block: NonNull<u8>) -> Result<usize, Misuse> {
+        let start = self.range.place_of(block.addr().get()).ok_or(MisuseKind::Foreign);
         // SAFETY: this only reads, and `&self` keeps writers out.
-        unsafe { self.range.usable_size(self, block.addr().get()) }
+        let size = start.and_then(|start| unsafe { self.range.usable_size(self, start) });
+        size.map_err(|kind| kind.at(block.addr().get() as u64))
     }
 
     /// Sets a function that hears of each misuse that is counted. With the `poison` feature, it is
@@ -206,7 +246,13 @@ impl<'a> Arena<'a> {
         unsafe { self.range.reset() }
     }
 
-    /// The figures, in constant time; from 2 MiB up, plus a step for each of up to 4,096 parked chunks.
+    /// Lowers the peak to what is in use now. Takes constant time.
+    pub fn reset_peak(&mut self) {
+        let control = self.range.control();
+        control.peak.set(control.used.get());
+    }
+
+    /// The figures, in constant time.
     #[must_use]
     pub fn stats(&self) -> Stats {
         // SAFETY: `&self` keeps writers out.
@@ -216,14 +262,14 @@ impl<'a> Arena<'a> {
     /// Every chunk in address order, each in constant time. What they leave out is overhead.
     pub fn chunks(&self) -> impl Iterator<Item = Chunk> {
         // SAFETY: the iterator borrows `self`, which keeps writers out.
-        unsafe { self.range.walk() }.map(|(chunk, free)| Chunk {
+        unsafe { self.range.walk() }.map(|(chunk, used)| Chunk {
             offset: Bytes::of(self.range.address(chunk.start) - self.range.start()),
-            size: Bytes::of(chunk.len() * GRANULE),
-            used: !free,
+            size: Bytes::of(chunk.size()),
+            used,
         })
     }
 
-    /// Checks the bitmap, the lists and the figures against each other, and with the `poison`
+    /// Checks the marks, the lists and the figures against each other, and with the `poison`
     /// feature all free memory too. Takes time in proportion to the range.
     ///
     /// # Errors

@@ -9,18 +9,25 @@ use core::fmt;
 use core::num::NonZeroU32;
 use core::ops::Deref;
 use core::ptr::NonNull;
-use core::sync::atomic::AtomicU32;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicU32, fence};
 
+use super::bank::Role;
 use super::control::{Geometry, Range};
+use super::error::corrupt_at;
+use super::first_layout::FirstLayout;
+use super::place::GRANULE;
 use super::{Arena, InitError, OutOfMemory, poison};
-use crate::{Bytes, Capabilities, Misuse, ResizeError};
+use crate::{Bytes, Capabilities, Corruption, Misuse, ResizeError};
 
 /// Every mapping is aligned to this, so a block aligned to no more is aligned in all of them.
 const ALIGN: usize = 4096;
 const MAGIC: u32 = u32::from_le_bytes(*b"FWpl");
-/// Goes up with any change to the header or to the arena's layout. Poison is such a change.
-const VERSION: u32 = if poison::ENABLED { 0x1_0001 } else { 1 };
+/// Set in the version of a pool with poison, whose free memory differs.
+const POISONED: u32 = 1 << 16;
+const FIRST_VERSION: u32 = 1;
+/// Goes up with any change to the header or to the arena's layout.
+const VERSION: u32 = 2 | if poison::ENABLED { POISONED } else { 0 };
 const UNLOCKED: u32 = 0;
 
 /// The first three fields keep their place in every version.
@@ -52,6 +59,7 @@ pub enum PoolError {
     /// The range holds no pool, or one that is still being created.
     NotAPool,
     /// The pool has another layout: it was made by another release, or differs in `poison`.
+    /// [`SharedPool::upgrade`] converts one from an earlier release.
     #[non_exhaustive]
     Version {
         /// The pool's layout version.
@@ -65,6 +73,8 @@ pub enum PoolError {
         /// That width.
         bits: u32,
     },
+    /// The pool cannot be upgraded, since its records contradict each other.
+    Damaged(Corruption),
 }
 
 impl fmt::Display for PoolError {
@@ -73,8 +83,18 @@ impl fmt::Display for PoolError {
             Self::Misaligned => write!(f, "a pool must start at a multiple of {ALIGN}"),
             Self::Size(error) => error.fmt(f),
             Self::NotAPool => f.write_str("the range holds no pool"),
+            Self::Damaged(corruption) => corruption.fmt(f),
             Self::Version { found, expected } => {
-                write!(f, "the pool has layout version {found:#x}; this program uses {expected:#x}")
+                write!(
+                    f,
+                    "the pool has layout version {found:#x}; this program uses {expected:#x}"
+                )?;
+                let earlier = found & !POISONED == FIRST_VERSION;
+                f.write_str(if earlier {
+                    ", to which `SharedPool::upgrade` converts it"
+                } else {
+                    ""
+                })
             }
             Self::WordSize { bits } => {
                 write!(f, "the pool is for {bits}-bit programs; this one is {}-bit", usize::BITS)
@@ -155,8 +175,8 @@ impl SharedPool {
             (*header).lock = AtomicU32::new(UNLOCKED);
             (*header).root = AtomicU32::new(0);
             (*header).spare = 0;
-            Range::format(start.as_ptr().add(HEADER), geometry, Capabilities::empty(), 0);
-            // Pairs with the `Acquire` in `attach`.
+            Range::format(start.as_ptr().add(HEADER), geometry, Role::DEFAULT);
+            // Pairs with the `Acquire` in `identify`.
             (*header).magic.store(MAGIC, Release);
         }
         Ok(Self { header: start.cast() })
@@ -174,29 +194,84 @@ impl SharedPool {
     /// The bytes are initialised, and stay mapped for reading and writing while the handle lives.
     /// If they hold a pool, every process keeps the promise of [`create`](Self::create).
     pub unsafe fn attach(start: NonNull<u8>, size: usize) -> Result<Self, PoolError> {
+        // SAFETY: the caller's promise.
+        let (_, _, geometry) =
+            unsafe { Self::identify(start, size, |version| version == VERSION) }?;
+        let pool = Self { header: start.cast() };
+        if geometry == *pool.range().geometry() { Ok(pool) } else { Err(PoolError::NotAPool) }
+    }
+
+    /// As [`attach`](Self::attach), but first converts a pool that has the layout of version 0.1, with or
+    /// without `poison`. Blocks keep their offsets and contents, and the root, the figures and the lock's
+    /// holder stay. Takes time in proportion to the pool.
+    ///
+    /// If the program is stopped in the middle, the range holds no pool. So convert a copy of a file that
+    /// matters. Programs of the earlier release refuse the result.
+    ///
+    /// # Errors
+    ///
+    /// As for `attach`, or the pool is damaged. The range is unchanged.
+    ///
+    /// # Safety
+    ///
+    /// As for `attach`. If the pool has the earlier layout, nothing else uses the range during the call,
+    /// and no handle from the earlier release is used after it.
+    pub unsafe fn upgrade(start: NonNull<u8>, size: usize) -> Result<Self, PoolError> {
+        let is_first = |version| version & !POISONED == FIRST_VERSION;
+        // SAFETY: the caller's promise. The pool's size is no more than is mapped, and has been planned.
+        unsafe {
+            let found = Self::identify(start, size, is_first);
+            if !matches!(found, Err(PoolError::Version { .. })) {
+                let (version, size, geometry) = found?;
+                let range = NonNull::slice_from_raw_parts(start.add(HEADER), size - HEADER);
+                let layout = FirstLayout::of(range.len(), version & POISONED != 0);
+                let damaged = |offset| PoolError::Damaged(corrupt_at(range.addr().get() + offset));
+                layout.check(range.as_ref()).map_err(damaged)?;
+
+                let header = start.cast::<Header>().as_ptr();
+                (*header).magic.store(0, Relaxed);
+                // Keeps the stores below after that one, for a program that is killed.
+                fence(SeqCst);
+                layout.convert(range.cast(), geometry);
+                (*header).version = VERSION;
+                // Pairs with the `Acquire` in `identify`.
+                (*header).magic.store(MAGIC, Release);
+            }
+            Self::attach(start, size)
+        }
+    }
+
+    /// The version, the size and the planned geometry of a pool whose version is `wanted`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`attach`](Self::attach).
+    unsafe fn identify(
+        start: NonNull<u8>,
+        mapped: usize,
+        wanted: impl FnOnce(u32) -> bool,
+    ) -> Result<(u32, usize, Geometry), PoolError> {
         if !start.addr().get().is_multiple_of(ALIGN) {
             return Err(PoolError::Misaligned);
         }
         // SAFETY: the word is mapped and aligned. Pairs with the `Release` in `create`.
-        if size < HEADER || unsafe { start.cast::<AtomicU32>().as_ref() }.load(Acquire) != MAGIC {
+        if mapped < HEADER || unsafe { start.cast::<AtomicU32>().as_ref() }.load(Acquire) != MAGIC {
             return Err(PoolError::NotAPool);
         }
-        let pool = Self { header: start.cast() };
-        let header = pool.header();
-        if header.version != VERSION {
-            return Err(PoolError::Version { found: header.version, expected: VERSION });
+        // SAFETY: the header is mapped, and its plain fields no longer change.
+        let &Header { version, word_bits, size, .. } = unsafe { start.cast().as_ref() };
+        if !wanted(version) {
+            return Err(PoolError::Version { found: version, expected: VERSION });
         }
-        if header.word_bits != usize::BITS {
-            return Err(PoolError::WordSize { bits: header.word_bits });
+        if word_bits != usize::BITS {
+            return Err(PoolError::WordSize { bits: word_bits });
         }
-        if header.size > size as u64 {
-            let (needed, available) = (Bytes::new(header.size), Bytes::of(size));
+        if size > mapped as u64 {
+            let (needed, available) = (Bytes::new(size), Bytes::of(mapped));
             return Err(PoolError::Size(InitError::TooSmall { needed, available }));
         }
-        match Self::plan(start, header.size as usize) {
-            Ok(geometry) if geometry == *pool.range().geometry() => Ok(pool),
-            _ => Err(PoolError::NotAPool),
-        }
+        let geometry = Self::plan(start, size as usize).or(Err(PoolError::NotAPool))?;
+        Ok((version, size as usize, geometry))
     }
 
     fn plan(start: NonNull<u8>, size: usize) -> Result<Geometry, PoolError> {
@@ -207,15 +282,17 @@ impl SharedPool {
         if Bytes::of(size) > LIMIT {
             return Err(PoolError::Size(InitError::TooLarge { limit: LIMIT }));
         }
-        Geometry::plan(start.addr().get() + HEADER, size.saturating_sub(HEADER)).map_err(|error| {
-            PoolError::Size(match error {
-                InitError::TooSmall { needed, .. } => InitError::TooSmall {
-                    needed: needed + Bytes::of(HEADER),
-                    available: Bytes::of(size),
-                },
-                other => other,
-            })
-        })
+        Geometry::plan(start.addr().get() + HEADER, size.saturating_sub(HEADER), GRANULE).map_err(
+            |error| {
+                PoolError::Size(match error {
+                    InitError::TooSmall { needed, .. } => InitError::TooSmall {
+                        needed: needed + Bytes::of(HEADER),
+                        available: Bytes::of(size),
+                    },
+                    other => other,
+                })
+            },
+        )
     }
 
     fn header(&self) -> &Header {
@@ -280,9 +357,7 @@ impl SharedPool {
     /// Where `pointer` lies in the pool, or `None` if it is not among the pool's blocks.
     #[must_use]
     pub fn offset_of(&self, pointer: NonNull<u8>) -> Option<PoolOffset> {
-        let (range, address) = (self.range(), pointer.addr().get());
-        let inside = (range.address(1)..range.end()).contains(&address);
-        let offset = inside.then(|| address - self.header.addr().get())?;
+        let offset = HEADER + self.range().place_of(pointer.addr().get())?.0;
         NonZeroU32::new(offset as u32).map(PoolOffset)
     }
 
@@ -367,6 +442,11 @@ impl PoolGuard<'_> {
     ) -> Result<NonNull<[u8]>, ResizeError> {
         // SAFETY: the caller's promise.
         unsafe { self.arena.resize(block, layout, new_size) }
+    }
+
+    /// As [`Arena::reset_peak`].
+    pub fn reset_peak(&mut self) {
+        self.arena.reset_peak();
     }
 
     /// The offset that was last given to [`set_root`](Self::set_root), by any process.

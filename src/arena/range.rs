@@ -1,28 +1,33 @@
 //! Allocating, freeing and resizing in one range, as a series of short exclusive steps.
 //!
-//! Each step takes bounded time. Filling, checking and reporting happen between the steps, so
-//! never under a lock (invariant 7).
+//! Each step takes bounded time, whatever the size of the range. Copying, filling, checking and
+//! reporting happen between the steps, so never under a lock (invariant 7).
 //!
-//! The `unsafe fn`s here need a keeper that gives exclusive use of the range. Those that take an
-//! address also need that, if a live block begins there, it is the caller's.
+//! The `unsafe fn`s here need a keeper that gives exclusive use of the range. Those that take a place
+//! need it to be among the granules, and that, if a live block begins there, it is the caller's.
 
 use core::alloc::Layout;
 use core::cell::Cell;
-use core::ops::ControlFlow::{self, Break, Continue};
+use core::ops::ControlFlow::{Break, Continue};
 use core::ptr::NonNull;
 
-use super::chunks::{Chunks, Extent, granules_for};
-use super::control::{GRANULE, Range};
-use super::poison;
-use crate::{Misuse, MisuseKind, ResizeError};
+use super::blocks::Growth;
+use super::control::Range;
+use super::place::{Extent, GRANULE, Place};
+use super::{poison, words};
+use crate::{MisuseKind, ResizeError};
+
+/// The words of marks that one step reads, when it looks for the block around an address.
+const WORDS_A_STEP: usize = 16;
 
 /// The bytes that a block for `layout` really has, in an [`Arena`](super::Arena), a
-/// [`Heap`](super::Heap) or a shared pool: its size rounded up to 8, and at least 8.
+/// [`Heap`](super::Heap) or a shared pool: its size rounded up to 8, and at least 8. A bank
+/// [with a cache line](super::Bank::with_cache_line) rounds up further.
 ///
 /// Takes constant time; an interrupt handler may call it.
 #[must_use]
 pub const fn usable_size_for(layout: Layout) -> usize {
-    granules_for::<GRANULE>(layout.size()) * GRANULE
+    (layout.size().saturating_sub(1) | (GRANULE - 1)) + 1
 }
 
 /// What a range needs from the allocator that it belongs to.
@@ -30,12 +35,32 @@ pub(super) trait Keeper {
     /// Runs `step` with exclusive use of the range.
     fn exclusive<R>(&self, step: impl FnOnce() -> R) -> R;
 
-    /// Called inside a step, when a block goes from `old` to `new` granules.
+    /// Called inside a step, when `size` bytes have been taken.
     #[inline(always)]
-    fn resized(&self, _old: usize, _new: usize) {}
+    fn charge(&self, _size: usize) {}
+
+    /// Called inside a step, when `size` bytes have been given back.
+    #[inline(always)]
+    fn uncharge(&self, _size: usize) {}
 
     /// Called outside any step.
-    fn report(&self, misuse: Misuse);
+    fn report(&self, kind: MisuseKind, address: usize);
+}
+
+/// Why [`Range::resize_block`] left a block as it was. A misuse has been reported.
+pub(super) enum Unchanged {
+    NoRoom,
+    Misuse(MisuseKind),
+}
+
+impl Unchanged {
+    #[inline(always)]
+    pub(super) fn at(self, address: usize) -> ResizeError {
+        match self {
+            Self::NoRoom => ResizeError::NoRoom,
+            Self::Misuse(kind) => kind.at(address as u64).into(),
+        }
+    }
 }
 
 pub(super) fn count(events: &Cell<u32>) {
@@ -49,203 +74,214 @@ impl Range {
         keeper: &impl Keeper,
         layout: Layout,
     ) -> Option<NonNull<[u8]>> {
-        let (len, align) = (granules_for::<GRANULE>(layout.size()), layout.align());
+        let size = self.geometry().round(layout.size());
         // SAFETY: the keeper excludes others during each step, and what is taken is the caller's.
         unsafe {
-            let start = loop {
-                let step = keeper.exclusive(|| {
-                    match self.take_parked(len, align).or_else(|| self.take_listed(len, align)) {
-                        Some(start) => {
-                            self.account(keeper, 0, len);
-                            Break(Some(start))
-                        }
-                        None => self.make_room(),
-                    }
-                });
-                if let Break(start) = step {
-                    break start?;
+            if layout.align() <= GRANULE && !poison::ENABLED {
+                let taken = keeper.exclusive(
+                    #[inline(always)]
+                    || {
+                        let start = Some(self.take(size)).filter(|&start| start != Place::NONE)?;
+                        keeper.charge(size);
+                        Some(start)
+                    },
+                );
+                if let Some(start) = taken {
+                    return Some(self.block(start, size));
                 }
-            };
-            let chunk = Extent::new(start, start + len);
-            self.check_poison(keeper, chunk);
-            Some(self.block(chunk))
+            }
+            let start = self.search(keeper, size, layout.align())?;
+            Some(self.block(start, size))
         }
     }
 
-    /// Merges one parked chunk so that the search can be tried again, or gives up.
-    #[cold]
-    unsafe fn make_room(self) -> ControlFlow<Option<usize>> {
-        // SAFETY: called inside a step.
+    /// Tries one bin in each step, and counts a failure.
+    #[inline(never)]
+    unsafe fn search(self, keeper: &impl Keeper, size: usize, align: usize) -> Option<Place> {
+        let mut from = self.geometry().bin(size.min(self.extent().size()));
+        // SAFETY: the keeper excludes others during each step, and what is taken is the caller's.
         unsafe {
-            let Some(parked) = self.any_parked() else {
-                count(&self.control().failures);
-                return Break(None);
-            };
-            self.unpark(parked);
+            loop {
+                let step = keeper.exclusive(|| {
+                    let step = self.try_bin(from, size, align);
+                    match step {
+                        Break(Some(_)) => keeper.charge(size),
+                        Break(None) => count(&self.control().failures),
+                        Continue(_) => {}
+                    }
+                    step
+                });
+                match step {
+                    Continue(next) => from = next,
+                    Break(start) => {
+                        self.check_poison(keeper, start.map(|start| Extent::at(start, size)));
+                        return start;
+                    }
+                }
+            }
         }
-        Continue(())
     }
 
     #[inline(always)]
     pub(super) unsafe fn free(
         self,
         keeper: &impl Keeper,
-        address: usize,
+        start: Place,
         size: usize,
-    ) -> Result<(), Misuse> {
+    ) -> Result<(), MisuseKind> {
+        let block = Extent::at(start, self.geometry().round(size));
         // SAFETY: the keeper excludes others during each step; the block is checked before use.
         unsafe {
-            self.poison_tail(keeper, address, size, 0);
-            let freed = keeper.exclusive(|| {
-                let used = self.find(address, Some(size))?;
-                self.account(keeper, used.len(), 0);
-                self.give(used);
-                Ok(())
-            });
-            self.check_poison(keeper, Extent::new(1, 1));
-            freed.map_err(|kind| self.refuse(keeper, kind, address))
+            self.poison_tail(keeper, block, 0);
+            let freed = keeper.exclusive(
+                #[inline(always)]
+                || {
+                    let freed = self.give(start, block.size());
+                    if freed {
+                        keeper.uncharge(block.size());
+                    }
+                    freed
+                },
+            );
+            if !freed {
+                return Err(self.refuse(keeper, start));
+            }
+            self.check_poison(keeper, None);
         }
+        Ok(())
     }
 
-    #[inline]
-    pub(super) unsafe fn resize_in_place(
+    /// Resizes the block of `size` at `start` out of its free neighbours, and moves its contents down
+    /// if need be.
+    #[inline(always)]
+    pub(super) unsafe fn resize_block(
         self,
         keeper: &impl Keeper,
-        address: usize,
+        start: Place,
         size: usize,
         new_size: usize,
-    ) -> Result<NonNull<[u8]>, ResizeError> {
-        let len = granules_for::<GRANULE>(new_size);
+        growth: Growth,
+    ) -> Result<NonNull<[u8]>, Unchanged> {
+        let old = Extent::at(start, self.geometry().round(size));
+        // Only a size that no range can serve wraps to 0.
+        let size =
+            self.geometry().round(new_size).checked_sub(1).map_or(usize::MAX, |last| last + 1);
         // SAFETY: the keeper excludes others during each step; the block is checked before use.
         unsafe {
-            self.poison_tail(keeper, address, size, len);
-            let outcome = loop {
-                let step = keeper.exclusive(|| match self.find(address, Some(size)) {
-                    Ok(used) => self.resize_step(keeper, used, len).map_break(Ok),
-                    Err(kind) => Break(Err(kind)),
-                });
-                if let Break(outcome) = step {
-                    break outcome;
-                }
+            self.poison_tail(keeper, old, size);
+            let step = keeper.exclusive(|| {
+                (self.block_at(start) == Some(old)).then(|| {
+                    self.resize(old, size, growth).inspect(|_| {
+                        keeper.uncharge(old.size());
+                        keeper.charge(size);
+                    })
+                })
+            });
+            let Some(resized) = step else {
+                return Err(Unchanged::Misuse(self.refuse(keeper, start)));
             };
-            let old = outcome.map_err(|kind| self.refuse(keeper, kind, address))?;
-            let old = old.ok_or(ResizeError::NoRoom)?;
-            let end = old.start + len;
-            self.check_poison(keeper, Extent::new(old.end.min(end), end));
-            Ok(self.block(Extent::new(old.start, end)))
-        }
-    }
-
-    /// Ends with `used` if it was resized. Goes on if a parked chunk was in the way.
-    #[inline]
-    unsafe fn resize_step(
-        self,
-        keeper: &impl Keeper,
-        used: Extent,
-        len: usize,
-    ) -> ControlFlow<Option<Extent>> {
-        // SAFETY: called inside a step. A listed chunk is never in the way, so a free one that is
-        // must be parked.
-        unsafe {
-            let Err(obstacle) = self.move_end(used, used.start + len) else {
-                self.account(keeper, used.len(), len);
-                return Break(Some(used));
-            };
-            if !self.edges().is_free(obstacle) {
-                return Break(None);
+            self.check_poison(keeper, resized.map(|new| Extent::new(new, start)));
+            let new = Extent::at(resized.ok_or(Unchanged::NoRoom)?, size);
+            self.check_poison(keeper, Some(Extent::new(old.end.min(new.end), new.end)));
+            if new.start != start {
+                words::copy(self.pointer(start), self.pointer(new.start), old.size());
             }
-            self.unpark(obstacle);
+            Ok(self.block(new.start, size))
         }
-        Continue(())
     }
 
-    /// Only asks: a bad address is neither counted nor reported.
+    /// Only asks: a bad place is neither counted nor reported.
+    #[inline(always)]
     pub(super) unsafe fn usable_size(
         self,
         keeper: &impl Keeper,
-        address: usize,
-    ) -> Result<usize, Misuse> {
-        // SAFETY: the keeper excludes others during the step.
-        let used = keeper.exclusive(|| unsafe { self.find(address, None) });
-        used.map(|used| used.len() * GRANULE).map_err(|kind| kind.at(address as u64))
-    }
-
-    /// The live block at any `address`, if it has the granules that `size` takes.
-    #[inline(always)]
-    unsafe fn find(self, address: usize, size: Option<usize>) -> Result<Extent, MisuseKind> {
-        let offset = address.wrapping_sub(self.address(0));
-        let (edges, start) = (self.edges(), offset / GRANULE);
-        if start.wrapping_sub(1) >= self.granules() {
-            return Err(MisuseKind::Foreign);
-        }
-        // SAFETY: called inside a step, and the granule is in range.
+        start: Place,
+    ) -> Result<usize, MisuseKind> {
+        // SAFETY: the caller's promise.
         unsafe {
-            if !offset.is_multiple_of(GRANULE) || !edges.is_used(start) {
-                return Err(edges.diagnose(start));
-            }
-            let used = edges.chunk_at(start);
-            match size {
-                Some(size) if granules_for::<GRANULE>(size) != used.len() => {
-                    Err(MisuseKind::WrongSize)
+            let block = keeper.exclusive(|| self.block_at(start));
+            block.map(Extent::size).ok_or_else(|| self.diagnose(keeper, start))
+        }
+    }
+
+    /// Why a free at `place` was refused. Looks back for the nearest block, a few words in each step.
+    /// Other blocks may come and go meanwhile, but not one that holds `place` all the while.
+    #[inline(never)]
+    unsafe fn diagnose(self, keeper: &impl Keeper, place: Place) -> MisuseKind {
+        let mut near = place;
+        loop {
+            let step = keeper.exclusive(|| {
+                for _ in 0..WORDS_A_STEP {
+                    // SAFETY: this is inside a step, and `near` is among the granules.
+                    match unsafe { self.marks().start_near(near) } {
+                        Ok(start) if start == place => return Some(MisuseKind::WrongSize),
+                        // SAFETY: a block begins there.
+                        Ok(start) if place < unsafe { self.marks().end_of(start) } => {
+                            return Some(MisuseKind::Interior);
+                        }
+                        Err(earlier) if self.extent().contains(earlier) => near = earlier,
+                        _ => return Some(MisuseKind::Double),
+                    }
                 }
-                _ => Ok(used),
+                None
+            });
+            if let Some(kind) = step {
+                return kind;
             }
         }
     }
 
-    #[inline(always)]
-    unsafe fn account(self, keeper: &impl Keeper, old: usize, new: usize) {
-        let control = self.control();
-        let used = control.used.get() - old as u32 + new as u32;
-        control.used.set(used);
-        if new > old && used > control.peak.get() {
-            control.peak.set(used);
-        }
-        keeper.resized(old, new);
-    }
-
-    #[inline(always)]
-    unsafe fn block(self, chunk: Extent) -> NonNull<[u8]> {
-        // SAFETY: the chunk is in the range.
-        NonNull::slice_from_raw_parts(unsafe { self.pointer(chunk.start) }, chunk.len() * GRANULE)
-    }
-
+    /// Names, counts and reports the bad free or resize at `place`.
     #[cold]
-    unsafe fn refuse(self, keeper: &impl Keeper, kind: MisuseKind, address: usize) -> Misuse {
-        keeper.exclusive(|| count(&self.control().misuses));
-        let misuse = kind.at(address as u64);
-        keeper.report(misuse);
-        misuse
+    #[inline(never)]
+    pub(super) unsafe fn refuse(self, keeper: &impl Keeper, place: Place) -> MisuseKind {
+        // SAFETY: the caller's promise.
+        let kind = unsafe { self.diagnose(keeper, place) };
+        // SAFETY: likewise.
+        unsafe { self.report(keeper, kind, self.address(place)) };
+        kind
     }
 
-    /// Fills a block from granule `kept` on, if it is about to pass the checks of a free.
     #[inline(always)]
-    unsafe fn poison_tail(self, keeper: &impl Keeper, address: usize, size: usize, kept: usize) {
+    pub(super) unsafe fn report(self, keeper: &impl Keeper, kind: MisuseKind, address: usize) {
+        keeper.exclusive(|| count(&self.control().misuses));
+        keeper.report(kind, address);
+    }
+
+    #[inline(always)]
+    unsafe fn block(self, start: Place, size: usize) -> NonNull<[u8]> {
+        // SAFETY: the block is in the range.
+        NonNull::slice_from_raw_parts(unsafe { self.pointer(start) }, size)
+    }
+
+    /// Fills `block` after its first `kept` bytes, if it is about to pass the checks of a free.
+    #[inline(always)]
+    unsafe fn poison_tail(self, keeper: &impl Keeper, block: Extent, kept: usize) {
         // SAFETY: the block is live and the caller's, who is giving up that part of it.
         unsafe {
             if poison::ENABLED
-                && let Ok(used) = keeper.exclusive(|| self.find(address, Some(size)))
-                && kept < used.len()
+                && kept < block.size()
+                && keeper.exclusive(|| self.block_at(block.start)) == Some(block)
             {
-                poison::fill(self.pointer(used.start + kept), (used.len() - kept) * GRANULE);
+                poison::fill(self.pointer(block.start + kept), block.size() - kept);
             }
         }
     }
 
-    /// Reports a write to any links that the last step used, or else to the granules just `taken`.
+    /// Reports a write to any chunk that the last step vetted, or else to the bytes just `taken`.
     #[inline(always)]
-    unsafe fn check_poison(self, keeper: &impl Keeper, taken: Extent) {
+    unsafe fn check_poison(self, keeper: &impl Keeper, taken: Option<Extent>) {
         if !poison::ENABLED {
             return;
         }
-        // SAFETY: the granules were free, and so filled, until they became the caller's.
+        // SAFETY: the bytes were free, and so filled, until they became the caller's.
         unsafe {
             let damage = match keeper.exclusive(|| self.control().damage.take()) {
-                0 => poison::first_damage(self.pointer(taken.start), taken.len() * GRANULE),
-                links => Some(self.base().addr().get() + links as usize),
+                0 => taken.and_then(|it| poison::first_damage(self.pointer(it.start), it.size())),
+                chunk => Some(self.address(Place(chunk as usize))),
             };
             if let Some(address) = damage {
-                self.refuse(keeper, MisuseKind::WriteAfterFree, address);
+                self.report(keeper, MisuseKind::WriteAfterFree, address);
             }
         }
     }

@@ -3,6 +3,7 @@
 
 use core::fmt;
 
+use super::BankId;
 use crate::{Bytes, Capabilities};
 
 /// A heap at one moment. `used + free + overhead` is always the size of its memory.
@@ -16,7 +17,7 @@ pub struct Stats {
     pub free: Bytes,
     /// The control block, its tables, and odd bytes at the ends of the range.
     pub overhead: Bytes,
-    /// The most that `used` has been.
+    /// The most that `used` has been, since the start or the last `reset_peak`.
     pub peak: Bytes,
     /// A request of this size, aligned to 8 or less, is served. It is the longest free stretch,
     /// or short of that by less than the width of a bin.
@@ -43,6 +44,8 @@ impl fmt::Display for Stats {
 pub struct BankStats {
     /// The address of the bank's first byte.
     pub start: usize,
+    /// What it was [named](super::Bank::with_id).
+    pub id: BankId,
     /// What the bank can do.
     pub capabilities: Capabilities,
     /// Its figures. `failures` includes requests that a later bank then served.

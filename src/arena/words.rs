@@ -1,4 +1,4 @@
-//! Zeroing and copying blocks, which are aligned to whole words.
+//! Zeroing and copying blocks, which are made of whole words.
 //!
 //! On a board these are plain loops, since the general routines would add 1 KiB of flash for the
 //! sake of odd addresses. The accesses are volatile only so that the compiler leaves them loops.
@@ -6,7 +6,21 @@
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
+use super::place::ABSOLUTE;
+
 const ON_BOARD: bool = cfg!(all(target_pointer_width = "32", target_os = "none"));
+
+/// Reads a value where it is needed. Left to itself the compiler reads early and only once, and on the
+/// seven registers of a Cortex-M0 it then has to keep the value on the stack.
+///
+/// # Safety
+///
+/// As for `ptr::read`.
+#[inline(always)]
+pub(super) unsafe fn fresh<T: Copy>(value: *const T) -> T {
+    // SAFETY: the caller's promise.
+    unsafe { if ABSOLUTE { value.read_volatile() } else { value.read() } }
+}
 
 /// # Safety
 ///
@@ -19,13 +33,11 @@ pub(super) unsafe fn zero(start: NonNull<u8>, len: usize) {
 
 /// # Safety
 ///
-/// As for `copy_nonoverlapping`, and both pointers are aligned to 4.
+/// As for `ptr::copy`. Both pointers and `len` are multiples of 4, and if the two overlap, `to` is lower.
 #[inline(always)]
-pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+pub(super) unsafe fn copy(from: NonNull<u8>, to: NonNull<u8>, len: usize) {
     // SAFETY: the caller's promise.
-    unsafe {
-        if ON_BOARD { copy_words(from, to, len) } else { from.copy_to_nonoverlapping(to, len) }
-    }
+    unsafe { if ON_BOARD { copy_words(from, to, len) } else { from.copy_to(to, len) } }
 }
 
 #[inline(never)]
@@ -37,23 +49,12 @@ unsafe fn zero_words(start: NonNull<u8>, mut len: usize) {
     }
 }
 
-#[inline(always)]
-unsafe fn copy_words(from: *const u8, to: *mut u8, mut len: usize) {
-    #[inline(always)]
-    unsafe fn copy_one<T>(from: *const u8, to: *mut u8) {
-        // SAFETY: it is a part of what was given to `copy`.
-        unsafe { to.cast::<MaybeUninit<T>>().write_volatile(from.cast::<MaybeUninit<T>>().read()) }
-    }
-    // SAFETY: `len` only counts down, and words are copied once it is a multiple of 4.
-    unsafe {
-        while !len.is_multiple_of(4) {
-            len -= 1;
-            copy_one::<u8>(from.add(len), to.add(len));
-        }
-        while len != 0 {
-            len -= 4;
-            copy_one::<u32>(from.add(len), to.add(len));
-        }
+#[inline(never)]
+unsafe fn copy_words(from: NonNull<u8>, to: NonNull<u8>, len: usize) {
+    let (from, to) = (from.cast::<MaybeUninit<u32>>(), to.cast::<MaybeUninit<u32>>());
+    for index in 0..len / 4 {
+        // SAFETY: the words are among those given to `copy`.
+        unsafe { to.add(index).write_volatile(from.add(index).read()) };
     }
 }
 
@@ -62,18 +63,14 @@ mod tests {
     use core::ptr::NonNull;
 
     #[test]
-    fn the_loops_touch_exactly_the_bytes_asked_for() {
-        let bytes = |words: [u32; 4]| words.map(u32::to_ne_bytes).concat();
-        let from = [0x0403_0201, 0x0807_0605, 0x0c0b_0a09, 0x100f_0e0d];
-        for len in 0..=16 {
-            let mut to = [u32::MAX; 4];
-            // SAFETY: both arrays have 16 bytes.
-            unsafe { super::copy_words(from.as_ptr().cast(), to.as_mut_ptr().cast(), len) };
-            assert_eq!(bytes(to), [&bytes(from)[..len], &[0xff; 16][len..]].concat());
+    fn the_loops_touch_exactly_the_words_asked_for_also_when_they_overlap() {
+        let mut words = [1u32, 2, 3, 4, 5, 6];
+        let start = NonNull::from(&mut words).cast::<u8>();
+        // SAFETY: the array has 24 bytes.
+        unsafe {
+            super::copy_words(start.add(8), start.add(4), 12);
+            super::zero_words(start, 4);
         }
-        let mut words = from;
-        // SAFETY: the array has 16 bytes.
-        unsafe { super::zero_words(NonNull::from(&mut words).cast(), 12) };
-        assert_eq!(words, [0, 0, 0, from[3]]);
+        assert_eq!(words, [0, 3, 4, 5, 5, 6]);
     }
 }

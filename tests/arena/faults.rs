@@ -141,7 +141,7 @@ fn an_emptied_heap_serves_its_largest_request_again() {
             give(&mut arena, block, size);
         }
         let mut blocks = exhaust(&mut arena, 64);
-        // Those that are freed first, and so parked, lie all over the range.
+        // Those that are freed first lie all over the range.
         blocks.sort_by_key(|block| block.addr().get() / 64 % 4096);
         blocks.into_iter().for_each(|block| give(&mut arena, block, 64));
         take(&mut arena, scale * 900 * KIB);

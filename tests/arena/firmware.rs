@@ -12,22 +12,22 @@ use framewright::{Capabilities, Misuse, MisuseKind};
 
 use crate::ram::{Dice, KIB, Ram, bytes, is_painted, offset, paint};
 
-fn take(from: &impl GlobalAlloc, size: usize) -> Option<NonNull<u8>> {
+pub fn take(from: &impl GlobalAlloc, size: usize) -> Option<NonNull<u8>> {
     // SAFETY: no test asks for zero bytes.
     NonNull::new(unsafe { from.alloc(bytes(size)) })
 }
 
 /// Frees a block that the test does not use again, or makes a free that is refused.
-fn give(to: &impl GlobalAlloc, block: NonNull<u8>, size: usize) {
+pub fn give(to: &impl GlobalAlloc, block: NonNull<u8>, size: usize) {
     // SAFETY: see above.
     unsafe { to.dealloc(block.as_ptr(), bytes(size)) };
 }
 
-fn bank(size: usize) -> Bank {
+pub fn bank(size: usize) -> Bank {
     Ram::new(size).leak().into()
 }
 
-fn used_by_bank(heap: &Heap) -> Vec<u64> {
+pub fn used_by_bank(heap: &Heap) -> Vec<u64> {
     heap.banks().map(|bank| bank.stats.used.get()).collect()
 }
 

@@ -3,10 +3,13 @@
 #[cfg(not(miri))]
 #[path = "../support/abort.rs"]
 mod abort;
+mod banks;
+mod c_calls;
 #[cfg(feature = "allocator-api2-0_2")]
 mod collections;
 mod faults;
 mod firmware;
+mod fixed;
 mod misuse;
 mod model;
 mod placement;
@@ -17,3 +20,5 @@ mod pool;
 mod ram;
 #[path = "../support/seeded.rs"]
 mod seeded;
+#[cfg(not(miri))]
+mod upgrade;

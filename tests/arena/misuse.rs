@@ -4,6 +4,7 @@ use std::ptr::NonNull;
 
 use framewright::MisuseKind::{Double, Foreign, Interior, WrongSize};
 use framewright::ResizeError;
+use framewright::arena::Arena;
 
 use crate::ram::{KIB, MIB, Ram, bytes, give, is_painted, offset, paint, take};
 
@@ -61,36 +62,67 @@ fn any_size_from_the_requested_to_the_usable_one_frees_a_block() {
 }
 
 #[test]
-fn validate_finds_a_write_to_the_links_of_a_free_chunk() {
-    let ranges = [4 * KIB, 2 * MIB].into_iter().take(if cfg!(miri) { 1 } else { 2 });
-    for (range, word) in ranges.flat_map(|range| [(range, 0), (range, 4)]) {
-        let mut ram = Ram::new(range);
+fn validate_finds_a_write_to_the_tags_and_links_of_a_free_chunk() {
+    for (size, word) in [(8, 0), (8, 4), (40, 0), (40, 28), (40, 32), (40, 36)] {
+        let mut ram = Ram::new(4 * KIB);
         let start = ram.start().addr().get();
         let mut arena = ram.arena();
-        let [_, gone, _] = [40; 3].map(|size| take(&mut arena, size));
-        give(&mut arena, gone, 40);
+        let [_, gone, _] = [size; 3].map(|size| take(&mut arena, size));
+        give(&mut arena, gone, size);
         paint(offset(gone, word), 4, 9);
         let address = arena.validate().unwrap_err().address as usize;
-        assert!(address.wrapping_sub(start) < range, "the report points into the arena");
+        assert!(address.wrapping_sub(start) < 4 * KIB, "the report points into the arena");
     }
 }
 
 #[test]
-fn validate_finds_a_flipped_bit_in_the_list_heads_and_the_start_bits() {
-    let mut ram = Ram::new(KIB);
+#[cfg_attr(miri, ignore = "too many bits")]
+fn validate_finds_any_flipped_bit_in_the_tables_that_matters() {
+    let mut ram = Ram::new(2 * KIB);
     // SAFETY: the memory is ours, and the arena is only validated while it is damaged.
-    let mut arena =
-        unsafe { framewright::arena::Arena::from_raw(ram.bytes().as_mut_ptr().cast(), KIB) }
-            .unwrap();
-    let blocks = [40; 6].map(|size| take(&mut arena, size));
+    let mut arena = unsafe { Arena::from_raw(ram.bytes().as_mut_ptr().cast(), 2 * KIB) }.unwrap();
+    let blocks = [40, 8, 40, 700, 24, 300].map(|size| take(&mut arena, size));
     give(&mut arena, blocks[2], 40);
-    // The start bit of the first block, and the bins just below the first block.
-    for (byte, bit) in [(offset(ram.start(), 64), 2), (offset(blocks[0], -24), 8)] {
+    let before: Vec<_> = arena.chunks().collect();
+    let (tables, mut missed) = (64..before[0].offset.get() as isize, 0);
+    for (byte, bit) in tables.flat_map(|at| (0..8).map(move |bit| (at, 1 << bit))) {
+        let byte = offset(ram.start(), byte);
         // SAFETY: the byte is in the range, and was initialised.
         let flip = || unsafe { byte.write(byte.read() ^ bit) };
         flip();
-        assert!(arena.validate().is_err());
+        if arena.validate().is_ok() {
+            assert!(arena.chunks().eq(before.iter().copied()));
+            missed += 1;
+        }
         flip();
+    }
+    // A spare word of marks, the bits after the last bin's, and padding.
+    assert!(missed <= 64 + 31 + 32, "{missed} bits went unnoticed");
+    arena.validate().unwrap();
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "too many frees")]
+fn of_all_starts_and_sizes_only_those_of_live_blocks_are_freed() {
+    // Blocks end before, on and after the edges of the bitmap's words, and cover none to three.
+    let sizes = [8, 248, 256, 8, 264, 504, 512, 16, 520, 776, 8, 8, 240];
+    for skew in (0..256).step_by(8) {
+        let mut ram = Ram::new(4 * KIB + skew);
+        let mut arena = ram.arena();
+        take(&mut arena, 8 + skew);
+        let mut live: Vec<_> = sizes.iter().map(|&size| (take(&mut arena, size), size)).collect();
+        let first = live[0].0;
+        for index in [9, 4, 3] {
+            let (block, size) = live.remove(index - usize::from(skew % 16 == 0));
+            give(&mut arena, block, size);
+        }
+        for (at, size) in (0..430).flat_map(|at| (1..=130).map(move |size| (at * 8, size * 8))) {
+            if !live.contains(&(offset(first, at), size)) {
+                // SAFETY: the free is wrong, so it is refused.
+                assert!(unsafe { arena.free(offset(first, at), bytes(size)) }.is_err());
+            }
+        }
         arena.validate().unwrap();
+        live.into_iter().for_each(|(block, size)| give(&mut arena, block, size));
     }
 }

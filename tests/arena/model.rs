@@ -72,6 +72,12 @@ impl Shadow<'_> {
         self.live.range(address..).next().map_or(self.granules.end, |(&next, _)| next) - address
     }
 
+    /// Where the free memory around `address` begins.
+    fn gap_start(&self, address: usize) -> usize {
+        let before = self.live.range(..address).next_back();
+        before.map_or(self.granules.start, |(start, block)| start + usable_size_for(block.layout))
+    }
+
     fn holder(&self, address: usize) -> Option<Block> {
         let (start, block) = self.live.range(..=address).next_back()?;
         (address < start + usable_size_for(block.layout)).then_some(*block)
@@ -123,7 +129,10 @@ impl Shadow<'_> {
         let used = self.used();
         self.retire(block);
         let new = aligned(size, block.layout.align());
-        let fits = usable_size_for(new) <= self.room_at(block.start.addr().get());
+        let start = block.start.addr().get();
+        let fits = usable_size_for(new) <= self.room_at(start);
+        let around = self.room_at(self.gap_start(start));
+        let may_slide = may_move && new.align() <= 8 && usable_size_for(new) <= around;
         let resize = if may_move { Arena::resize } else { Arena::resize_in_place };
         // SAFETY: the block is live, and only the result is used after a success.
         match unsafe { resize(&mut self.arena, block.start, block.layout, size) } {
@@ -131,11 +140,14 @@ impl Shadow<'_> {
                 assert_eq!(got.cast() == block.start, fits);
                 assert!(fits || may_move);
                 assert!(is_painted(got.cast(), size.min(block.layout.size()), block.seed));
-                self.peak = self.peak.max(if fits { 0 } else { used + got.len() });
+                // A block that moves down over its old place never takes both at once.
+                let slid = (got.addr().get()..got.addr().get() + got.len()).contains(&start);
+                assert!(fits || slid || !may_slide);
+                self.peak = self.peak.max(if slid { 0 } else { used + got.len() });
                 self.admit(got, new, seed);
             }
             Err(error) => {
-                assert_eq!((error, fits), (ResizeError::NoRoom, false));
+                assert_eq!((error, fits, may_slide), (ResizeError::NoRoom, false, false));
                 self.live.insert(block.start.addr().get(), block);
             }
         }
@@ -235,7 +247,7 @@ proptest! {
 
     #[test]
     #[cfg_attr(miri, ignore = "2 MiB takes too long")]
-    fn an_arena_that_parks_chunks_agrees_with_its_shadow(open in 256..4 * KIB, steps in steps()) {
+    fn the_far_end_of_a_large_arena_agrees_with_its_shadow(open in 256..4 * KIB, steps in steps()) {
         check(2 * MIB, 0, open * 8, steps);
     }
 }

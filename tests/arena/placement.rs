@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use framewright::arena::{Arena, Heap};
 
-use crate::ram::{Dice, KIB, MIB, Ram, aligned, bytes, give, take};
+use crate::ram::{Dice, KIB, MIB, Ram, aligned, exhaust, give, is_painted, offset, paint, take};
 
 /// Allocates and frees at random, then frees what is left. Returns each block's address, or 0.
 fn churn(arena: &mut Arena<'_>, limit: usize, steps: usize) -> Vec<usize> {
@@ -26,7 +26,7 @@ fn churn(arena: &mut Arena<'_>, limit: usize, steps: usize) -> Vec<usize> {
 
 #[test]
 fn small_ranges_serve_one_block_of_most_of_their_size_when_new_and_after_churn() {
-    for (size, block) in [(KIB, 800), (2 * KIB, 1650), (16 * KIB, 15_400)] {
+    for (size, block) in [(KIB, 816), (2 * KIB, 1792), (16 * KIB, 15_496)] {
         let mut ram = Ram::new(size);
         let mut arena = ram.arena();
         let whole = take(&mut arena, block);
@@ -50,9 +50,7 @@ fn placement_is_the_same_on_every_target() {
         let offsets = placed.into_iter().map(|address| address.saturating_sub(base) as u32);
         offsets.fold(0u32, |digest, offset| digest.wrapping_mul(31).wrapping_add(offset))
     });
-    // Poison turns parking off, which only the last range has.
-    let compared = if cfg!(feature = "poison") { 3 } else { 4 };
-    assert_eq!(digests[..compared], [1842918624, 1801423248, 1129250264, 1140484632][..compared]);
+    assert_eq!(digests, [1842918624, 1801423248, 1129250264, 2913497512]);
 }
 
 #[test]
@@ -112,15 +110,41 @@ fn a_request_takes_the_smallest_hole_that_fits() {
 }
 
 #[test]
-#[cfg_attr(miri, ignore = "2 MiB takes too long")]
-fn a_block_grows_in_place_over_parked_neighbours() {
-    let mut ram = Ram::new(2 * MIB);
+fn a_block_grows_down_into_the_free_chunk_before_it() {
+    use std::alloc::GlobalAlloc;
+    let heap = Heap::new();
+    heap.init(Ram::new(16 * KIB).leak()).unwrap();
+    // SAFETY: each block is live with its layout, and only the result is used after the move.
+    unsafe {
+        let [first, second] = [6000; 2].map(|size| heap.alloc(aligned(size, 8)));
+        paint(NonNull::new(second).unwrap(), 6000, 3);
+        heap.dealloc(first, aligned(6000, 8));
+        let grown = NonNull::new(heap.realloc(second, aligned(6000, 8), 12_000)).unwrap();
+        assert!(grown.as_ptr() == first && is_painted(grown, 6000, 3));
+    }
+    let stats = heap.stats();
+    assert_eq!((stats.used.get(), stats.peak.get(), stats.failures), (12_000, 12_000, 0));
+    heap.validate().unwrap();
+}
+
+#[test]
+fn a_block_that_grows_down_keeps_its_alignment_and_takes_only_what_it_needs() {
+    let mut ram = Ram::new(4 * KIB);
     let mut arena = ram.arena();
-    let blocks = [64; 41].map(|size| take(&mut arena, size));
-    blocks[1..40].iter().for_each(|&block| give(&mut arena, block, 64));
-    // SAFETY: the block is live.
-    let grown = unsafe { arena.resize_in_place(blocks[0], bytes(64), 40 * 64) }.unwrap();
-    assert_eq!((grown.cast(), grown.len()), (blocks[0], 40 * 64));
+    let hole = take(&mut arena, 2000);
+    let block = arena.alloc(aligned(256, 256)).unwrap().cast();
+    exhaust(&mut arena, 8)
+        .into_iter()
+        .filter(|&it| it < block)
+        .for_each(|it| give(&mut arena, it, 8));
+    give(&mut arena, hole, 2000);
+    paint(block, 256, 1);
+    // SAFETY: the block is live, and only the result is used after a success.
+    unsafe {
+        assert!(arena.resize_in_place(block, aligned(256, 256), 768).is_err());
+        let grown = arena.resize(block, aligned(256, 256), 768).unwrap().cast();
+        assert!(grown == offset(block, -512) && is_painted(grown, 256, 1));
+    }
     arena.validate().unwrap();
 }
 

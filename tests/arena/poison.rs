@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use framewright::arena::Arena;
 use framewright::{Misuse, MisuseKind};
 
-use crate::ram::{KIB, Ram, bytes, give, offset, paint, take};
+use crate::ram::{Dice, KIB, Ram, bytes, give, is_painted, offset, paint, take};
 
 thread_local!(static HEARD: RefCell<Vec<Misuse>> = const { RefCell::new(Vec::new()) });
 
@@ -51,8 +51,8 @@ fn a_write_past_a_shrunk_block_is_reported_when_it_grows_back() {
 }
 
 #[test]
-fn overwritten_links_are_reported_and_repaired_wherever_they_are_on_their_list() {
-    let writes = [(0, 8, 0), (0, 4, 0xff), (4, 4, 0), (4, 1, 0x55)];
+fn overwritten_tags_and_links_are_reported_and_repaired_wherever_they_are_on_their_list() {
+    let writes = [(0, 8, 0), (0, 4, 0xff), (36, 4, 0), (40, 1, 0x55), (44, 4, 0), (0, 48, 0)];
     for (victim, (at, len, value)) in (0..3).flat_map(|victim| writes.map(|it| (victim, it))) {
         for by_merging in [false, true] {
             let mut ram = Ram::new(4 * KIB);
@@ -73,8 +73,48 @@ fn overwritten_links_are_reported_and_repaired_wherever_they_are_on_their_list()
                     assert!(pairs.iter().any(|pair| pair[0] == block));
                 }
             }
-            assert_eq!(heard(), [pairs[victim][0].addr().get()]);
-            arena.validate().unwrap();
+            assert_eq!(heard()[0], pairs[victim][0].addr().get());
+            // What was written between the tags and the links is still there to be found.
+            assert!(len > 4 || arena.validate().is_ok());
         }
     }
+}
+
+#[test]
+fn a_write_before_a_block_is_reported_when_it_grows_down() {
+    let mut ram = Ram::new(4 * KIB);
+    let mut arena = listening(&mut ram);
+    let [gone, block, _] = [200; 3].map(|size| take(&mut arena, size));
+    give(&mut arena, gone, 200);
+    paint(offset(gone, 150), 1, 0);
+    // SAFETY: the block is live.
+    unsafe { arena.resize(block, bytes(200), 300) }.unwrap();
+    assert_eq!(heard(), [gone.addr().get() + 150]);
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "too many steps")]
+fn random_writes_to_freed_blocks_never_harm_live_ones() {
+    let mut ram = Ram::new(8 * KIB);
+    let mut arena = listening(&mut ram);
+    let (mut dice, mut live) = (Dice::new(3), Vec::new());
+    for step in 0..30_000 {
+        let size = 8 + 8 * dice.below(12);
+        if let Ok(block) = arena.alloc(bytes(size)) {
+            paint(block.cast(), size, step);
+            live.push((block.cast(), size, step));
+        }
+        if live.len() > 60 {
+            let (block, size, step) = live.swap_remove(dice.below(60));
+            assert!(is_painted(block, size, step));
+            give(&mut arena, block, size);
+            if dice.below(4) == 0 {
+                let at = dice.below(size);
+                paint(offset(block, at as isize), 1 + dice.below(size - at), dice.below(256));
+            }
+        }
+    }
+    assert!(heard().len() > 1000);
+    live.into_iter().for_each(|(block, size, _)| give(&mut arena, block, size));
+    assert_eq!(arena.stats().used.get(), 0);
 }

@@ -218,8 +218,8 @@ fn a_pool_resizes_refuses_bad_requests_and_resets_from_any_state() {
         assert_eq!(guard.resize_in_place(block, bytes(100), 50).unwrap().len(), 56);
         assert_ne!(guard.resize(block, bytes(50), 500).unwrap().cast(), block);
         assert_eq!(guard.free(block, bytes(50)).unwrap_err().kind, MisuseKind::Double);
-        // The bitmap, the lists and the first chunks.
-        paint(offset(ram.start(), 88), 2 * KIB, 1);
+        // The marks, the lists and the first chunks.
+        paint(offset(ram.start(), 96), 2 * KIB, 1);
         assert!(guard.validate().is_err());
         guard.reset();
     }

@@ -29,17 +29,30 @@ pub unsafe fn exercise(heap: &impl Subject) -> ! {
     }
 }
 
-/// Defines that program for one [`Subject`].
+/// Defines that program for one [`Subject`], or a program without a heap from the body of its `main`.
 #[macro_export]
 macro_rules! footprint {
+    (main $body:block) => {
+        $crate::footprint!(@program $crate::Nothing, {
+            let () = $body;
+            loop {
+                cortex_m::asm::wfi();
+            }
+        });
+    };
     ($subject:ty) => {
+        $crate::footprint!(@program $subject, {
+            // SAFETY: this is the whole program.
+            unsafe { $crate::footprint::exercise(&HEAP) }
+        });
+    };
+    (@program $subject:ty, $body:block) => {
         #[global_allocator]
         static HEAP: $subject = <$subject as $crate::Subject>::EMPTY;
 
         #[cortex_m_rt::entry]
         fn main() -> ! {
-            // SAFETY: this is the whole program.
-            unsafe { $crate::footprint::exercise(&HEAP) }
+            $body
         }
 
         // Never inlined, so that its symbol shows whether anything can panic.

@@ -2,6 +2,7 @@
 
 #![no_std]
 
+pub mod clock;
 pub mod footprint;
 mod subjects;
 

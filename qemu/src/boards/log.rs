@@ -52,10 +52,25 @@ pub(super) struct Log {
 
 /// Runs `elf` to its end, with one `argument` on its command line and more `options` for QEMU.
 pub(super) fn boot(board: Board, elf: &Path, argument: &str, options: &[&str]) -> Result<Log> {
+    run(board, elf, argument, options, |frames| decode(elf, frames))
+}
+
+/// As [`boot`], for a program that prints text.
+pub(super) fn boot_plain(board: Board, elf: &Path, options: &[&str]) -> Result<Log> {
+    run(board, elf, "none", options, |text| Ok(String::from_utf8_lossy(text).into()))
+}
+
+fn run(
+    board: Board,
+    elf: &Path,
+    argument: &str,
+    options: &[&str],
+    read: impl FnOnce(&[u8]) -> Result<String>,
+) -> Result<Log> {
     let mut qemu = board.qemu();
     qemu.args(["-semihosting-config", &format!("enable=on,target=native,arg={argument}")]);
     let run = emulator::run(qemu.args(options).arg("-kernel").arg(elf), TIME_LIMIT, io::sink())?;
-    Ok(Log { text: decode(elf, &run.output)?, end: run.end, errors: run.errors })
+    Ok(Log { text: read(&run.output)?, end: run.end, errors: run.errors })
 }
 
 impl Log {

@@ -39,8 +39,10 @@ pub fn tests() -> Vec<GuestTest> {
         ]
     });
     let measured = [
-        Board::Microbit.test("heap-adds-3-kib-of-flash-and-no-panics", size::check_footprint),
-        Board::Microbit.test("worst-case-does-not-grow", size::check_instructions),
+        Board::Microbit.test("heap-and-pool-add-little-flash-and-no-panics", size::check_footprint),
+        Board::Microbit.test("worst-case-does-not-grow", size::check_growth),
+        Board::Microbit.test("fewer-instructions-than-tlsf", size::check_instructions),
+        Board::Microbit.test("no-call-masks-over-1000-instructions", size::check_masking),
         Board::Microbit.test("record-fit-and-run-again", fit::check),
     ];
     scenarios::tests().chain(flashable).chain(measured).collect()
@@ -51,7 +53,12 @@ pub fn builds() -> Vec<Build> {
     let mut measure = logging_measure("record");
     measure.arguments.push("--bins".into());
     let emulated = Board::ALL.map(Board::emulated);
-    Board::REAL.map(Board::for_flashing).into_iter().chain(emulated).chain([measure]).collect()
+    Board::REAL
+        .map(Board::for_flashing)
+        .into_iter()
+        .chain(emulated)
+        .chain([measure, masked_measure(), recording_measure()])
+        .collect()
 }
 
 /// A build in the boards' workspace. The tests need the log level, whatever the user's is.
@@ -66,4 +73,13 @@ fn measure(binary: &str) -> Build {
 
 fn logging_measure(binary: &str) -> Build {
     Build { arguments: vec!["--features=logs".into()], ..measure(binary) }
+}
+
+fn masked_measure() -> Build {
+    let arguments = ["--no-default-features", "--features=timed-sections"];
+    Build { arguments: arguments.map(String::from).into(), ..measure("masked") }
+}
+
+fn recording_measure() -> Build {
+    Build { arguments: vec!["--features=rtt".into()], ..measure("recording") }
 }

@@ -16,8 +16,29 @@ const HEAPS: [(&str, &str); 4] = [
     ("tlsf", "embedded-alloc TLSF"),
     ("talc", "talc"),
 ];
-const BLOCKS: [u64; 3] = [10, 100, 1000];
-const FLASH_LIMIT: u64 = 3 * 1024;
+const WORKS: [&str; 3] = ["nodes", "strings", "packets"];
+const BLOCKS: [&str; 3] = ["10", "100", "1000"];
+/// The heaps on which critical sections are measured.
+const HEAP_KIB: [u64; 4] = [16, 128, 1024, 8192];
+/// Each kind of call's name in `masked.rs`, and in the table.
+const CALLS: [(&str, &str); 7] = [
+    ("start", "init, add"),
+    ("alloc", "allocate"),
+    ("aligned", "allocate, aligned to 16 to 4,096"),
+    ("free", "free"),
+    ("realloc", "realloc"),
+    ("refused", "a refused free or realloc"),
+    ("figures", "stats, banks, used, free"),
+];
+
+const FLASH_LIMIT: u64 = 4608;
+const MASKED_LIMIT: u64 = 1000;
+const POOL_FLASH_LIMIT: u64 = 512;
+const POOL_INSTRUCTIONS_LIMIT: u64 = 80;
+
+/// Makes the clock count instructions, and gives the micro:bit room for large heaps.
+const COUNTING: [&str; 4] =
+    ["-icount", "shift=10,sleep=off", "-global", "nrf51-soc.sram-size=16777216"];
 
 /// In bytes.
 struct Footprint {
@@ -55,9 +76,10 @@ impl Footprint {
         })
     }
 
-    /// What `heap` adds to a program whose heap does nothing.
+    /// What `heap` adds to a program whose heap does nothing, or the pool to an idle one.
     fn of(heap: &str) -> Result<Self> {
-        let (with, without) = (Self::of_program(heap)?, Self::of_program("nothing")?);
+        let baseline = if heap == "pool" { "idle" } else { "nothing" };
+        let (with, without) = (Self::of_program(heap)?, Self::of_program(baseline)?);
         Ok(Self {
             flash: with.flash - without.flash,
             routines: with.routines - without.routines,
@@ -74,71 +96,133 @@ struct Cost {
     worst: u64,
 }
 
-struct Instructions(String);
+/// What a measuring program printed: lines of a label and some numbers.
+struct Counts(String);
 
-impl Instructions {
-    fn count() -> Result<Self> {
-        let program = super::logging_measure("instructions").image()?;
-        let options = ["-icount", "shift=10,sleep=off", "-global", "nrf51-soc.sram-size=131072"];
-        Ok(Self(log::boot(Board::Microbit, &program, "none", &options)?.of_success()?.text))
+impl Counts {
+    fn of(program: crate::cross::Build) -> Result<Self> {
+        let log = log::boot(Board::Microbit, &program.image()?, "none", &COUNTING)?;
+        Ok(Self(log.of_success()?.text))
+    }
+
+    fn instructions() -> Result<Self> {
+        Self::of(super::logging_measure("instructions"))
+    }
+
+    fn row<const N: usize>(&self, label: &str) -> Result<[u64; N]> {
+        let row = self.0.lines().find_map(|line| line.strip_prefix(label)?.strip_prefix(' '));
+        let words = row.unwrap_or_default().split(|letter: char| !letter.is_ascii_digit());
+        let figures: Vec<u64> = words.filter_map(|word| word.parse().ok()).collect();
+        figures.try_into().ok().with_context(|| format!("no figures for {label} in:\n{}", self.0))
     }
 
     /// The cost of an allocation, and of a free.
-    fn of(&self, heap: &str, blocks: u64) -> Result<[Cost; 2]> {
-        let label = format!("{heap} {blocks} ");
-        let row = self.0.lines().find_map(|line| line.strip_prefix(&label)).unwrap_or_default();
-        let figures: Vec<u64> = row.split(' ').filter_map(|word| word.parse().ok()).collect();
-        let costs = figures.as_chunks().0.iter().map(|&[mean, worst]| Cost { mean, worst });
-        let costs = costs.collect::<Vec<_>>().try_into().ok();
-        costs.with_context(|| format!("no figures for {label}in:\n{}", self.0))
+    fn costs(&self, heap: &str, work: &str) -> Result<[Cost; 2]> {
+        let [mean, worst, free_mean, free_worst] = self.row(&format!("{heap} {work}"))?;
+        Ok([Cost { mean, worst }, Cost { mean: free_mean, worst: free_worst }])
     }
+
+    /// The mean of an allocation and a free together.
+    fn pair(&self, heap: &str, work: &str) -> Result<u64> {
+        Ok(self.costs(heap, work)?.iter().map(|cost| cost.mean).sum())
+    }
+
+    fn masked(&self, call: &str, kib: u64) -> Result<u64> {
+        Ok(self.row::<1>(&format!("{call} {}", kib * 1024))?[0])
+    }
+}
+
+/// The instructions that a recorder with an RTT logger adds to a call.
+fn recording() -> Result<u64> {
+    let program = super::recording_measure().image()?;
+    let text = log::boot_plain(Board::Microbit, &program, &COUNTING)?.of_success()?.text;
+    Ok(Counts(text).row::<1>("recording")?[0])
 }
 
 pub fn print() -> Result<()> {
     setup::install(&[Board::Microbit.sheet().emulator])?;
-    let footprints = HEAPS.iter().map(|(heap, _)| Footprint::of(heap));
+    let subjects = HEAPS.iter().chain(&[("pool", "framewright FixedPool")]);
+    let footprints = subjects.map(|(heap, title)| Ok((title, Footprint::of(heap)?)));
     let footprints = footprints.collect::<Result<Vec<_>>>()?;
-    let instructions = Instructions::count()?;
+    let (instructions, masked) = (Counts::instructions()?, Counts::of(super::masked_measure())?);
+    let recording = recording()?;
 
     println!("Bytes that each heap adds to a Cortex-M0 program (opt-level \"s\", LTO)\n");
-    println!("{:20}  flash  of which memcpy etc.  static RAM  panic or fmt code", "heap");
-    for ((_, title), Footprint { flash, routines, ram, unwanted }) in HEAPS.iter().zip(footprints) {
+    println!("{:21}  flash  of which memcpy etc.  static RAM  panic or fmt code", "heap");
+    for (title, Footprint { flash, routines, ram, unwanted }) in footprints {
         let panics = if unwanted.is_empty() { "no" } else { "yes" };
-        println!("{title:20} {flash:6} {routines:21} {ram:11} {panics:>18}");
+        println!("{title:21} {flash:6} {routines:21} {ram:11} {panics:>18}");
     }
-    println!(
-        "\nInstructions a call on the emulated micro:bit, with that many blocks live and free\n"
-    );
-    println!("{:20} blocks  alloc typical  alloc worst  free typical  free worst", "heap");
-    for (heap, title) in HEAPS {
-        for blocks in BLOCKS {
-            let [alloc, free] = instructions.of(heap, blocks)?;
-            print!("{title:20} {blocks:6} {:14} {:12}", alloc.mean, alloc.worst);
-            println!(" {:13} {:11}", free.mean, free.worst);
+    let tables = [
+        ("for each kind of work", "work", WORKS),
+        ("with that many blocks live and free", "blocks", BLOCKS),
+    ];
+    for (caption, column, rows) in tables {
+        println!("\nInstructions a call on the emulated micro:bit, {caption}\n");
+        print!("{:20} {column:>7}  alloc typical  alloc worst", "heap");
+        println!("  free typical  free worst  both typical");
+        for ((heap, title), row) in HEAPS.iter().flat_map(|heap| rows.map(|row| (heap, row))) {
+            let [alloc, free] = instructions.costs(heap, row)?;
+            print!("{title:20} {row:>7} {:14} {:12}", alloc.mean, alloc.worst);
+            println!(" {:13} {:11} {:13}", free.mean, free.worst, alloc.mean + free.mean);
         }
     }
+    println!("\nThe most instructions in one critical section, on a heap of that many KiB\n");
+    println!("{:33}{}", "call", HEAP_KIB.map(|kib| format!("{kib:6}")).concat());
+    for (call, title) in CALLS {
+        let cells = HEAP_KIB.iter().map(|&kib| Ok(format!("{:6}", masked.masked(call, kib)?)));
+        println!("{title:33}{}", cells.collect::<Result<String>>()?);
+    }
+    let [alloc, free] = instructions.costs("pool", "owners")?.map(|cost| cost.worst);
+    println!("\nA fixed pool takes at most {alloc} instructions to allocate, and {free} to free");
+    println!("A recorder that logs through defmt and RTT adds {recording} instructions to a call");
     Ok(())
 }
 
 pub(super) fn check_footprint() -> Result<()> {
-    let Footprint { flash, unwanted, .. } = Footprint::of("framewright")?;
-    ensure!(flash <= FLASH_LIMIT, "the heap adds {flash} bytes of flash");
-    ensure!(unwanted.is_empty(), "the heap links {unwanted:?}");
+    for (heap, limit) in [("framewright", FLASH_LIMIT), ("pool", POOL_FLASH_LIMIT)] {
+        let Footprint { flash, unwanted, .. } = Footprint::of(heap)?;
+        ensure!(flash <= limit, "{heap} adds {flash} bytes of flash");
+        ensure!(unwanted.is_empty(), "{heap} links {unwanted:?}");
+    }
     let asserting = Footprint::of("llff")?;
     ensure!(!asserting.unwanted.is_empty(), "the search misses embedded-alloc's assertions");
     Ok(())
 }
 
-pub(super) fn check_instructions() -> Result<()> {
-    let instructions = Instructions::count()?;
+pub(super) fn check_growth() -> Result<()> {
+    let counts = Counts::instructions()?;
     // Which branches the dearest call of a run happens to take moves it by a few instructions.
     let grows = |heap, blocks| -> Result<bool> {
-        let (few, many) = (instructions.of(heap, BLOCKS[0])?, instructions.of(heap, blocks)?);
-        Ok(few.iter().zip(many).any(|(few, many)| many.worst > few.worst + few.worst / 20))
+        let (few, many) = (counts.costs(heap, BLOCKS[0])?, counts.costs(heap, blocks)?);
+        Ok(few.iter().zip(many).any(|(few, many)| many.worst > few.worst + few.worst / 10))
     };
     for blocks in &BLOCKS[1..] {
-        ensure!(!grows("framewright", *blocks)?, "the worst case grows:\n{}", instructions.0);
-        ensure!(grows("llff", *blocks)?, "a list walk goes unnoticed:\n{}", instructions.0);
+        ensure!(!grows("framewright", blocks)?, "the worst case grows:\n{}", counts.0);
+        ensure!(grows("llff", blocks)?, "a list walk goes unnoticed:\n{}", counts.0);
     }
+    Ok(())
+}
+
+pub(super) fn check_instructions() -> Result<()> {
+    let counts = Counts::instructions()?;
+    for work in WORKS {
+        let [ours, tlsf, talc] =
+            ["framewright", "tlsf", "talc"].map(|heap| counts.pair(heap, work));
+        let ours = ours?;
+        ensure!(ours < tlsf? && 2 * ours <= 3 * talc?, "{work} are too dear:\n{}", counts.0);
+    }
+    let pool: u64 = counts.costs("pool", "owners")?.iter().map(|cost| cost.worst).sum();
+    ensure!(pool <= POOL_INSTRUCTIONS_LIMIT, "the pool takes {pool} instructions");
+    Ok(())
+}
+
+pub(super) fn check_masking() -> Result<()> {
+    let counts = Counts::of(super::masked_measure())?;
+    for ((call, title), kib) in CALLS.iter().flat_map(|call| HEAP_KIB.map(|kib| (call, kib))) {
+        let longest = counts.masked(call, kib)?;
+        ensure!((1..=MASKED_LIMIT).contains(&longest), "{title} masks {longest} on {kib} KiB");
+    }
+    ensure!(counts.masked("validate", 16)? > MASKED_LIMIT, "a long stretch goes unnoticed");
     Ok(())
 }

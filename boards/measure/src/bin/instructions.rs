@@ -1,7 +1,7 @@
-//! Counts the instructions of each allocation and free, with 10, 100 and 1,000 live and free blocks.
+//! Counts the instructions of each allocation and free: for three kinds of work, with 10, 100 and 1,000
+//! live and free blocks, and in a fixed pool.
 //!
-//! Runs on an emulated micro:bit with 128 KiB of RAM, under `-icount shift=10`. An instruction then
-//! takes 1,024 ns, which is 16.384 ticks of SysTick, so the count is exact.
+//! Runs on an emulated micro:bit with 128 KiB of RAM or more.
 
 #![no_std]
 #![no_main]
@@ -10,11 +10,11 @@ use core::alloc::{GlobalAlloc, Layout};
 use core::hint::black_box;
 use core::ptr;
 
-use cortex_m::peripheral::SYST;
-use cortex_m::peripheral::syst::SystClkSource;
 use defmt::unwrap;
 use defmt_semihosting as _;
 use fastrand::Rng;
+use framewright::arena::{FixedPool, Pooled};
+use measure::clock::{self, timed};
 use measure::{Framewright, Llff, Nothing, Subject, Talc, Tlsf};
 
 // talc links `alloc`, which this program does not use.
@@ -22,21 +22,32 @@ use measure::{Framewright, Llff, Nothing, Subject, Talc, Tlsf};
 static UNUSED: Nothing = Nothing;
 
 const MOST_BLOCKS: usize = 1000;
-const TICK_MASK: u32 = 0xff_ffff;
 
-type Slot = (*mut u8, u8);
+type Slot = (*mut u8, u16);
 
 // Both lie above the 16 KiB that the program is linked for.
 const TABLE: *mut [Slot; 2 * MOST_BLOCKS] = ptr::with_exposed_provenance_mut(0x2000_4000);
 const RANGE: *mut u8 = ptr::with_exposed_provenance_mut(0x2000_8000);
 const RANGE_SIZE: usize = 96 * 1024;
 
-#[inline(always)]
-fn timed<R>(work: impl FnOnce() -> R) -> (R, u32) {
-    let before = SYST::get_current();
-    let result = work();
-    let ticks = before.wrapping_sub(SYST::get_current()) & TICK_MASK;
-    (result, (ticks * 125 + 1024) / 2048)
+/// A kind of work: how large its blocks are, and how many are live in a heap of what size.
+struct Work {
+    name: &'static str,
+    size: fn(&mut Rng) -> u16,
+    live: usize,
+    heap: usize,
+}
+
+const WORKS: [Work; 3] = [
+    Work { name: "nodes", size: |random| 4 * random.u16(2..=12), live: 250, heap: 16 << 10 },
+    Work { name: "strings", size: string_size, live: 120, heap: 16 << 10 },
+    Work { name: "packets", size: |random| random.u16(40..=1500), live: 40, heap: 64 << 10 },
+];
+
+/// Mostly words, and now and then a line.
+fn string_size(random: &mut Rng) -> u16 {
+    let most = if random.u8(..4) == 0 { 256 } else { 40 };
+    random.u16(1..=most)
 }
 
 #[inline(never)]
@@ -93,7 +104,7 @@ impl<'a> Meter<'a> {
         Self { heap, allocs: tally(alloc), frees: tally(free) }
     }
 
-    fn alloc(&mut self, size: u8) -> Slot {
+    fn alloc(&mut self, size: u16) -> Slot {
         let (block, instructions) = timed_alloc(self.heap, layout(size.into()));
         defmt::assert!(!block.is_null());
         self.allocs.add(instructions);
@@ -110,7 +121,7 @@ impl<'a> Meter<'a> {
 
     /// Leaves a hole beside each of the live blocks, probes that heap, then empties it.
     fn round(&mut self, slots: &mut [Slot], random: &mut Rng) {
-        slots.fill_with(|| self.alloc(random.u8(4..=48)));
+        slots.fill_with(|| self.alloc(random.u16(4..=48)));
         // SAFETY: the odd slots are freed, then the even ones, and each probe at once.
         unsafe {
             let live = slots.len() / 2;
@@ -120,55 +131,106 @@ impl<'a> Meter<'a> {
             }
             for _ in 0..live {
                 let most = if random.u8(..8) == 0 { 255 } else { 48 };
-                let probe = self.alloc(random.u8(4..=most));
+                let probe = self.alloc(random.u16(4..=most));
                 self.free(probe);
             }
             random.shuffle(&mut slots[..live]);
             slots[..live].iter().for_each(|&slot| self.free(slot));
         }
     }
+
+    /// Fills the slots, replaces blocks at random, and empties the slots in random order.
+    fn churn(&mut self, slots: &mut [Slot], size: fn(&mut Rng) -> u16, random: &mut Rng) {
+        slots.fill_with(|| self.alloc(size(random)));
+        // SAFETY: each block is freed once: when it is replaced, or at the end.
+        unsafe {
+            for _ in 0..6000 {
+                let slot = &mut slots[random.usize(..slots.len())];
+                self.free(*slot);
+                *slot = self.alloc(size(random));
+            }
+            random.shuffle(slots);
+            slots.iter().for_each(|&slot| self.free(slot));
+        }
+    }
+
+    fn figures(&self) -> [u32; 4] {
+        [self.allocs.mean(), self.allocs.worst, self.frees.mean(), self.frees.worst]
+    }
+}
+
+/// Runs `work` on a new heap of `size`, with `slots` for its blocks.
+fn on_heap<S: Subject>(
+    size: usize,
+    slots: usize,
+    work: &dyn Fn(&mut Meter<'_>, &mut [Slot], &mut Rng),
+) -> [u32; 4] {
+    let heap = S::EMPTY;
+    // SAFETY: the runner provides this RAM, and the last heap on it is gone.
+    let slots = unsafe {
+        defmt::assert!(heap.start(RANGE, size));
+        TABLE.write_bytes(0, 1);
+        &mut (&mut *TABLE)[..slots]
+    };
+    let mut meter = Meter::new(&heap);
+    work(&mut meter, slots, &mut Rng::with_seed(1));
+    meter.figures()
 }
 
 #[inline(never)]
 fn measure<S: Subject>(name: &str) {
-    for blocks in [10, 100, MOST_BLOCKS] {
-        let heap = S::EMPTY;
-        // SAFETY: the runner provides this RAM, and the last heap on it is gone.
-        let slots = unsafe {
-            defmt::assert!(heap.start(RANGE, RANGE_SIZE));
-            TABLE.write_bytes(0, 1);
-            &mut (&mut *TABLE)[..2 * blocks]
-        };
-        let (mut meter, mut random) = (Meter::new(&heap), Rng::with_seed(1));
-        // The same number of calls at each size, so that each has the same chance of a rare path.
-        for _ in 0..2 * MOST_BLOCKS / blocks {
-            meter.round(slots, &mut random);
-        }
-        let Meter { allocs, frees, .. } = meter;
-        let counts = (allocs.mean(), allocs.worst, frees.mean(), frees.worst);
-        defmt::println!("{} {} {} {} {} {}", name, blocks, counts.0, counts.1, counts.2, counts.3);
+    for work in &WORKS {
+        let figures = on_heap::<S>(work.heap, work.live, &|meter, slots, random| {
+            meter.churn(slots, work.size, random);
+        });
+        defmt::println!("{} {} {}", name, work.name, figures);
     }
+    for blocks in [10, 100, MOST_BLOCKS] {
+        // The same number of calls at each size, so that each has the same chance of a rare path.
+        let figures = on_heap::<S>(RANGE_SIZE, 2 * blocks, &|meter, slots, random| {
+            (0..2 * MOST_BLOCKS / blocks).for_each(|_| meter.round(slots, random));
+        });
+        defmt::println!("{} {} {}", name, blocks, figures);
+    }
+}
+
+/// The dearest allocation and free, calls included, while a pool is filled and emptied.
+fn measure_pool() {
+    type Owner = Pooled<'static, [u32; 3], 16>;
+    static POOL: FixedPool<[u32; 3], 16> = FixedPool::new();
+
+    #[inline(never)]
+    fn alloc(value: u32) -> Option<Owner> {
+        POOL.alloc([value; 3]).ok()
+    }
+    #[inline(never)]
+    fn free(owner: Owner) {
+        drop(owner);
+    }
+
+    let (mut allocs, mut frees) = (Tally::default(), Tally::default());
+    for _ in 0..2 {
+        let mut owners: [Option<Owner>; 16] = core::array::from_fn(|index| {
+            let (owner, instructions) = timed(|| alloc(index as u32));
+            allocs.add(instructions);
+            owner
+        });
+        Rng::with_seed(1).shuffle(&mut owners);
+        for owner in owners.map(|owner| unwrap!(owner)) {
+            frees.add(timed(|| free(owner)).1);
+        }
+    }
+    defmt::println!("pool owners {}", [allocs.mean(), allocs.worst, frees.mean(), frees.worst]);
 }
 
 #[cortex_m_rt::entry]
 fn main() -> ! {
-    let mut systick = unwrap!(cortex_m::Peripherals::take()).SYST;
-    systick.set_clock_source(SystClkSource::Core);
-    systick.set_reload(TICK_MASK);
-    systick.clear_current();
-    systick.enable_counter();
-
-    #[inline(never)]
-    fn nops<const N: usize>() -> u32 {
-        // SAFETY: does nothing.
-        timed(|| unsafe { core::arch::asm!(".rept {}", "nop", ".endr", const N) }).1
-    }
-    defmt::assert_eq!(nops::<300>() - nops::<100>(), 200, "the clock does not count instructions");
-
+    defmt::assert!(clock::start(), "the clock does not count instructions");
     measure::<Framewright>("framewright");
     measure::<Llff>("llff");
     measure::<Tlsf>("tlsf");
     measure::<Talc>("talc");
+    measure_pool();
     semihosting::process::exit(0)
 }
 

@@ -1,0 +1,293 @@
+//! The side bitmap that replaces headers. It marks the two edges of every live block, and is the truth
+//! about a range: tags and lists, which lie in free memory, can be made again from it.
+//!
+//! ```text
+//! edge      0 1 2 3 4 5 .. 31 | 32 ....... 63 | 64 ... 95 | 96 97 98 ..
+//! starts    1 0 0 0 1 0 ..  0 |  0 .......  0 |  0 ...  0 |  0  0  0 ..
+//! ends      1 0 1 0 0 0 ..  0 |   size | 3    |  0 ...  0 |  0  1  0 ..
+//!           \___/\__/\________________ live ___________________/\_ free
+//!           live  free
+//! ```
+//!
+//! There is an edge between every two granules. Two ends in one word have a start between them, so
+//! a word with no start and two low `ends` bits holds no marks. A block that covers a whole word keeps
+//! its size in the first such word. The end of any block is therefore found in two words.
+//!
+//! As guards, the range's first edge is marked as an end, and its last as a start.
+
+use core::hint::assert_unchecked;
+
+use super::bits::{bit_length, lowest_bit};
+use super::place::{Extent, GRANULE, Place};
+use super::words::fresh;
+
+/// The bytes that one word describes.
+const SPAN: usize = 32 * GRANULE;
+const SIZE_MARK: u32 = 0b11;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Word {
+    starts: u32,
+    ends: u32,
+}
+
+/// The marks of a block's two neighbours, which are 0 for free memory. A Cortex-M0 would spend
+/// instructions on making them `bool`s.
+#[derive(Clone, Copy)]
+pub(super) struct Sides {
+    before: u32,
+    after: u32,
+}
+
+impl Sides {
+    #[inline(always)]
+    pub(super) const fn is_free_before(self) -> bool {
+        self.before == 0
+    }
+
+    #[inline(always)]
+    pub(super) const fn is_free_after(self) -> bool {
+        self.after == 0
+    }
+}
+
+/// A view of one bitmap. It points at where the word for `Place(0)` would be.
+///
+/// Every `unsafe fn` here needs exclusive use of the bitmap, and places that are edges between the
+/// two guards, inclusive.
+#[derive(Clone, Copy)]
+pub(super) struct Marks(*mut Word);
+
+#[inline(always)]
+const fn bit(edge: Place) -> u32 {
+    1 << (edge.0 / GRANULE % 32)
+}
+
+/// The edge with that `number` in the word of `near`.
+#[inline(always)]
+const fn edge(near: Place, number: usize) -> Place {
+    Place(near.0 / SPAN * SPAN + number * GRANULE)
+}
+
+/// How many words after the first one the block's end is marked.
+#[inline(always)]
+const fn words_crossed(block: Extent) -> usize {
+    (block.end.0 / SPAN).wrapping_sub(block.start.0 / SPAN)
+}
+
+impl Marks {
+    /// The bytes of one word.
+    pub(super) const WORD: usize = size_of::<Word>();
+
+    /// Bytes of bitmap for up to `granules`, wherever in a word the first one falls.
+    pub(super) const fn size_for(granules: usize) -> usize {
+        ((granules + 1) / 32 + 2) * Self::WORD
+    }
+
+    /// How far the word for `place` is from the word for `Place(0)`.
+    #[inline(always)]
+    pub(super) const fn offset_of(place: Place) -> usize {
+        place.0 / SPAN * Self::WORD
+    }
+
+    #[inline(always)]
+    pub(super) const fn at(origin: *mut u8) -> Self {
+        Self(origin.cast())
+    }
+
+    #[inline(always)]
+    fn word(self, place: Place) -> *mut Word {
+        self.0.wrapping_byte_add(Self::offset_of(place))
+    }
+
+    /// Sets the guards of `range`, which may have blocks already.
+    #[inline(always)]
+    pub(super) unsafe fn set_guards(self, range: Extent) {
+        // SAFETY: the type's contract.
+        unsafe {
+            (*self.word(range.start)).ends |= bit(range.start);
+            (*self.word(range.end)).starts |= bit(range.end);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn is_start(self, place: Place) -> bool {
+        // SAFETY: the type's contract.
+        unsafe { (*self.word(place)).starts & bit(place) != 0 }
+    }
+
+    /// Means nothing for a place inside a block.
+    #[inline(always)]
+    pub(super) unsafe fn is_end(self, place: Place) -> bool {
+        // SAFETY: the type's contract.
+        unsafe { (*self.word(place)).ends & bit(place) != 0 }
+    }
+
+    /// Marks free memory as a block, or removes the marks of a block.
+    #[inline(always)]
+    pub(super) unsafe fn toggle(self, block: Extent) {
+        let first = self.word(block.start);
+        // SAFETY: the type's contract. The size goes to a word that lies wholly inside the block.
+        unsafe {
+            (*first).starts = fresh(&raw mut (*first).starts) ^ bit(block.start);
+            let last = self.word(block.end);
+            (*last).ends = fresh(&raw mut (*last).ends) ^ bit(block.end);
+            if last.addr() - first.addr() > Self::WORD {
+                (*first.add(1)).ends ^= block.size() as u32 | SIZE_MARK;
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) const fn in_one_word(block: Extent) -> bool {
+        (block.start.0 ^ block.end.0) / SPAN == 0
+    }
+
+    /// The word of a block that is [in one word](Self::in_one_word), and the bits of its two edges.
+    #[inline(always)]
+    unsafe fn short(self, start: Place, size: usize) -> (*mut Word, u32, u32) {
+        // SAFETY: the caller's promise.
+        unsafe { assert_unchecked(size < SPAN) };
+        (self.word(start), bit(start), bit(start) << (size / GRANULE))
+    }
+
+    /// As [`toggle`](Self::toggle), for a block that is in one word.
+    #[inline(always)]
+    pub(super) unsafe fn toggle_short(self, start: Place, size: usize) {
+        // SAFETY: the type's contract.
+        unsafe {
+            let (word, low, high) = self.short(start, size);
+            (*word).starts ^= low;
+            (*word).ends ^= high;
+        }
+    }
+
+    /// Removes the marks of a block that is in one word, if it is exactly a live block. Its end may be
+    /// past the last guard.
+    #[inline(always)]
+    pub(super) unsafe fn remove_short(self, start: Place, size: usize) -> Option<Sides> {
+        // SAFETY: the type's contract.
+        unsafe {
+            let (word, low, high) = self.short(start, size);
+            // Of the edges after the start, up to the end, only the end may be marked as one.
+            let ends = fresh(&raw const (*word).ends);
+            if ends & (high - low) << 1 != high {
+                return None;
+            }
+            let starts = fresh(&raw const (*word).starts);
+            if starts & low == 0 {
+                return None;
+            }
+            *word = Word { starts: starts ^ low, ends: ends ^ high };
+            Some(Sides { before: ends & low, after: starts & high })
+        }
+    }
+
+    /// As [`remove_short`](Self::remove_short), for any other block. Its end may be any place up to 3 GiB
+    /// after its start.
+    #[inline(always)]
+    pub(super) unsafe fn remove_long(self, block: Extent) -> Option<Sides> {
+        let (first, low) = (self.word(block.start), bit(block.start));
+        // SAFETY: the type's contract. The second word is read only for a live block that reaches it,
+        // and the last only once the size is known to be right.
+        unsafe {
+            if (*first).starts & low == 0 || (*first).ends >> 1 >= low {
+                return None;
+            }
+            let (second, last, high) = (first.add(1), self.word(block.end), bit(block.end));
+            let Word { starts, ends } = *second;
+            if last == second {
+                if ends != high && (starts == 0 || ends & ends.wrapping_neg() != high) {
+                    return None;
+                }
+            } else if starts == 0 && ends as usize == block.size() | SIZE_MARK as usize {
+                (*second).ends = 0;
+            } else {
+                return None;
+            }
+            (*first).starts = fresh(&raw mut (*first).starts) ^ low;
+            (*last).ends ^= high;
+            Some(Sides {
+                before: fresh(&raw mut (*first).ends) & low,
+                after: (*last).starts & high,
+            })
+        }
+    }
+
+    /// The block that begins at `start`, which is marked and is not the guard.
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
+    pub(super) unsafe fn end_of(self, start: Place) -> Place {
+        let first = self.word(start);
+        // SAFETY: the type's contract. If damage leads past the last word, a list head is read.
+        unsafe {
+            let (mut near, mut ends) = (start, (*first).ends & !1 << (start.0 / GRANULE % 32));
+            if ends == 0 {
+                let next = *first.add(1);
+                if next.starts == 0 && next.ends & SIZE_MARK == SIZE_MARK {
+                    return start + (next.ends - SIZE_MARK) as usize;
+                }
+                (near, ends) = (start + SPAN, next.ends);
+            }
+            edge(near, lowest_bit(ends))
+        }
+    }
+
+    /// The last start at or before `place` in its word, or else the last edge of the word before.
+    #[inline(always)]
+    pub(super) unsafe fn start_near(self, place: Place) -> Result<Place, Place> {
+        // SAFETY: the type's contract.
+        match unsafe { (*self.word(place)).starts } & !(!1 << (place.0 / GRANULE % 32)) {
+            0 => Err(edge(place, 0) - GRANULE),
+            starts => Ok(edge(place, bit_length(starts) - 1)),
+        }
+    }
+
+    /// The first start at or after `place`, by a scan that the last guard ends.
+    pub(super) unsafe fn next_start(self, mut place: Place) -> Place {
+        loop {
+            // SAFETY: the type's contract.
+            match unsafe { (*self.word(place)).starts } >> (place.0 / GRANULE % 32) {
+                0 => place = edge(place, 32),
+                starts => return place + lowest_bit(starts) * GRANULE,
+            }
+        }
+    }
+
+    /// Visits every chunk of `range`, and says whether it is live. Trusts no bit. Fails with the place
+    /// at which the bitmap contradicts itself or `accept` objects.
+    pub(super) unsafe fn audit(
+        self,
+        range: Extent,
+        mut accept: impl FnMut(Extent, bool) -> bool,
+    ) -> Result<(), Place> {
+        let (mut start, mut bits) = (range.start, 2);
+        // SAFETY: the last guard is checked first, and ends every scan; each end is checked before use.
+        unsafe {
+            if !self.is_end(range.start) || !self.is_start(range.end) {
+                return Err(start);
+            }
+            while start < range.end {
+                let live = self.is_start(start);
+                let end = if live { self.end_of(start) } else { self.next_start(start) };
+                let chunk = Extent::new(start, end);
+                let inside = start < end && end <= range.end && end.0.is_multiple_of(GRANULE);
+                if !inside || live && !self.is_end(end) || !accept(chunk, live) {
+                    return Err(start);
+                }
+                if live {
+                    let size =
+                        if words_crossed(chunk) > 1 { chunk.size() as u32 | SIZE_MARK } else { 0 };
+                    bits += 2 + size.count_ones();
+                }
+                start = end;
+            }
+            // Every bit that the walk relied on is set, so any further one is stray.
+            let words = (0..=words_crossed(range)).map(|index| *self.word(range.start).add(index));
+            let set: u32 =
+                words.map(|word| word.starts.count_ones() + word.ends.count_ones()).sum();
+            if set == bits { Ok(()) } else { Err(range.start) }
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! The calls of C on the firmware heap. The boards' `c-calls` tests link the exported names.
+
+use std::ptr::{self, NonNull};
+use std::sync::Mutex;
+
+use framewright::MisuseKind::{self, Double, Foreign, Interior};
+use framewright::arena::Heap;
+
+use crate::firmware::bank;
+use crate::ram::{KIB, is_painted, paint};
+
+fn heap() -> Heap {
+    let heap = Heap::new();
+    heap.init(bank(16 * KIB)).unwrap();
+    heap
+}
+
+#[test]
+fn blocks_are_aligned_for_any_c_type_and_are_freed_without_a_size() {
+    let heap = heap();
+    let blocks = [0, 0, 1, 24, 255, 256, 700, 5000].map(|size| heap.c_malloc(size));
+    assert!(blocks.iter().all(|block| !block.is_null() && block.addr() % 16 == 0));
+    assert_ne!(blocks[0], blocks[1]);
+    let page = heap.c_aligned_alloc(1024, 10);
+    assert!(!page.is_null() && page.addr().is_multiple_of(1024));
+    // SAFETY: each block is live.
+    blocks.into_iter().chain([page, ptr::null_mut()]).for_each(|it| unsafe { heap.c_free(it) });
+    assert_eq!((heap.used(), heap.stats().misuses), (0, 0));
+}
+
+#[test]
+fn impossible_requests_give_null() {
+    let heap = heap();
+    assert!(heap.c_malloc(usize::MAX).is_null() && heap.c_malloc(16 * KIB).is_null());
+    assert!(heap.c_calloc(usize::MAX / 2 + 2, 2).is_null());
+    assert!(heap.c_aligned_alloc(24, 8).is_null() && heap.c_aligned_alloc(0, 8).is_null());
+    assert_eq!(heap.used(), 0);
+}
+
+#[test]
+fn calloc_zeroes_and_realloc_keeps_the_contents() {
+    let heap = heap();
+    // SAFETY: each block is live, and only each result is used afterwards.
+    unsafe {
+        let zeroed = heap.c_calloc(25, 4);
+        assert_eq!(zeroed.cast::<[u8; 100]>().read(), [0; 100]);
+        let mut block = heap.c_realloc(ptr::null_mut(), 50);
+        paint(NonNull::new(block.cast()).unwrap(), 50, 1);
+        let _wall = heap.c_malloc(1);
+        heap.c_free(zeroed);
+        for size in [120, 3000, 50] {
+            block = heap.c_realloc(block, size);
+            assert!(
+                block.addr().is_multiple_of(16)
+                    && is_painted(NonNull::new(block.cast()).unwrap(), 50, 1)
+            );
+        }
+        assert!(
+            heap.c_realloc(block, usize::MAX).is_null() && heap.c_realloc(block, 20_000).is_null()
+        );
+        assert_eq!(heap.c_realloc(block, 0), block);
+    }
+    assert_eq!((heap.used(), heap.stats().misuses), (16, 0));
+}
+
+#[test]
+fn a_bad_free_or_realloc_is_reported_once_by_kind() {
+    static HEARD: Mutex<Vec<MisuseKind>> = Mutex::new(Vec::new());
+    let heap = heap();
+    heap.on_misuse(|misuse| HEARD.lock().unwrap().push(misuse.kind));
+    let [gone, live] = [64; 2].map(|size| heap.c_malloc(size));
+    // SAFETY: the first free is right, and the heap refuses the others.
+    unsafe {
+        heap.c_free(gone);
+        for block in [gone, live.byte_add(8), ptr::dangling_mut()] {
+            heap.c_free(block);
+            assert!(heap.c_realloc(block, 8).is_null());
+        }
+    }
+    assert_eq!(*HEARD.lock().unwrap(), [Double, Double, Interior, Interior, Foreign, Foreign]);
+    assert_eq!((heap.used(), heap.stats().misuses), (64, 6));
+}
