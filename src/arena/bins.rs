@@ -54,6 +54,18 @@ impl Occupancy {
         unsafe { *self.0.as_ptr().add(bin.0 / 32) ^= 1 << (bin.0 % 32) }
     }
 
+    #[inline(always)]
+    pub(super) unsafe fn toggle_if(self, bin: Bin, wanted: bool) {
+        // SAFETY: the type's contract.
+        unsafe { *self.0.as_ptr().add(bin.0 / 32) ^= u32::from(wanted) << (bin.0 % 32) }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn mark(self, bin: Bin) {
+        // SAFETY: the type's contract.
+        unsafe { *self.0.as_ptr().add(bin.0 / 32) |= 1 << (bin.0 % 32) }
+    }
+
     pub(super) unsafe fn is_marked(self, bin: Bin) -> bool {
         // SAFETY: the type's contract.
         unsafe { self.0.add(bin.0 / 32).read() >> (bin.0 % 32) & 1 != 0 }

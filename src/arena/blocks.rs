@@ -10,8 +10,8 @@ use core::ops::ControlFlow::{self, Break, Continue};
 use super::bins::Bin;
 use super::control::Range;
 use super::lists::{WORD, end_of};
-use super::marks::Marks;
-use super::place::{ABSOLUTE, Extent, GRANULE, Place};
+use super::marks::{Marks, SPAN};
+use super::place::{ABSOLUTE, BRANCHLESS, Extent, GRANULE, Place};
 use super::poison;
 
 /// Where a block that cannot grow in place may go.
@@ -64,12 +64,14 @@ impl Range {
             let from = match geometry.exact_bin(size) {
                 Some(Bin(0)) => return Place::NONE,
                 Some(empty) => empty,
-                None if size > geometry.extent().size() => return Place::NONE,
+                None if size.wrapping_sub(1) >= geometry.extent().size() => return Place::NONE,
                 None => {
                     let bin = geometry.bin(size);
                     let node = self.load(geometry.head(bin));
-                    let short = node != Place::NONE && self.chunk_of(node).extent.size() < size;
-                    if short { bin.next() } else { bin }
+                    // An empty bin reads a word of the control block, and is passed over either way.
+                    let short = (BRANCHLESS || node != Place::NONE)
+                        && self.chunk_of(node).extent.size() < size;
+                    Bin(bin.0 + usize::from(short))
                 }
             };
             let bin = self.occupancy().first_from(from);
@@ -79,7 +81,7 @@ impl Range {
             }
             let chunk = self.chunk_of(node).extent;
             let rest = Extent::new(chunk.start + size, chunk.end);
-            if geometry.stays_in_bin(chunk.size(), rest.size()) {
+            if !BRANCHLESS && geometry.stays_in_bin(chunk.size(), rest.size()) {
                 self.tag(rest);
             } else {
                 self.pop(node, bin);
@@ -183,7 +185,9 @@ impl Range {
             if poison::ENABLED && self.block_at(block.start) == Some(block) {
                 self.vet_neighbours(block);
             }
-            let sides = if Marks::in_one_word(block) {
+            let sides = if BRANCHLESS && size <= SPAN {
+                self.marks().remove_near(block)
+            } else if !BRANCHLESS && Marks::in_one_word(block) {
                 self.marks().remove_short(start, size)
             } else {
                 self.marks().remove_long(block)
@@ -200,7 +204,7 @@ impl Range {
                 let after = self.chunk_from(block.end);
                 merged.end = after.extent.end;
                 // The node is where the merged chunk's would be. If it leads the right list, it stays.
-                if !poison::ENABLED
+                if !(BRANCHLESS || poison::ENABLED)
                     && self.geometry().stays_in_bin(after.extent.size(), merged.size())
                     && self.geometry().bin_headed_by(self.load(after.node + WORD)).is_some()
                 {

@@ -9,6 +9,7 @@
 //! range is mapped.
 
 use core::cell::Cell;
+use core::hint::select_unpredictable;
 use core::mem::offset_of;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::AtomicPtr;
@@ -17,7 +18,7 @@ use super::bank::Role;
 use super::bins::{Bin, Occupancy};
 use super::bits::COUNTS_ZEROS;
 use super::marks::Marks;
-use super::place::{ABSOLUTE, Extent, GRANULE, Place};
+use super::place::{ABSOLUTE, BRANCHLESS, Extent, GRANULE, Place};
 use super::{InitError, poison, words};
 use crate::Bytes;
 
@@ -169,7 +170,13 @@ impl Geometry {
     /// The bin that a `link` is the head of, unless it lies in a chunk.
     #[inline(always)]
     pub(super) fn bin_headed_by(&self, link: Place) -> Option<Bin> {
-        (link < self.extent().start).then(|| Bin((link - self.head(Bin(0))) / size_of::<u32>()))
+        let (is_head, bin) =
+            (link < self.extent().start, || Bin((link - self.head(Bin(0))) / size_of::<u32>()));
+        if BRANCHLESS {
+            select_unpredictable(is_head, Some(bin()), None)
+        } else {
+            is_head.then(bin)
+        }
     }
 }
 
@@ -191,7 +198,12 @@ pub(super) struct Control {
     pub(super) misuses: Cell<u32>,
     /// The place of a free chunk that was found overwritten and is not yet reported, or 0.
     pub(super) damage: Cell<u32>,
+    scratch: Cell<u32>,
 }
+
+/// A word that takes the writes which are not needed, where a branch around them would cost more.
+/// Only for [`BRANCHLESS`] code, whose places are never absolute.
+pub(super) const SCRATCH: Place = Place(offset_of!(Control, scratch));
 
 const _: () = assert!(size_of::<Control>() == 64 && align_of::<Control>() == GRANULE);
 

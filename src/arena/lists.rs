@@ -11,13 +11,13 @@
 //!
 //! The `unsafe fn`s here need exclusive use of the range, and arguments that are what their names say.
 
+use core::hint::select_unpredictable;
 use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::compiler_fence;
 
 use super::bins::Bin;
-use super::bits::COUNTS_ZEROS;
-use super::control::Range;
-use super::place::{Extent, GRANULE, Place};
+use super::control::{Range, SCRATCH};
+use super::place::{BRANCHLESS, Extent, GRANULE, Place};
 use super::poison;
 
 /// The size of a link or a tag, and so where `back` lies in a node.
@@ -34,17 +34,23 @@ pub(super) struct Listed {
     pub(super) node: Place,
 }
 
+/// One of two values, which are worked out beforehand only where that is quicker than a branch.
 #[inline(always)]
-pub(super) fn node_of(chunk: Extent) -> Place {
-    if chunk.size() == GRANULE { chunk.start } else { chunk.end - TAIL }
+fn choose<T>(first: bool, one: impl FnOnce() -> T, other: impl FnOnce() -> T) -> T {
+    if BRANCHLESS {
+        select_unpredictable(first, one(), other())
+    } else if first {
+        // Keeps the compiler from working out both.
+        compiler_fence(SeqCst);
+        one()
+    } else {
+        other()
+    }
 }
 
-/// On a core with no conditional move, keeps the compiler from working out both arms of a branch.
 #[inline(always)]
-fn keep_branch() {
-    if !COUNTS_ZEROS {
-        compiler_fence(SeqCst);
-    }
+pub(super) fn node_of(chunk: Extent) -> Place {
+    select_unpredictable(chunk.size() == GRANULE, chunk.start, chunk.end - TAIL)
 }
 
 /// The end of the chunk that has this `node`.
@@ -66,25 +72,37 @@ impl Range {
         unsafe { self.pointer(word).cast::<u32>().write(value.0 as u32 ^ SCRAMBLE) }
     }
 
-    /// Changes the `back` of `node` from `old` to `new`.
+    /// Changes the `back` of `node` from `old` to `new`. At the end of a list, where there is no node,
+    /// toggles the mark of the bin that has thus become empty or has ceased to be, if any.
     #[inline(always)]
-    unsafe fn redirect(self, node: Place, old: Place, new: Place) {
+    unsafe fn redirect(
+        self,
+        node: Place,
+        old: Place,
+        new: Place,
+        bin: impl FnOnce() -> Option<Bin>,
+    ) {
+        let last = node == Place::NONE;
         // SAFETY: a node has both links. With poison, damage is carried over, not hidden.
         unsafe {
-            let damage = if poison::ENABLED { self.load(node + WORD).0 ^ old.0 } else { 0 };
-            self.store(node + WORD, Place(new.0 ^ damage));
+            if BRANCHLESS && !poison::ENABLED {
+                self.store(select_unpredictable(last, SCRATCH, node + WORD), new);
+                let bin = bin();
+                self.occupancy().toggle_if(bin.unwrap_or(Bin(0)), last & bin.is_some());
+            } else if !last {
+                let damage = if poison::ENABLED { self.load(node + WORD).0 ^ old.0 } else { 0 };
+                self.store(node + WORD, Place(new.0 ^ damage));
+            } else if let Some(bin) = bin() {
+                self.occupancy().toggle(bin);
+            }
         }
     }
 
     #[inline(always)]
     pub(super) unsafe fn chunk_of(self, node: Place) -> Listed {
-        if node.0.is_multiple_of(GRANULE) {
-            keep_branch();
-            return Listed { extent: Extent::at(node, GRANULE), node };
-        }
-        // SAFETY: a node that is not on an edge has a tag after it.
-        let size = unsafe { self.load(node + 2 * WORD) } - Place(1);
-        Listed { extent: Extent::new(node + TAIL - size, node + TAIL), node }
+        let end = end_of(node);
+        // SAFETY: a chunk ends with a tag or a link.
+        Listed { node, ..unsafe { self.chunk_to(end) } }
     }
 
     /// The free chunk that begins at `start`.
@@ -92,12 +110,9 @@ impl Range {
     pub(super) unsafe fn chunk_from(self, start: Place) -> Listed {
         // SAFETY: a free chunk begins with a tag or a link.
         let tag = unsafe { self.load(start) }.0;
-        if tag.is_multiple_of(2) {
-            keep_branch();
-            return Listed { extent: Extent::at(start, GRANULE), node: start };
-        }
-        let extent = Extent::at(start, tag - 1);
-        Listed { extent, node: extent.end - TAIL }
+        let short = tag.is_multiple_of(2);
+        let end = choose(short, || start + GRANULE, || start + tag - 1);
+        Listed { extent: Extent::new(start, end), node: choose(short, || start, || end - TAIL) }
     }
 
     /// The free chunk that ends at `end`.
@@ -105,11 +120,9 @@ impl Range {
     pub(super) unsafe fn chunk_to(self, end: Place) -> Listed {
         // SAFETY: a free chunk ends with a tag or a link.
         let tag = unsafe { self.load(end - WORD) }.0;
-        if tag.is_multiple_of(2) {
-            keep_branch();
-            return Listed { extent: Extent::new(end - GRANULE, end), node: end - GRANULE };
-        }
-        Listed { extent: Extent::new(end - (tag - 1), end), node: end - TAIL }
+        let short = tag.is_multiple_of(2);
+        let start = choose(short, || end - GRANULE, || end - tag + 1);
+        Listed { extent: Extent::new(start, end), node: choose(short, || start, || end - TAIL) }
     }
 
     /// Writes the size to both ends. In a chunk of one granule, the links then replace it.
@@ -135,10 +148,11 @@ impl Range {
             self.store(head, node);
             self.store(node, next);
             self.store(node + WORD, head);
-            if next == Place::NONE {
-                self.occupancy().toggle(bin);
+            if BRANCHLESS && !poison::ENABLED {
+                self.store(select_unpredictable(next == Place::NONE, SCRATCH, next + WORD), node);
+                self.occupancy().mark(bin);
             } else {
-                self.redirect(next, head, node);
+                self.redirect(next, head, node, || Some(bin));
             }
         }
     }
@@ -161,11 +175,7 @@ impl Range {
         unsafe {
             let next = self.load(node);
             self.store(head, next);
-            if next == Place::NONE {
-                self.occupancy().toggle(bin);
-            } else {
-                self.redirect(next, node, head);
-            }
+            self.redirect(next, node, head, || Some(bin));
         }
     }
 
@@ -176,11 +186,7 @@ impl Range {
         unsafe {
             let (next, back) = (self.load(node), self.load(node + WORD));
             self.store(back, next);
-            if next != Place::NONE {
-                self.redirect(next, node, back);
-            } else if let Some(bin) = self.geometry().bin_headed_by(back) {
-                self.occupancy().toggle(bin);
-            }
+            self.redirect(next, node, back, || self.geometry().bin_headed_by(back));
             poison::fill(self.pointer(extent.start), WORD);
             poison::fill(self.pointer(node), extent.end - node);
         }

@@ -15,14 +15,14 @@
 //!
 //! As guards, the range's first edge is marked as an end, and its last as a start.
 
-use core::hint::assert_unchecked;
+use core::hint::{assert_unchecked, select_unpredictable};
 
 use super::bits::{bit_length, lowest_bit};
 use super::place::{Extent, GRANULE, Place};
 use super::words::fresh;
 
 /// The bytes that one word describes.
-const SPAN: usize = 32 * GRANULE;
+pub(super) const SPAN: usize = 32 * GRANULE;
 const SIZE_MARK: u32 = 0b11;
 
 #[derive(Clone, Copy)]
@@ -30,6 +30,13 @@ const SIZE_MARK: u32 = 0b11;
 struct Word {
     starts: u32,
     ends: u32,
+}
+
+impl Word {
+    #[inline(always)]
+    const fn holds_size(self) -> bool {
+        self.starts | (!self.ends & SIZE_MARK) == 0
+    }
 }
 
 /// The marks of a block's two neighbours, which are 0 for free memory. A Cortex-M0 would spend
@@ -184,6 +191,29 @@ impl Marks {
         }
     }
 
+    /// As [`remove_short`](Self::remove_short), for a block of up to a word's span, which may end in the
+    /// next word. It does not branch on that.
+    #[inline(always)]
+    pub(super) unsafe fn remove_near(self, block: Extent) -> Option<Sides> {
+        let (first, last) = (self.word(block.start), self.word(block.end));
+        // SAFETY: the type's contract. After the last word of marks come the list heads, which may be
+        // read here. They decide nothing, since a live block's own end comes first.
+        unsafe {
+            let (here, next) = (*first, *first.add(1));
+            let next_ends = select_unpredictable(next.holds_size(), 0, next.ends);
+            let ends = (u64::from(next_ends) << 32 | u64::from(here.ends))
+                >> (block.start.0 / GRANULE % 32);
+            let length = (ends >> 1).trailing_zeros() as usize + 1;
+            if (here.starts & bit(block.start) == 0) | (length != block.size() / GRANULE) {
+                return None;
+            }
+            let after = (*last).starts & bit(block.end);
+            (*first).starts = here.starts ^ bit(block.start);
+            (*last).ends ^= bit(block.end);
+            Some(Sides { before: ends as u32 & 1, after })
+        }
+    }
+
     /// As [`remove_short`](Self::remove_short), for any other block. Its end may be any place up to 3 GiB
     /// after its start.
     #[inline(always)]
@@ -225,7 +255,7 @@ impl Marks {
             let (mut near, mut ends) = (start, (*first).ends & !1 << (start.0 / GRANULE % 32));
             if ends == 0 {
                 let next = *first.add(1);
-                if next.starts == 0 && next.ends & SIZE_MARK == SIZE_MARK {
+                if next.holds_size() {
                     return start + (next.ends - SIZE_MARK) as usize;
                 }
                 (near, ends) = (start + SPAN, next.ends);

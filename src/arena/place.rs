@@ -11,6 +11,10 @@ pub(super) const GRANULE: usize = 8;
 pub(super) const ABSOLUTE: bool =
     cfg!(all(target_pointer_width = "32", not(target_has_atomic = "32")));
 
+/// Whether to work out both arms of a choice that cannot be predicted. That suits a core with a deep
+/// pipeline; a microcontroller is better off with the branch, and with shortcuts that need one.
+pub(super) const BRANCHLESS: bool = cfg!(target_pointer_width = "64");
+
 /// A position in a range: bytes from its control block, or an address if [`ABSOLUTE`].
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Place(pub(super) usize);
