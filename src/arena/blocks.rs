@@ -12,7 +12,7 @@ use super::control::Range;
 use super::lists::{WORD, end_of};
 use super::marks::{Marks, SPAN};
 use super::place::{ABSOLUTE, BRANCHLESS, Extent, GRANULE, Place};
-use super::poison;
+use crate::base::poison;
 
 /// Where a block that cannot grow in place may go.
 #[derive(Clone, Copy)]

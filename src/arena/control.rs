@@ -19,8 +19,9 @@ use super::bins::{Bin, Occupancy};
 use super::bits::COUNTS_ZEROS;
 use super::marks::Marks;
 use super::place::{ABSOLUTE, BRANCHLESS, Extent, GRANULE, Place};
-use super::{InitError, poison, words};
+use super::{InitError, words};
 use crate::Bytes;
+use crate::base::poison;
 
 /// The largest range, which 32-bit places can span.
 const MAX_SIZE: u64 = 1 << 32;

@@ -20,7 +20,7 @@ use super::bins::Bin;
 use super::control::{Control, Geometry, Range};
 use super::marks::Marks;
 use super::place::{Extent, GRANULE, Place};
-use super::poison;
+use crate::base::poison;
 
 const CONTROL: usize = 56;
 /// The bitmap has a word of margin before it.

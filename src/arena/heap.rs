@@ -21,8 +21,9 @@ use super::control::{Control, Geometry, Range};
 use super::demand::{Plain, Selector, or_null};
 use super::place::{GRANULE, Place};
 use super::range::{Keeper, Unchanged, count};
-use super::{Bank, BankStats, InitError, OutOfMemory, Stats, poison, words};
-use crate::unwind::without_unwinding;
+use super::{Bank, BankStats, InitError, OutOfMemory, Stats, words};
+use crate::base::poison;
+use crate::base::unwind::without_unwinding;
 use crate::{Bytes, Corruption, Misuse, MisuseKind, ResizeError};
 
 /// The global allocator of a board, locked by `critical-section`.

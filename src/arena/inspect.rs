@@ -4,12 +4,13 @@
 
 use core::iter;
 
+use super::Stats;
 use super::bins::Bin;
 use super::control::Range;
 use super::error::corrupt_at;
 use super::lists::{WORD, node_of};
 use super::place::{Extent, Place};
-use super::{Stats, poison};
+use crate::base::poison;
 use crate::{Bytes, Corruption};
 
 impl Range {

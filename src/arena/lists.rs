@@ -18,7 +18,7 @@ use core::sync::atomic::compiler_fence;
 use super::bins::Bin;
 use super::control::{Range, SCRATCH};
 use super::place::{BRANCHLESS, Extent, GRANULE, Place};
-use super::poison;
+use crate::base::poison;
 
 /// The size of a link or a tag, and so where `back` lies in a node.
 pub(super) const WORD: usize = size_of::<u32>();

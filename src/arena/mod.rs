@@ -44,7 +44,6 @@ mod lists;
 mod marks;
 mod owned;
 mod place;
-pub(crate) mod poison;
 #[cfg(target_has_atomic = "32")]
 mod pool;
 mod range;

@@ -17,7 +17,8 @@ use super::control::{Geometry, Range};
 use super::error::corrupt_at;
 use super::first_layout::FirstLayout;
 use super::place::GRANULE;
-use super::{Arena, InitError, OutOfMemory, poison};
+use super::{Arena, InitError, OutOfMemory};
+use crate::base::poison;
 use crate::{Bytes, Capabilities, Corruption, Misuse, ResizeError};
 
 /// Every mapping is aligned to this, so a block aligned to no more is aligned in all of them.

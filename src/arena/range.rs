@@ -14,7 +14,8 @@ use core::ptr::NonNull;
 use super::blocks::Growth;
 use super::control::Range;
 use super::place::{Extent, GRANULE, Place};
-use super::{poison, words};
+use super::words;
+use crate::base::poison;
 use crate::{MisuseKind, ResizeError};
 
 /// The words of marks that one step reads, when it looks for the block around an address.

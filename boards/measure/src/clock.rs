@@ -16,7 +16,8 @@ pub fn start() -> bool {
         // SAFETY: does nothing.
         timed(|| unsafe { core::arch::asm!(".rept {}", "nop", ".endr", const N) }).1
     }
-    let Some(cortex_m::Peripherals { SYST: mut systick, .. }) = cortex_m::Peripherals::take() else {
+    let Some(cortex_m::Peripherals { SYST: mut systick, .. }) = cortex_m::Peripherals::take()
+    else {
         return false;
     };
     systick.set_clock_source(SystClkSource::Core);

@@ -64,21 +64,25 @@ pub fn caches(ram: Ram<'_>) {
     static PACKETS: Cache<[u32; 10], SingleCore> = Cache::new("packet", &FRAMES);
 
     start(ram);
+    // Pointers, since the heap has little room left for a list of owners.
     let mut held = Vec::with_capacity(8 * 1024 / 40);
     while let Ok(packet) = PACKETS.alloc([held.len() as u32; 10]) {
-        held.push(packet);
+        held.push(Object::into_raw(packet));
     }
-    defmt::assert!((0..).zip(&held).all(|(number, packet)| **packet == [number; 10]));
     defmt::assert_eq!(PACKETS.stats().used, held.len() as u64);
     info!("packets in the full cache: {=usize}", held.len());
 
-    let stale = Object::into_raw(unwrap!(held.pop()));
+    let stale = unwrap!(held.pop());
     // SAFETY: the pointer is from `into_raw`, and the cache refuses it the second time.
     unsafe {
         drop(unwrap!(PACKETS.object_from_raw(stale)));
         defmt::assert!(PACKETS.object_from_raw(stale).is_err());
     }
-    drop(held);
+    for (number, pointer) in (0..).zip(held) {
+        // SAFETY: the pointer is from `into_raw`, and is used once.
+        let packet = unwrap!(unsafe { PACKETS.object_from_raw(pointer) });
+        defmt::assert!(*packet == [number; 10]);
+    }
     FRAMES.drain();
     unwrap!(FRAMES.validate());
     info!("emptied: {}", PACKETS.stats());
