@@ -12,7 +12,8 @@ use crate::setup::{self, Target};
 
 const DENY_WARNINGS: [&str; 3] = ["--", "--deny", "warnings"];
 
-/// Checks the library on every target with all features and on two with none, then each of `builds`.
+/// Checks the library on every target with all features and on two with none, then its documentation,
+/// then each of `builds`.
 pub fn run(builds: &[Build]) -> Result<()> {
     setup::sysroot(Target::value_variants())?;
     for &target in Target::value_variants() {
@@ -23,6 +24,16 @@ pub fn run(builds: &[Build]) -> Result<()> {
             let mut clippy = cross_cargo("clippy", Path::new(""), target)?;
             show(clippy.args(["--package", "framewright", features]).args(DENY_WARNINGS))?;
         }
+    }
+    for target in [Target::AArch64, Target::RiscV64] {
+        eprintln!("Documenting the library for {}, as docs.rs does", target.triple());
+        let flags = [
+            "--deny=warnings".into(),
+            format!("--sysroot={}", setup::sysroot(&[target])?.display()),
+        ];
+        let mut doc = cross_cargo("doc", Path::new(""), target)?;
+        doc.env("CARGO_ENCODED_RUSTDOCFLAGS", flags.join("\x1f"));
+        show(doc.args(["--package", "framewright", "--all-features", "--no-deps"]))?;
     }
     for directory in builds.iter().map(|build| &build.directory).collect::<BTreeSet<_>>() {
         eprintln!("Checking the formatting of {}", directory.display());

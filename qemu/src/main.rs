@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod boards;
+mod c;
 mod cross;
 mod emulator;
 mod kernels;
@@ -50,6 +51,8 @@ enum Task {
     Size,
     /// Count the instructions of a frame, a typed object and a small block in a kernel, beside peers
     Cost,
+    /// Build the static library and the header for a kernel in C
+    CLibrary(c::Library),
     /// Install bare-metal targets and print the sysroot that holds them
     Sysroot {
         #[arg(required = true)]
@@ -60,6 +63,7 @@ enum Task {
 fn guest_tests() -> Vec<GuestTest> {
     let mut tests = Vec::new();
     tests.extend(kernels::tests());
+    tests.extend(c::tests());
     tests.extend(boards::tests());
     tests
 }
@@ -77,7 +81,8 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Task::Test { filter, list }) => {
             return suite::run(guest_tests(), filter.as_deref(), list);
         }
-        Some(Task::Lint) => lint::run(&bare_metal_builds())?,
+        Some(Task::Lint) => lint::run(&bare_metal_builds()).and_then(|()| c::lint())?,
+        Some(Task::CLibrary(library)) => library.run()?,
         Some(Task::Image(image)) => image.run()?,
         Some(Task::Size) => boards::print_sizes()?,
         Some(Task::Cost) => kernels::print_costs()?,

@@ -5,10 +5,10 @@ mod catalogue;
 mod checks;
 mod cost;
 mod demo;
-mod guest;
+pub mod guest;
 mod loaders;
 mod starter;
-mod verdict;
+pub mod verdict;
 
 pub use cost::print as print_costs;
 pub use demo::Demo;

@@ -19,6 +19,7 @@ pub enum Target {
     Uefi,
     AArch64,
     RiscV64,
+    RiscV64Imac,
     RiscV32Imc,
     CortexM0,
     CortexM4F,
@@ -31,6 +32,7 @@ impl Target {
             Self::Uefi => "x86_64-unknown-uefi",
             Self::AArch64 => "aarch64-unknown-none-softfloat",
             Self::RiscV64 => "riscv64gc-unknown-none-elf",
+            Self::RiscV64Imac => "riscv64imac-unknown-none-elf",
             Self::RiscV32Imc => "riscv32imc-unknown-none-elf",
             Self::CortexM0 => "thumbv6m-none-eabi",
             Self::CortexM4F => "thumbv7em-none-eabihf",
@@ -46,7 +48,7 @@ impl Target {
 impl ValueEnum for Target {
     fn value_variants<'a>() -> &'a [Self] {
         use Target::*;
-        &[X86_64, Uefi, AArch64, RiscV64, RiscV32Imc, CortexM0, CortexM4F]
+        &[X86_64, Uefi, AArch64, RiscV64, RiscV64Imac, RiscV32Imc, CortexM0, CortexM4F]
     }
 
     fn to_possible_value(&self) -> Option<PossibleValue> {
@@ -58,6 +60,16 @@ impl ValueEnum for Target {
 pub(super) fn missing(wanted: &[Target], sysroot: &Path) -> Vec<Target> {
     let known = Target::value_variants().iter().copied();
     known.filter(|target| wanted.contains(target) && !target.libraries(sysroot).is_dir()).collect()
+}
+
+/// A linker or another program that ships inside the Rust toolchain, such as `rust-lld`.
+pub fn toolchain_program(name: &str) -> Result<Command> {
+    let libraries = PathBuf::from(capture(rustc().args(["--print", "target-libdir"]))?.trim_end());
+    let mut command = Command::new(libraries.with_file_name("bin").join(name));
+    // They link LLVM from the toolchain's `lib`, three folders up, and do not look there themselves.
+    let shared = libraries.join("../../..");
+    command.env("LD_LIBRARY_PATH", &shared).env("DYLD_FALLBACK_LIBRARY_PATH", &shared);
+    Ok(command)
 }
 
 pub(super) fn rustc() -> Command {

@@ -19,6 +19,10 @@ pub enum Tool {
     Xorriso,
     Mtools,
     Git,
+    Clang,
+    Lld,
+    Objdump,
+    Make,
 }
 
 impl Tool {
@@ -36,6 +40,10 @@ impl Tool {
             Self::Xorriso => ("xorriso", "xorriso"),
             Self::Mtools => ("mformat", "mtools"),
             Self::Git => ("git", "git"),
+            Self::Clang => ("clang", "clang"),
+            Self::Lld => ("ld.lld", "lld"),
+            Self::Objdump => ("llvm-objdump", "llvm"),
+            Self::Make => ("make", "make"),
         }
     }
 

@@ -1,0 +1,775 @@
+/* framewright: frames, huge pages, slab caches and a heap for a kernel. MIT OR Apache-2.0.
+ * Generated from c/src by .ci/c-header. Use it with the libframewright.a that was built with it.
+ *
+ * - A call that can fail returns an fw_status, and writes its result through its last argument only
+ *   if that is FW_OK. So physical address 0 is an address like any other. The malloc family returns
+ *   NULL instead, which is never a block.
+ * - A null or misaligned pointer, an unknown flag and an impossible size get FW_BAD_ARGUMENT. Any
+ *   other pointer must point to what its type says.
+ * - Zero a structure before you fill it in: zero is the default of every field that has one.
+ * - Any CPU may call at any time, in ring 0, at EL1 or EL2 with the MMU on, or in supervisor mode.
+ *   Locks mask interrupts and restore the earlier state.
+ * - "Handler: yes" means that an interrupt or fault handler may make the call. An NMI handler may
+ *   make none, nor may the handler of a fault inside the library.
+ */
+
+#ifndef FRAMEWRIGHT_H
+#define FRAMEWRIGHT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __GNUC__
+#define FW_MUST_USE __attribute__((warn_unused_result))
+#else
+#define FW_MUST_USE
+#endif
+
+/**
+ * Bytes in a frame.
+ */
+#define FW_FRAME_SIZE 4096
+
+/**
+ * The most regions that fw_init takes.
+ */
+#define FW_MAX_REGIONS 1024
+
+/**
+ * A kind of region: free RAM. Kinds 1 to 5 have the numbers of E820 and Multiboot.
+ */
+#define FW_USABLE 1
+
+/**
+ * Never handed out or written, whatever other regions say. Use it for the kernel and its modules.
+ */
+#define FW_RESERVED 2
+
+/**
+ * ACPI tables: usable after fw_reclaim.
+ */
+#define FW_ACPI_RECLAIMABLE 3
+
+/**
+ * Kept by ACPI across sleep; never used.
+ */
+#define FW_ACPI_NVS 4
+
+/**
+ * Faulty RAM; never used.
+ */
+#define FW_BAD_RAM 5
+
+/**
+ * The loader's or boot services' memory: usable after fw_reclaim.
+ */
+#define FW_LOADER_RECLAIMABLE 4096
+
+/**
+ * A flag for frames: they are filled with zeroes, and lie in the direct map.
+ */
+#define FW_ZEROED 1
+
+/**
+ * They lie in the direct map. That matters only while `mapped_below` leaves some RAM out.
+ */
+#define FW_MAPPED 2
+
+/**
+ * The reclaim hook is not called, even where the caller could wait.
+ */
+#define FW_NO_WAIT 4
+
+/**
+ * If all else fails, they come from the reserve of fw_set_emergency_reserve.
+ */
+#define FW_CRITICAL 8
+
+/**
+ * They are a process's pages. Keeping those apart from the kernel's saves huge pages.
+ */
+#define FW_USER 16
+
+/**
+ * They are a cache's, which can give them back. Not with FW_USER.
+ */
+#define FW_RECLAIMABLE 32
+
+/**
+ * For fw_run_alloc: they lie on the request's `node`, or the request fails.
+ */
+#define FW_ON_NODE 64
+
+/**
+ * The most bytes in a cache's name.
+ */
+#define FW_MAX_NAME 31
+
+/**
+ * An access for a page: ordinary memory.
+ */
+#define FW_READ_WRITE 0
+
+/**
+ * Ordinary memory, where a write faults.
+ */
+#define FW_READ_ONLY 1
+
+/**
+ * Registers: writable and uncached.
+ */
+#define FW_DEVICE 2
+
+/**
+ * How a call ended. A call that fails changes nothing.
+ */
+typedef enum fw_status {
+    FW_OK = 0,
+    /**
+     * A null or misaligned pointer, an unknown flag or kind, or an impossible size or alignment.
+     */
+    FW_BAD_ARGUMENT = 1,
+    /**
+     * No free memory satisfies the request.
+     */
+    FW_NO_MEMORY = 2,
+    FW_NOT_STARTED = 3,
+    FW_ALREADY_STARTED = 4,
+    /**
+     * The memory is already free.
+     */
+    FW_DOUBLE_FREE = 5,
+    /**
+     * The memory is not from this allocator, or not from this part of it.
+     */
+    FW_FOREIGN = 6,
+    /**
+     * The address is inside an allocation, not at its start.
+     */
+    FW_INTERIOR = 7,
+    /**
+     * The allocation has another size.
+     */
+    FW_WRONG_SIZE = 8,
+    /**
+     * The memory or the cache is in use.
+     */
+    FW_BUSY = 9,
+    /**
+     * The address is not in the direct map.
+     */
+    FW_NOT_MAPPED = 10,
+    /**
+     * A limit that the call states has been reached.
+     */
+    FW_TOO_MANY = 11,
+    /**
+     * Something has written over the allocator's records, or to freed memory.
+     */
+    FW_CORRUPT = 12,
+} fw_status;
+
+/**
+ * A cache of objects of one size.
+ */
+typedef struct fw_cache fw_cache;
+
+/**
+ * One entry of a memory map.
+ */
+typedef struct fw_region {
+    uint64_t start;
+    /**
+     * In bytes. Neither end need be aligned.
+     */
+    uint64_t size;
+    /**
+     * FW_USABLE or another kind, or what an fw_kind_from function returned.
+     */
+    uint32_t kind;
+    /**
+     * The NUMA node.
+     */
+    uint16_t node;
+} fw_region;
+
+/**
+ * What fw_init needs beside the map.
+ */
+typedef struct fw_config {
+    /**
+     * Physical address `a` is at virtual address `direct_map + a`. A multiple of FW_FRAME_SIZE.
+     */
+    size_t direct_map;
+    /**
+     * Only RAM below this is in the direct map so far; 0 if all is. Higher frames are handed out
+     * but never touched.
+     */
+    uint64_t mapped_below;
+    /**
+     * How many CPUs get a cache of their own; 0 counts as 1.
+     */
+    uint32_t cpus;
+} fw_config;
+
+/**
+ * The kernel's functions. Any may be NULL. Except for `yield_now`, `print` and `reclaim`, each can be
+ * called in any context, a handler included, and must neither block nor allocate.
+ */
+typedef struct fw_hooks {
+    /**
+     * The running CPU, counted from 0, which chooses its cache. A stale answer costs only speed.
+     * Without this all CPUs share one cache, which is correct but slower.
+     */
+    uint32_t (*cpu_id)(void);
+    /**
+     * The running CPU's NUMA node, where requests look first.
+     */
+    uint16_t (*cpu_node)(void);
+    /**
+     * Whether this is a task that may wait, not a handler. Without this `reclaim` never runs.
+     */
+    bool (*may_block)(void);
+    /**
+     * Any number that tells the running task from all others. With it, a request that may block waits
+     * for another task that is in `reclaim`; without it, the request may fail meanwhile.
+     */
+    size_t (*task_id)(void);
+    /**
+     * Lets other tasks run during that wait. Without this the request spins.
+     */
+    void (*yield_now)(void);
+    /**
+     * Takes `length` bytes of text, with no terminating zero: a part of a line, or several lines.
+     * It is called by fw_report, and to explain a failure of fw_init or fw_validate.
+     */
+    void (*print)(const char *text, size_t length);
+    /**
+     * Hears of each free that was refused. The address is physical for frames, else virtual.
+     */
+    void (*bad_free)(enum fw_status why, uint64_t address);
+    /**
+     * Hears that free memory has fallen below the mark of fw_set_watermark.
+     */
+    void (*low_memory)(uint64_t free_frames);
+    /**
+     * Hears of each request that fails for want of frames.
+     */
+    void (*out_of_memory)(uint64_t wanted_frames, uint64_t free_frames);
+    /**
+     * Gives memory back, such as a page cache's, before a request fails. It returns about how many
+     * frames it freed, and is called again while that is not 0. It runs only with interrupts
+     * unmasked and where `may_block` is true, but then inside any allocation: so it must not wait
+     * for a lock that is ever held across one. It may allocate and free.
+     */
+    uint64_t (*reclaim)(uint64_t wanted_frames);
+} fw_hooks;
+
+/**
+ * A request for contiguous frames.
+ */
+typedef struct fw_request {
+    /**
+     * Exactly this many; it is not rounded up to a power of two.
+     */
+    uint64_t frames;
+    /**
+     * The address is a multiple of this power of two, in bytes; 0 for any frame.
+     */
+    uint64_t align;
+    /**
+     * The run ends at or below this address, such as a device's DMA limit; 0 for no limit.
+     */
+    uint64_t below;
+    /**
+     * The run crosses no multiple of this power of two; 0 for no such rule.
+     */
+    uint64_t boundary;
+    uint32_t flags;
+    /**
+     * Read only with FW_ON_NODE.
+     */
+    uint16_t node;
+} fw_request;
+
+/**
+ * A cache's figures. They are exact while no other CPU is using it.
+ */
+typedef struct fw_cache_stats {
+    /**
+     * The size of a slot, padding included.
+     */
+    uint64_t slot_bytes;
+    /**
+     * Live objects.
+     */
+    uint64_t objects;
+    /**
+     * The frames that the cache holds.
+     */
+    uint64_t frames;
+    /**
+     * Allocations that failed.
+     */
+    uint64_t failures;
+} fw_cache_stats;
+
+/**
+ * A range of virtual addresses, and the kernel's functions for its 4 KiB pages. `map`, `unmap` and
+ * `translate` run under one lock with interrupts masked. They may allocate and free frames, but must
+ * not call the address space.
+ */
+typedef struct fw_vm_config {
+    /**
+     * The first address. Nothing is mapped in the range, and only the library will map there.
+     */
+    size_t start;
+    size_t size;
+    /**
+     * The levels of page tables: 3 to 5.
+     */
+    uint32_t levels;
+    /**
+     * Whether `flush` works without any other CPU taking an interrupt. If not, a free flushes only
+     * where the may_block hook allows it, and otherwise leaves that to a later call.
+     */
+    bool flush_needs_no_interrupts;
+    /**
+     * Maps a vacant page for the kernel alone, and not for execution. False if there is no frame for
+     * a page table.
+     */
+    bool (*map)(size_t page, uint64_t frame, uint32_t access);
+    /**
+     * Clears the entry of a mapped page. It does not flush, and frees neither the frame nor a table.
+     */
+    void (*unmap)(size_t page);
+    /**
+     * Gives the frame behind a page. False if there is none.
+     */
+    bool (*translate)(size_t page, uint64_t *frame);
+    /**
+     * Removes these pages from the TLB of every CPU, and waits until that is done. A count of 0 means
+     * every page, global ones too. No lock is held.
+     */
+    void (*flush)(const uint64_t *pages, size_t count);
+} fw_vm_config;
+
+/**
+ * The allocator's figures. They are exact while no other CPU is using it.
+ */
+typedef struct fw_stats {
+    /**
+     * Frames that can be handed out at all: the usable ones, less the allocator's records.
+     */
+    uint64_t total_frames;
+    /**
+     * Those that nobody holds.
+     */
+    uint64_t free_frames;
+    /**
+     * The free frames that are in the CPUs' caches.
+     */
+    uint64_t cached_frames;
+    /**
+     * The size of the records of the frames.
+     */
+    uint64_t metadata_bytes;
+    /**
+     * In live blocks of the heap, by their usable sizes.
+     */
+    uint64_t heap_used_bytes;
+    /**
+     * In the frames that the heap holds.
+     */
+    uint64_t heap_held_bytes;
+    /**
+     * Requests to the heap that failed.
+     */
+    uint64_t heap_failures;
+    /**
+     * Frees of any kind that were refused.
+     */
+    uint64_t bad_frees;
+} fw_stats;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/**
+ * A few words for a status, such as "double free". Never NULL.
+ *
+ * Handler: yes.
+ */
+const char *fw_status_text(int status);
+
+/**
+ * The kind for a type number of E820, PVH, Multiboot or Multiboot2. An unknown one is reserved.
+ *
+ * Handler: yes.
+ */
+uint32_t fw_kind_from_e820(uint32_t type_number);
+
+/**
+ * The kind for a UEFI memory type, in the map from ExitBootServices. Boot services' memory is
+ * FW_LOADER_RECLAIMABLE; the loader's code and data hold the running image, and are reserved.
+ *
+ * Handler: yes.
+ */
+uint32_t fw_kind_from_uefi(uint32_t type_number);
+
+/**
+ * The kind for the type of a Limine memory map entry.
+ *
+ * Handler: yes.
+ */
+uint32_t fw_kind_from_limine(uint64_t type_number);
+
+/**
+ * Starts the allocator, on one CPU. The regions may overlap and come in any order; the least usable
+ * kind wins. What they leave usable must be RAM that nothing else uses, so add the kernel, its stack
+ * and its page tables as FW_RESERVED. Both arguments are copied, and may themselves lie in usable RAM.
+ *
+ * FW_TOO_MANY for over FW_MAX_REGIONS. FW_NO_MEMORY if there is no usable RAM, or too little is
+ * mapped for the allocator's records; the print hook is told the figures.
+ *
+ * Handler: no.
+ */
+FW_MUST_USE
+enum fw_status fw_init(const struct fw_region *regions,
+                       size_t count,
+                       const struct fw_config *config);
+
+/**
+ * Makes the memory of FW_LOADER_RECLAIMABLE or FW_ACPI_RECLAIMABLE usable, once nothing uses it,
+ * and gives the number of frames gained. A loader's holds the stack and page tables that it left.
+ *
+ * Handler: no.
+ */
+enum fw_status fw_reclaim(uint32_t region_kind, uint64_t *frames);
+
+/**
+ * Adds a usable region: hot-plugged RAM, or a ramdisk that was reserved and is no longer needed.
+ * Gives the number of frames gained; any that the allocator already has are ignored.
+ *
+ * Handler: no.
+ */
+enum fw_status fw_add_ram(const struct fw_region *region, uint64_t *frames);
+
+/**
+ * Says that the direct map now covers all RAM below `mapped_below`. It never lowers that limit.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_raise_ceiling(uint64_t mapped_below);
+
+/**
+ * Where a physical address is in the direct map. FW_NOT_MAPPED if it lies above the mapped RAM or
+ * above every region, or if the pointer would be NULL.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE enum fw_status fw_to_virt(uint64_t address, void **pointer);
+
+/**
+ * The physical address of a pointer into the direct map, such as a block from fw_malloc or a cache.
+ * FW_NOT_MAPPED for any other.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE enum fw_status fw_to_phys(const void *pointer, uint64_t *address);
+
+/**
+ * Replaces all the hooks, before or after fw_init. The structure is copied.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_set_hooks(const struct fw_hooks *hooks);
+
+/**
+ * Allocates one frame, and gives its physical address.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE enum fw_status fw_frame_alloc(uint32_t flags, uint64_t *address);
+
+/**
+ * Frees one frame, or gives up one reference to it. No TLB or device may still reach it through that
+ * reference. Like every free, a bad one changes nothing, and also goes to the bad_free hook.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_frame_free(uint64_t address);
+
+/**
+ * Allocates a run of contiguous frames, and gives the physical address of the first. No cache is
+ * cleaned or invalidated for a device.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE enum fw_status fw_run_alloc(const struct fw_request *request, uint64_t *address);
+
+/**
+ * Frees a whole run, or gives up one reference to it.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_run_free(uint64_t address, uint64_t frames);
+
+/**
+ * Allocates a page of `size` bytes, such as 2 MiB or 1 GiB: a run that long and that aligned.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE enum fw_status fw_huge_alloc(uint64_t size, uint32_t flags, uint64_t *address);
+
+/**
+ * Frees a page of `size` bytes, or gives up one reference to it.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_huge_free(uint64_t address, uint64_t size);
+
+/**
+ * Allocates the run at a fixed, aligned address, such as the page where x86's other CPUs start.
+ * FW_BUSY if part of it is in use; FW_FOREIGN if part of it is not usable RAM.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE enum fw_status fw_claim(uint64_t address, uint64_t frames);
+
+/**
+ * Adds a reference to a frame or a run that the caller holds, as fork does. Each reference is given
+ * up by a free, and the last one frees the memory. FW_TOO_MANY at 4,194,303 references.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_share(uint64_t address);
+
+/**
+ * Gives the number of references to a frame or a run. With 1, copy-on-write need not copy.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE enum fw_status fw_references(uint64_t address, uint32_t *count);
+
+/**
+ * Allocates a block that is aligned to 16 bytes and physically contiguous. A size of 0 counts as 1.
+ * NULL if memory has run out. Before fw_init, blocks come from 32 KiB inside the library.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE void *fw_malloc(size_t size);
+
+/**
+ * As fw_malloc, for a zeroed array. NULL also if the product overflows.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE void *fw_calloc(size_t count, size_t size);
+
+/**
+ * As fw_malloc, with an alignment. NULL also if that is not a power of two.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE void *fw_aligned_alloc(size_t align, size_t size);
+
+/**
+ * Resizes a block, or with NULL allocates one. A block that moves is aligned only to 16 bytes.
+ * NULL if memory has run out or this is no live block, which is then unchanged.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE void *fw_realloc(void *block, size_t size);
+
+/**
+ * Frees a block. As in C, NULL is no error.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_free(void *block);
+
+/**
+ * Gives the number of bytes of a block that may be used: at least what was asked for.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE enum fw_status fw_usable_size(const void *block, size_t *size);
+
+/**
+ * Creates a cache for objects of `size` bytes. `align` is a power of two, or 0 for 16. The name,
+ * which is copied, is for fw_report: UTF-8, of at most FW_MAX_NAME bytes.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE
+enum fw_status fw_cache_create(const char *name,
+                               size_t size,
+                               size_t align,
+                               struct fw_cache **cache);
+
+/**
+ * Allocates an object, which is not zeroed.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE enum fw_status fw_cache_alloc(struct fw_cache *cache, void **object);
+
+/**
+ * Frees an object of this cache. As for fw_free, NULL is no error.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_cache_free(struct fw_cache *cache, void *object);
+
+/**
+ * Gives a cache's figures.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_cache_get_stats(const struct fw_cache *cache, struct fw_cache_stats *stats);
+
+/**
+ * Destroys a cache that no other CPU is using. FW_BUSY while it has live objects.
+ *
+ * Handler: no.
+ */
+enum fw_status fw_cache_destroy(struct fw_cache *cache);
+
+/**
+ * Starts the kernel's address space, after fw_init and on one CPU. Every mapping in it has an
+ * unmapped page on each side. Each top-level entry over the range is filled now, so an address space
+ * that copies those entries afterwards sees every later mapping.
+ *
+ * Handler: no.
+ */
+FW_MUST_USE
+enum fw_status fw_vm_init(const struct fw_vm_config *config);
+
+/**
+ * Allocates a zeroed block of pages, from frames that need not be contiguous.
+ *
+ * Handler: yes, if it may call `flush`.
+ */
+FW_MUST_USE enum fw_status fw_vmalloc(size_t size, void **block);
+
+/**
+ * Allocates a stack of `size` bytes, rounded up to pages and not zeroed, above an unmapped guard page.
+ * Gives its lowest address. `id` is for fw_stack_guard_at.
+ *
+ * Handler: yes, if it may call `flush`.
+ */
+FW_MUST_USE
+enum fw_status fw_stack_alloc(size_t size,
+                              uint64_t id,
+                              void **bottom);
+
+/**
+ * Gives the id of the stack that has overflowed, for the address of a page fault. FW_FOREIGN if that
+ * is in no stack's guard page.
+ *
+ * Handler: yes, even after a fault inside the library.
+ */
+FW_MUST_USE
+enum fw_status fw_stack_guard_at(size_t address,
+                                 uint64_t *id);
+
+/**
+ * Maps `size` bytes of a device's registers, uncached. They may start and end anywhere.
+ *
+ * Handler: yes, if it may call `flush`.
+ */
+FW_MUST_USE enum fw_status fw_map_device(uint64_t address, uint64_t size, void **registers);
+
+/**
+ * Maps `count` frames one after the other, FW_READ_WRITE or FW_READ_ONLY. They stay the caller's, who
+ * holds them until the mapping is freed.
+ *
+ * Handler: yes, if it may call `flush`.
+ */
+FW_MUST_USE
+enum fw_status fw_map_frames(const uint64_t *frames,
+                             size_t count,
+                             uint32_t access,
+                             void **pages);
+
+/**
+ * Frees a block, a stack or a mapping, by the pointer that was given for it. NULL is no error. A
+ * mapping is flushed at once. The frames of blocks and stacks wait for a flush that serves many.
+ *
+ * Handler: yes; for a mapping, only if it may call `flush`.
+ */
+enum fw_status fw_vm_free(void *pointer);
+
+/**
+ * Flushes now, and frees the frames that waited for that and the stacks that were kept for reuse.
+ *
+ * Handler: yes, if it may call `flush`.
+ */
+void fw_vm_flush(void);
+
+/**
+ * Has the low_memory hook called each time free memory falls below `frames`; 0 turns that off.
+ *
+ * Handler: yes.
+ */
+void fw_set_watermark(uint64_t frames);
+
+/**
+ * Keeps that many frames for requests with FW_CRITICAL, and gives the number kept, which is less
+ * only if there is less memory.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_set_emergency_reserve(uint64_t frames, uint64_t *kept);
+
+/**
+ * Halves what the caches have not used since the last tick. Call it every second or so.
+ *
+ * Handler: yes.
+ */
+void fw_tick(void);
+
+/**
+ * Returns all that is cached to the free frames. A request does this itself before it fails.
+ *
+ * Handler: yes.
+ */
+void fw_drain(void);
+
+/**
+ * Empties the caches of one CPU, from any CPU: for one that goes offline.
+ *
+ * Handler: yes.
+ */
+void fw_drain_cpu(uint32_t cpu);
+
+/**
+ * Gives the allocator's figures.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_get_stats(struct fw_stats *stats);
+
+/**
+ * Prints tables of the zones, the heap and the caches. FW_BAD_ARGUMENT if there is no print hook.
+ *
+ * Handler: yes, if it may call the print hook.
+ */
+enum fw_status fw_report(void);
+
+/**
+ * Checks every record against every other, to hunt a stray write. On FW_CORRUPT the print hook is
+ * told what is wrong. It takes time in the size of memory, and no other CPU may allocate meanwhile.
+ *
+ * Handler: no.
+ */
+FW_MUST_USE enum fw_status fw_validate(void);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* FRAMEWRIGHT_H */

@@ -1,0 +1,187 @@
+//! Frames, runs and huge pages, which C holds by their physical addresses.
+
+use framewright::{Lifetime, NodeId, PhysAddr, PhysRange, Request};
+
+use crate::start::{FW_FRAME_SIZE, started};
+use crate::status::*;
+use crate::{MEMORY, Machine};
+
+/// A flag for frames: they are filled with zeroes, and lie in the direct map.
+pub const FW_ZEROED: u32 = 1;
+/// They lie in the direct map. That matters only while `mapped_below` leaves some RAM out.
+pub const FW_MAPPED: u32 = 2;
+/// The reclaim hook is not called, even where the caller could wait.
+pub const FW_NO_WAIT: u32 = 4;
+/// If all else fails, they come from the reserve of fw_set_emergency_reserve.
+pub const FW_CRITICAL: u32 = 8;
+/// They are a process's pages. Keeping those apart from the kernel's saves huge pages.
+pub const FW_USER: u32 = 16;
+/// They are a cache's, which can give them back. Not with FW_USER.
+pub const FW_RECLAIMABLE: u32 = 32;
+/// For fw_run_alloc: they lie on the request's `node`, or the request fails.
+pub const FW_ON_NODE: u32 = 64;
+
+/// A request for contiguous frames.
+#[repr(C)]
+pub struct fw_request {
+    /// Exactly this many; it is not rounded up to a power of two.
+    pub frames: u64,
+    /// The address is a multiple of this power of two, in bytes; 0 for any frame.
+    pub align: u64,
+    /// The run ends at or below this address, such as a device's DMA limit; 0 for no limit.
+    pub below: u64,
+    /// The run crosses no multiple of this power of two; 0 for no such rule.
+    pub boundary: u64,
+    pub flags: u32,
+    /// Read only with FW_ON_NODE.
+    pub node: u16,
+}
+
+type Demand = Request<'static, 'static, Machine>;
+
+#[inline]
+fn with_flags(mut request: Demand, flags: u32) -> Result<Demand> {
+    const LIFETIMES: u32 = FW_USER | FW_RECLAIMABLE;
+    const KNOWN: u32 = FW_ZEROED | FW_MAPPED | FW_NO_WAIT | FW_CRITICAL | LIFETIMES;
+    require(flags & !KNOWN == 0 && flags & LIFETIMES != LIFETIMES)?;
+    let mut apply = |flag, change: fn(Demand) -> Demand| {
+        if flags & flag != 0 {
+            request = change(request);
+        }
+    };
+    apply(FW_ZEROED, Request::zeroed);
+    apply(FW_MAPPED, Request::mapped);
+    apply(FW_NO_WAIT, Request::no_wait);
+    apply(FW_CRITICAL, Request::critical);
+    apply(FW_USER, |request| request.lifetime(Lifetime::Movable));
+    apply(FW_RECLAIMABLE, |request| request.lifetime(Lifetime::Reclaimable));
+    Ok(request)
+}
+
+impl fw_request {
+    fn serve(&self) -> Result<u64> {
+        let mut request =
+            with_flags(MEMORY.frames().request(self.frames), self.flags & !FW_ON_NODE)?;
+        if self.align != 0 {
+            request = request.align(self.align);
+        }
+        if self.below != 0 {
+            request = request.below(self.below);
+        }
+        if self.boundary != 0 {
+            request = request.boundary(self.boundary);
+        }
+        if self.flags & FW_ON_NODE != 0 {
+            request = request.on_node(NodeId::new(self.node));
+        }
+        Ok(request.alloc_raw()?.get())
+    }
+}
+
+/// The frames in a page of `size` bytes.
+fn page_frames(size: u64) -> Result<u64> {
+    require(size.is_power_of_two() && size >= FW_FRAME_SIZE as u64)?;
+    Ok(size / FW_FRAME_SIZE as u64)
+}
+
+/// Allocates one frame, and gives its physical address.
+///
+/// Handler: yes.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_frame_alloc(flags: u32, address: *mut u64) -> fw_status {
+    let alloc = || Ok(with_flags(MEMORY.frames().request(1), flags)?.alloc_raw()?.get());
+    // SAFETY: the header's rule on pointers.
+    unsafe { answer(address, alloc) }
+}
+
+/// Frees one frame, or gives up one reference to it. No TLB or device may still reach it through that
+/// reference. Like every free, a bad one changes nothing, and also goes to the bad_free hook.
+///
+/// Handler: yes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_frame_free(address: u64) -> fw_status {
+    // SAFETY: the caller's promise.
+    status(|| Ok(unsafe { MEMORY.frames().free(PhysAddr::new(address), 1) }?))
+}
+
+/// Allocates a run of contiguous frames, and gives the physical address of the first. No cache is
+/// cleaned or invalidated for a device.
+///
+/// Handler: yes.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_run_alloc(request: *const fw_request, address: *mut u64) -> fw_status {
+    // SAFETY: the header's rule on pointers.
+    unsafe { answer(address, || argument(request)?.serve()) }
+}
+
+/// Frees a whole run, or gives up one reference to it.
+///
+/// Handler: yes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_run_free(address: u64, frames: u64) -> fw_status {
+    // SAFETY: the caller's promise.
+    status(|| Ok(unsafe { MEMORY.frames().free(PhysAddr::new(address), frames) }?))
+}
+
+/// Allocates a page of `size` bytes, such as 2 MiB or 1 GiB: a run that long and that aligned.
+///
+/// Handler: yes.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_huge_alloc(size: u64, flags: u32, address: *mut u64) -> fw_status {
+    let alloc = || {
+        require(flags & FW_ON_NODE == 0)?;
+        let frames = page_frames(size)?;
+        fw_request { frames, align: size, below: 0, boundary: 0, flags, node: 0 }.serve()
+    };
+    // SAFETY: the header's rule on pointers.
+    unsafe { answer(address, alloc) }
+}
+
+/// Frees a page of `size` bytes, or gives up one reference to it.
+///
+/// Handler: yes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_huge_free(address: u64, size: u64) -> fw_status {
+    // SAFETY: the caller's promise.
+    page_frames(size).map_or_else(|error| error, |frames| unsafe { fw_run_free(address, frames) })
+}
+
+/// Allocates the run at a fixed, aligned address, such as the page where x86's other CPUs start.
+/// FW_BUSY if part of it is in use; FW_FOREIGN if part of it is not usable RAM.
+///
+/// Handler: yes.
+#[must_use]
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_claim(address: u64, frames: u64) -> fw_status {
+    status(|| {
+        let size = frames.checked_mul(FW_FRAME_SIZE as u64).ok_or(FW_BAD_ARGUMENT)?;
+        require(address.is_multiple_of(FW_FRAME_SIZE as u64) && size != 0)?;
+        require(address.checked_add(size).is_some())?;
+        started()?;
+        let _held = MEMORY.frames().claim(PhysRange::at(address, size))?.into_raw();
+        Ok(())
+    })
+}
+
+/// Adds a reference to a frame or a run that the caller holds, as fork does. Each reference is given
+/// up by a free, and the last one frees the memory. FW_TOO_MANY at 4,194,303 references.
+///
+/// Handler: yes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_share(address: u64) -> fw_status {
+    // SAFETY: the caller's promise.
+    status(|| Ok(unsafe { MEMORY.frames().share(PhysAddr::new(address)) }?))
+}
+
+/// Gives the number of references to a frame or a run. With 1, copy-on-write need not copy.
+///
+/// Handler: yes.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_references(address: u64, count: *mut u32) -> fw_status {
+    // SAFETY: the header's rule on pointers.
+    unsafe { answer(count, || Ok(MEMORY.frames().holders(PhysAddr::new(address))?)) }
+}

@@ -1,0 +1,66 @@
+//! `malloc` and its family.
+
+use core::ffi::c_void;
+use core::ptr::NonNull;
+
+use crate::MEMORY;
+use crate::status::*;
+
+/// Allocates a block that is aligned to 16 bytes and physically contiguous. A size of 0 counts as 1.
+/// NULL if memory has run out. Before fw_init, blocks come from 32 KiB inside the library.
+///
+/// Handler: yes.
+#[must_use]
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_malloc(size: usize) -> *mut c_void {
+    MEMORY.c_malloc(size)
+}
+
+/// As fw_malloc, for a zeroed array. NULL also if the product overflows.
+///
+/// Handler: yes.
+#[must_use]
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_calloc(count: usize, size: usize) -> *mut c_void {
+    MEMORY.c_calloc(count, size)
+}
+
+/// As fw_malloc, with an alignment. NULL also if that is not a power of two.
+///
+/// Handler: yes.
+#[must_use]
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_aligned_alloc(align: usize, size: usize) -> *mut c_void {
+    MEMORY.c_aligned_alloc(align, size)
+}
+
+/// Resizes a block, or with NULL allocates one. A block that moves is aligned only to 16 bytes.
+/// NULL if memory has run out or this is no live block, which is then unchanged.
+///
+/// Handler: yes.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_realloc(block: *mut c_void, size: usize) -> *mut c_void {
+    // SAFETY: the caller's promise, as for C's `realloc`.
+    unsafe { MEMORY.c_realloc(block, size) }
+}
+
+/// Frees a block. As in C, NULL is no error.
+///
+/// Handler: yes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_free(block: *mut c_void) -> fw_status {
+    // SAFETY: the caller's promise, as for C's `free`.
+    status(|| Ok(unsafe { MEMORY.c_try_free(block) }?))
+}
+
+/// Gives the number of bytes of a block that may be used: at least what was asked for.
+///
+/// Handler: yes.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_usable_size(block: *const c_void, size: *mut usize) -> fw_status {
+    let block = NonNull::new(block.cast_mut().cast()).ok_or(FW_BAD_ARGUMENT);
+    // SAFETY: the header's rule on pointers, and nothing frees the block meanwhile.
+    unsafe { answer(size, || Ok(MEMORY.usable_size(block?)?)) }
+}

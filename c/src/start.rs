@@ -1,0 +1,248 @@
+//! Start-up from a memory map, RAM that comes later, and the direct map.
+
+use core::ffi::c_void;
+use core::slice;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU64, AtomicUsize};
+
+use framewright::map::{Region, RegionKind};
+use framewright::{Config, NodeId, PhysAddr, PhysRange};
+
+use crate::status::*;
+use crate::{MEMORY, hooks};
+
+/// Bytes in a frame.
+pub const FW_FRAME_SIZE: usize = 4096;
+/// The most regions that fw_init takes.
+pub const FW_MAX_REGIONS: usize = 1024;
+
+/// A kind of region: free RAM. Kinds 1 to 5 have the numbers of E820 and Multiboot.
+pub const FW_USABLE: u32 = 1;
+/// Never handed out or written, whatever other regions say. Use it for the kernel and its modules.
+pub const FW_RESERVED: u32 = 2;
+/// ACPI tables: usable after fw_reclaim.
+pub const FW_ACPI_RECLAIMABLE: u32 = 3;
+/// Kept by ACPI across sleep; never used.
+pub const FW_ACPI_NVS: u32 = 4;
+/// Faulty RAM; never used.
+pub const FW_BAD_RAM: u32 = 5;
+/// The loader's or boot services' memory: usable after fw_reclaim.
+pub const FW_LOADER_RECLAIMABLE: u32 = 4096;
+
+const KINDS: [(u32, RegionKind); 6] = [
+    (FW_USABLE, RegionKind::Usable),
+    (FW_RESERVED, RegionKind::Reserved),
+    (FW_ACPI_RECLAIMABLE, RegionKind::AcpiReclaimable),
+    (FW_ACPI_NVS, RegionKind::AcpiNvs),
+    (FW_BAD_RAM, RegionKind::Bad),
+    (FW_LOADER_RECLAIMABLE, RegionKind::BootloaderReclaimable),
+];
+
+static DIRECT_MAP: AtomicUsize = AtomicUsize::new(0);
+/// The end of the highest region; 0 until start-up, which releases `DIRECT_MAP` with it.
+static MAP_END: AtomicU64 = AtomicU64::new(0);
+
+/// One entry of a memory map.
+#[repr(C)]
+pub struct fw_region {
+    pub start: u64,
+    /// In bytes. Neither end need be aligned.
+    pub size: u64,
+    /// FW_USABLE or another kind, or what an fw_kind_from function returned.
+    pub kind: u32,
+    /// The NUMA node.
+    pub node: u16,
+}
+
+/// What fw_init needs beside the map.
+#[repr(C)]
+pub struct fw_config {
+    /// Physical address `a` is at virtual address `direct_map + a`. A multiple of FW_FRAME_SIZE.
+    pub direct_map: usize,
+    /// Only RAM below this is in the direct map so far; 0 if all is. Higher frames are handed out
+    /// but never touched.
+    pub mapped_below: u64,
+    /// How many CPUs get a cache of their own; 0 counts as 1.
+    pub cpus: u32,
+}
+
+fn kind(number: u32) -> Result<RegionKind> {
+    KINDS.iter().find(|known| known.0 == number).map(|known| known.1).ok_or(FW_BAD_ARGUMENT)
+}
+
+fn number(kind: RegionKind) -> u32 {
+    KINDS.iter().find(|known| known.1 == kind).map_or(FW_RESERVED, |known| known.0)
+}
+
+impl fw_region {
+    fn convert(&self) -> Result<Region> {
+        let region = Region::new(PhysRange::at(self.start, self.size), kind(self.kind)?);
+        Ok(region.on_node(NodeId::new(self.node)))
+    }
+}
+
+pub(crate) fn started() -> Result<()> {
+    if MAP_END.load(Acquire) == 0 { Err(FW_NOT_STARTED) } else { Ok(()) }
+}
+
+/// The kind for a type number of E820, PVH, Multiboot or Multiboot2. An unknown one is reserved.
+///
+/// Handler: yes.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_kind_from_e820(type_number: u32) -> u32 {
+    number(RegionKind::from_e820(type_number))
+}
+
+/// The kind for a UEFI memory type, in the map from ExitBootServices. Boot services' memory is
+/// FW_LOADER_RECLAIMABLE; the loader's code and data hold the running image, and are reserved.
+///
+/// Handler: yes.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_kind_from_uefi(type_number: u32) -> u32 {
+    number(RegionKind::from_uefi(type_number))
+}
+
+/// The kind for the type of a Limine memory map entry.
+///
+/// Handler: yes.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_kind_from_limine(type_number: u64) -> u32 {
+    number(RegionKind::from_limine(type_number))
+}
+
+/// Starts the allocator, on one CPU. The regions may overlap and come in any order; the least usable
+/// kind wins. What they leave usable must be RAM that nothing else uses, so add the kernel, its stack
+/// and its page tables as FW_RESERVED. Both arguments are copied, and may themselves lie in usable RAM.
+///
+/// FW_TOO_MANY for over FW_MAX_REGIONS. FW_NO_MEMORY if there is no usable RAM, or too little is
+/// mapped for the allocator's records; the print hook is told the figures.
+///
+/// Handler: no.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_init(
+    regions: *const fw_region,
+    count: usize,
+    config: *const fw_config,
+) -> fw_status {
+    status(|| {
+        // SAFETY: the header's rule on pointers.
+        let (_, config) = unsafe { (argument(regions)?, argument(config)?) };
+        if count > FW_MAX_REGIONS {
+            return Err(FW_TOO_MANY);
+        }
+        // The map is sorted in place, and must not lie in usable RAM. The boot heap is in the image.
+        let copy = MEMORY.c_calloc(count, size_of::<Region>()).cast::<Region>();
+        if copy.is_null() {
+            return Err(FW_NO_MEMORY);
+        }
+        // SAFETY: the caller's promises, and `copy` is a new block with room for `count` regions.
+        unsafe {
+            let outcome = start(slice::from_raw_parts(regions, count), copy, config);
+            MEMORY.c_free(copy.cast());
+            outcome
+        }
+    })
+}
+
+/// # Safety
+///
+/// As for `fw_init`; `copy` has room for the regions, outside the usable RAM.
+unsafe fn start(regions: &[fw_region], copy: *mut Region, config: &fw_config) -> Result<()> {
+    let mut end = 0;
+    for (index, region) in regions.iter().enumerate() {
+        let region = region.convert()?;
+        end = end.max(region.range().end().get());
+        // SAFETY: the caller's promise.
+        unsafe { copy.add(index).write(region) };
+    }
+    let direct_map = config.direct_map;
+    let ceiling = if config.mapped_below == 0 { u64::MAX } else { config.mapped_below };
+    let config = Config::at_offset(direct_map).mapped_below(ceiling).cpus(config.cpus as usize);
+    // SAFETY: the caller's promise, and every entry has been written.
+    unsafe { MEMORY.init(slice::from_raw_parts_mut(copy, regions.len()), config) }
+        .inspect_err(|error| _ = hooks::print(format_args!("fw_init: {error}\n")))?;
+    DIRECT_MAP.store(direct_map, Relaxed);
+    MAP_END.store(end, Release);
+    Ok(())
+}
+
+/// Makes the memory of FW_LOADER_RECLAIMABLE or FW_ACPI_RECLAIMABLE usable, once nothing uses it,
+/// and gives the number of frames gained. A loader's holds the stack and page tables that it left.
+///
+/// Handler: no.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_reclaim(region_kind: u32, frames: *mut u64) -> fw_status {
+    let reclaim = || {
+        require([FW_LOADER_RECLAIMABLE, FW_ACPI_RECLAIMABLE].contains(&region_kind))?;
+        started()?;
+        // SAFETY: the caller's promise that nothing uses the memory.
+        Ok(unsafe { MEMORY.frames().reclaim(kind(region_kind)?) }.get())
+    };
+    // SAFETY: the header's rule on pointers.
+    unsafe { answer(frames, reclaim) }
+}
+
+/// Adds a usable region: hot-plugged RAM, or a ramdisk that was reserved and is no longer needed.
+/// Gives the number of frames gained; any that the allocator already has are ignored.
+///
+/// Handler: no.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_add_ram(region: *const fw_region, frames: *mut u64) -> fw_status {
+    let add = || {
+        // SAFETY: the header's rule on pointers.
+        let region = unsafe { argument(region) }?.convert()?;
+        require(region.kind() == RegionKind::Usable)?;
+        started()?;
+        // SAFETY: the caller's promise that this is unused RAM.
+        let gained = unsafe { MEMORY.frames().add(&mut [region]) }?;
+        MAP_END.fetch_max(region.range().end().get(), Release);
+        Ok(gained.get())
+    };
+    // SAFETY: the header's rule on pointers.
+    unsafe { answer(frames, add) }
+}
+
+/// Says that the direct map now covers all RAM below `mapped_below`. It never lowers that limit.
+///
+/// Handler: yes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_raise_ceiling(mapped_below: u64) -> fw_status {
+    // SAFETY: the caller's promise.
+    started().map(|()| unsafe { MEMORY.frames().raise_ceiling(mapped_below) }).into()
+}
+
+fn to_virt(address: u64) -> Result<*mut c_void> {
+    started()?;
+    let mapped = (address < MAP_END.load(Relaxed)).then_some(PhysAddr::new(address));
+    let pointer = mapped.and_then(|address| MEMORY.frames().to_virt(address));
+    Ok(pointer.ok_or(FW_NOT_MAPPED)?.as_ptr().cast())
+}
+
+/// Where a physical address is in the direct map. FW_NOT_MAPPED if it lies above the mapped RAM or
+/// above every region, or if the pointer would be NULL.
+///
+/// Handler: yes.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_to_virt(address: u64, pointer: *mut *mut c_void) -> fw_status {
+    // SAFETY: the header's rule on pointers.
+    unsafe { answer(pointer, || to_virt(address)) }
+}
+
+/// The physical address of a pointer into the direct map, such as a block from fw_malloc or a cache.
+/// FW_NOT_MAPPED for any other.
+///
+/// Handler: yes.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_to_phys(pointer: *const c_void, address: *mut u64) -> fw_status {
+    let to_phys = || {
+        require(!pointer.is_null())?;
+        started()?;
+        let address = pointer.addr().wrapping_sub(DIRECT_MAP.load(Relaxed)) as u64;
+        to_virt(address).map(|_| address)
+    };
+    // SAFETY: the header's rule on pointers.
+    unsafe { answer(address, to_phys) }
+}

@@ -1,0 +1,283 @@
+//! The kernel's address space, over page tables that C code keeps.
+
+use core::ffi::c_void;
+use core::ptr::NonNull;
+use core::slice;
+
+use framewright::PhysRange;
+use framewright::paging::{Flush, Page, PageSizes, Stale, VirtAddr};
+use framewright::vm::{Access, KernelSpace, MapFailure, PageMapper, SpareTables, VmError};
+
+use crate::start::{FW_FRAME_SIZE, started};
+use crate::status::*;
+use crate::{MEMORY, Machine};
+
+/// An access for a page: ordinary memory.
+pub const FW_READ_WRITE: u32 = 0;
+/// Ordinary memory, where a write faults.
+pub const FW_READ_ONLY: u32 = 1;
+/// Registers: writable and uncached.
+pub const FW_DEVICE: u32 = 2;
+
+const PAGE: u64 = FW_FRAME_SIZE as u64;
+/// No page-table entry can express more.
+const PHYSICAL_END: u64 = 1 << 56;
+
+static SPACE: KernelSpace<Machine, Tables, Tlb> = KernelSpace::new(MEMORY.frames());
+
+/// A range of virtual addresses, and the kernel's functions for its 4 KiB pages. `map`, `unmap` and
+/// `translate` run under one lock with interrupts masked. They may allocate and free frames, but must
+/// not call the address space.
+#[repr(C)]
+pub struct fw_vm_config {
+    /// The first address. Nothing is mapped in the range, and only the library will map there.
+    pub start: usize,
+    pub size: usize,
+    /// The levels of page tables: 3 to 5.
+    pub levels: u32,
+    /// Whether `flush` works without any other CPU taking an interrupt. If not, a free flushes only
+    /// where the may_block hook allows it, and otherwise leaves that to a later call.
+    pub flush_needs_no_interrupts: bool,
+    /// Maps a vacant page for the kernel alone, and not for execution. False if there is no frame for
+    /// a page table.
+    pub map: Option<extern "C" fn(page: usize, frame: u64, access: u32) -> bool>,
+    /// Clears the entry of a mapped page. It does not flush, and frees neither the frame nor a table.
+    pub unmap: Option<extern "C" fn(page: usize)>,
+    /// Gives the frame behind a page. False if there is none.
+    pub translate: Option<extern "C" fn(page: usize, frame: *mut u64) -> bool>,
+    /// Removes these pages from the TLB of every CPU, and waits until that is done. A count of 0 means
+    /// every page, global ones too. No lock is held.
+    pub flush: Option<extern "C" fn(pages: *const u64, count: usize)>,
+}
+
+struct Tables {
+    levels: PageSizes,
+    map: extern "C" fn(usize, u64, u32) -> bool,
+    unmap: extern "C" fn(usize),
+    translate: extern "C" fn(usize, *mut u64) -> bool,
+    /// Failures of `map` in a row.
+    failures: usize,
+}
+
+// SAFETY: the promise of `fw_vm_config`, which says of each function what the trait does.
+unsafe impl PageMapper for Tables {
+    fn levels(&self) -> PageSizes {
+        self.levels
+    }
+
+    /// The kernel allocates its own tables, under the lock, where the reclaim hook cannot run. So after
+    /// a failure the space is asked for a frame, which can reclaim, and that is freed for the next try.
+    unsafe fn map(
+        &mut self,
+        page: Page,
+        access: Access,
+        spare: &mut SpareTables,
+    ) -> core::result::Result<(), MapFailure> {
+        while let Some(frame) = spare.take() {
+            // SAFETY: the frame was given to this function, and is not in use.
+            let _ = unsafe { MEMORY.frames().free(frame, 1) };
+        }
+        let access = match access {
+            Access::ReadOnly => FW_READ_ONLY,
+            Access::Device => FW_DEVICE,
+            _ => FW_READ_WRITE,
+        };
+        let is_mapped = (self.map)(page.virt.get() as usize, page.phys.get(), access);
+        let tries_again = !is_mapped && self.failures < self.levels.iter().count();
+        self.failures = if tries_again { self.failures + 1 } else { 0 };
+        match (is_mapped, tries_again) {
+            (true, _) => Ok(()),
+            (false, true) => Err(MapFailure::NeedsTable),
+            (false, false) => Err(MapFailure::BadAddress),
+        }
+    }
+
+    fn translate(&mut self, address: VirtAddr) -> Option<PhysRange> {
+        let (page, mut frame) = (address.get() / PAGE * PAGE, 0);
+        (self.translate)(page as usize, &raw mut frame).then(|| PhysRange::at(frame, PAGE))
+    }
+
+    unsafe fn unmap(&mut self, page: Page) {
+        (self.unmap)(page.virt.get() as usize);
+    }
+
+    fn caches_absent_pages(&self) -> bool {
+        cfg!(target_arch = "riscv64")
+    }
+}
+
+#[derive(Clone)]
+struct Tlb {
+    flush: extern "C" fn(*const u64, usize),
+    needs_interrupts: bool,
+}
+
+// SAFETY: the promise of `fw_vm_config`.
+unsafe impl Flush for Tlb {
+    fn flush(&mut self, stale: Stale<'_>) {
+        let mut pages = [0; 32];
+        let stale = match stale {
+            Stale::Pages(stale) if stale.len() <= pages.len() => stale,
+            _ => &[],
+        };
+        pages.iter_mut().zip(stale).for_each(|(page, stale)| *page = stale.get());
+        (self.flush)(pages.as_ptr(), stale.len());
+    }
+
+    fn needs_interrupts(&self) -> bool {
+        self.needs_interrupts
+    }
+}
+
+impl From<VmError> for fw_status {
+    fn from(error: VmError) -> Self {
+        match error {
+            VmError::Alloc(error) => error.into(),
+            VmError::BadSize => FW_BAD_ARGUMENT,
+            VmError::Occupied(_) => FW_BUSY,
+            VmError::NotStarted => FW_NOT_STARTED,
+            VmError::AlreadyStarted => FW_ALREADY_STARTED,
+            // Arguments are checked first, so `BadRange` too means that the kernel's `map` failed.
+            _ => FW_NO_MEMORY,
+        }
+    }
+}
+
+/// Starts the kernel's address space, after fw_init and on one CPU. Every mapping in it has an
+/// unmapped page on each side. Each top-level entry over the range is filled now, so an address space
+/// that copies those entries afterwards sees every later mapping.
+///
+/// Handler: no.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_vm_init(config: *const fw_vm_config) -> fw_status {
+    status(|| {
+        // SAFETY: the header's rule on pointers.
+        let config = unsafe { argument(config) }?;
+        let (Some(map), Some(unmap), Some(translate), Some(flush)) =
+            (config.map, config.unmap, config.translate, config.flush)
+        else {
+            return Err(FW_BAD_ARGUMENT);
+        };
+        // On every architecture a table has 512 entries.
+        let levels = match config.levels {
+            3 => PageSizes::RISCV_SV39,
+            4 => PageSizes::RISCV_SV48,
+            5 => PageSizes::RISCV_SV57,
+            _ => return Err(FW_BAD_ARGUMENT),
+        };
+        started()?;
+        let tables = Tables { levels, map, unmap, translate, failures: 0 };
+        let tlb = Tlb { flush, needs_interrupts: !config.flush_needs_no_interrupts };
+        // SAFETY: the promise of `fw_vm_config`.
+        let outcome = unsafe { SPACE.init(config.start as u64, config.size as u64, tables, tlb) };
+        require(outcome != Err(VmError::BadRange))?;
+        Ok(outcome?)
+    })
+}
+
+/// Allocates a zeroed block of pages, from frames that need not be contiguous.
+///
+/// Handler: yes, if it may call `flush`.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_vmalloc(size: usize, block: *mut *mut c_void) -> fw_status {
+    // SAFETY: the header's rule on pointers.
+    unsafe { answer(block, || Ok(SPACE.vmalloc(size as u64)?.into_raw().as_ptr().cast())) }
+}
+
+/// Allocates a stack of `size` bytes, rounded up to pages and not zeroed, above an unmapped guard page.
+/// Gives its lowest address. `id` is for fw_stack_guard_at.
+///
+/// Handler: yes, if it may call `flush`.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_stack_alloc(
+    size: usize,
+    id: u64,
+    bottom: *mut *mut c_void,
+) -> fw_status {
+    // SAFETY: the header's rule on pointers.
+    unsafe { answer(bottom, || Ok(SPACE.stack(size as u64, "C", id)?.into_raw().as_ptr().cast())) }
+}
+
+/// Gives the id of the stack that has overflowed, for the address of a page fault. FW_FOREIGN if that
+/// is in no stack's guard page.
+///
+/// Handler: yes, even after a fault inside the library.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_stack_guard_at(address: usize, id: *mut u64) -> fw_status {
+    // SAFETY: the header's rule on pointers.
+    unsafe { answer(id, || Ok(SPACE.guard_at(address as u64).ok_or(FW_FOREIGN)?.id)) }
+}
+
+/// Maps `size` bytes of a device's registers, uncached. They may start and end anywhere.
+///
+/// Handler: yes, if it may call `flush`.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_map_device(
+    address: u64,
+    size: u64,
+    registers: *mut *mut c_void,
+) -> fw_status {
+    let map = || {
+        require(address.checked_add(size).is_some_and(|end| end <= PHYSICAL_END))?;
+        // SAFETY: the caller's promise that these are registers, not RAM.
+        Ok(unsafe { SPACE.map_device(PhysRange::at(address, size)) }?.into_raw().as_ptr().cast())
+    };
+    // SAFETY: the header's rule on pointers.
+    unsafe { answer(registers, map) }
+}
+
+/// Maps `count` frames one after the other, FW_READ_WRITE or FW_READ_ONLY. They stay the caller's, who
+/// holds them until the mapping is freed.
+///
+/// Handler: yes, if it may call `flush`.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_map_frames(
+    frames: *const u64,
+    count: usize,
+    access: u32,
+    pages: *mut *mut c_void,
+) -> fw_status {
+    let map = || {
+        let access = match access {
+            FW_READ_WRITE => Access::ReadWrite,
+            FW_READ_ONLY => Access::ReadOnly,
+            _ => return Err(FW_BAD_ARGUMENT),
+        };
+        require(count <= isize::MAX as usize / FW_FRAME_SIZE)?;
+        // SAFETY: the header's rule on pointers, and the caller's promise to hold the frames.
+        let mapping = unsafe {
+            argument(frames)?;
+            let frames = slice::from_raw_parts(frames, count);
+            require(frames.iter().all(|&frame| frame % PAGE == 0 && frame < PHYSICAL_END))?;
+            SPACE.map_frames(frames.iter().map(|&frame| PhysRange::at(frame, PAGE)), access)
+        };
+        Ok(mapping?.into_raw().as_ptr().cast())
+    };
+    // SAFETY: the header's rule on pointers.
+    unsafe { answer(pages, map) }
+}
+
+/// Frees a block, a stack or a mapping, by the pointer that was given for it. NULL is no error. A
+/// mapping is flushed at once. The frames of blocks and stacks wait for a flush that serves many.
+///
+/// Handler: yes; for a mapping, only if it may call `flush`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_vm_free(pointer: *mut c_void) -> fw_status {
+    let Some(start) = NonNull::new(pointer.cast()) else { return FW_OK };
+    // SAFETY: the caller has finished with it.
+    status(|| Ok(unsafe { SPACE.free(start) }?))
+}
+
+/// Flushes now, and frees the frames that waited for that and the stacks that were kept for reuse.
+///
+/// Handler: yes, if it may call `flush`.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_vm_flush() {
+    SPACE.trim();
+}

@@ -1,0 +1,122 @@
+/* The kernel's address space, over page tables that this file keeps. */
+#include "test.h"
+
+/* Canonical and unused on all three machines. */
+#define SPACE_START 0xffffffe000000000
+#define SPACE_SIZE (1024 * MIB)
+
+uint64_t tables_made;
+static bool has_no_tables;
+
+/* The last-level entry for `page`; NULL if a table on the way is missing and is not made. */
+static uint64_t *walk(uintptr_t page, bool make_tables) {
+    uint64_t *table = root_table();
+    for (uint32_t level = table_levels - 1; level > 0; level--) {
+        uint64_t frame, *entry = &table[(page >> (12 + 9 * level)) % 512];
+        if (!*entry) {
+            if (!make_tables || fw_frame_alloc(FW_ZEROED, &frame) != FW_OK) return NULL;
+            tables_made++;
+            __atomic_store_n(entry, table_entry(frame), __ATOMIC_RELEASE);
+        }
+        table = (uint64_t *)(direct_map + entry_frame(*entry));
+    }
+    return &table[(page >> 12) % 512];
+}
+
+static bool map(size_t page, uint64_t frame, uint32_t access) {
+    uint64_t *entry = has_no_tables ? NULL : walk(page, true);
+    if (!entry) return false;
+    CHECK(!*entry && !interrupts_unmasked());
+    *entry = page_entry(frame, access);
+    flush_own_tlb();
+    return true;
+}
+
+static void unmap(size_t page) { *walk(page, false) = 0; }
+
+static bool translate(size_t page, uint64_t *frame) {
+    uint64_t *entry = walk(page, false);
+    if (!entry || !*entry) return false;
+    *frame = entry_frame(*entry);
+    return true;
+}
+
+static void flush(const uint64_t *pages, size_t count) {
+    while (count-- > 0) CHECK(pages[count] - SPACE_START < SPACE_SIZE);
+    flush_both_tlbs();
+}
+
+#define CONFIG(levels, size)                                                                       \
+    &(fw_vm_config) { SPACE_START, size, levels, false, map, unmap, translate, flush }
+
+static bool is_mapped(const char *page) { return translate((uintptr_t)page, &(uint64_t){0}); }
+
+void start_space(void) {
+    void *block;
+    EXPECT(FW_NOT_STARTED, fw_vmalloc(PAGE, &block));
+    EXPECT(FW_BAD_ARGUMENT, fw_vm_init(NULL));
+    EXPECT(FW_BAD_ARGUMENT, fw_vm_init(&(fw_vm_config){.start = SPACE_START, .levels = 4}));
+    EXPECT(FW_BAD_ARGUMENT, fw_vm_init(CONFIG(2, SPACE_SIZE)));
+    EXPECT(FW_BAD_ARGUMENT, fw_vm_init(CONFIG(table_levels, SPACE_SIZE + 1)));
+    OK(fw_vm_init(CONFIG(table_levels, SPACE_SIZE)));
+}
+
+static void test_blocks_and_stacks(void) {
+    void *pointer;
+    uint64_t id;
+    OK(fw_vmalloc(3 * MIB, &pointer));
+    char *block = pointer;
+    CHECK(is_filled(block, 0, 3 * MIB) && !is_mapped(block - PAGE) && !is_mapped(block + 3 * MIB));
+    memset(block, 0xcc, 3 * MIB);
+    EXPECT(FW_NOT_MAPPED, fw_to_phys(block, &id));
+    EXPECT(FW_FOREIGN, fw_stack_guard_at((uintptr_t)block - 8, &id));
+    REFUSED(FW_INTERIOR, block + PAGE, fw_vm_free(block + PAGE));
+    OK(fw_vm_free(block));
+    REFUSED(FW_DOUBLE_FREE, block, fw_vm_free(block));
+    REFUSED(FW_FOREIGN, &id, fw_vm_free(&id));
+    OK(fw_vm_free(NULL));
+
+    OK(fw_stack_alloc(4 * PAGE, 42, &pointer));
+    char *bottom = memset(pointer, 0xcc, 4 * PAGE);
+    OK(fw_stack_guard_at((uintptr_t)bottom - 8, &id));
+    CHECK(id == 42 && !is_mapped(bottom - PAGE));
+    OK(fw_vm_free(bottom));
+    MEASURED((fw_vm_flush(), !is_mapped(bottom)));
+
+    EXPECT(FW_BAD_ARGUMENT, fw_vmalloc(0, &pointer));
+    has_no_tables = true;
+    EXPECT(FW_NO_MEMORY, fw_vmalloc(PAGE, &pointer));
+    has_no_tables = false;
+}
+
+static void test_mappings(void) {
+    void *pointer;
+    uint64_t ring[2];
+    OK(fw_frame_alloc(FW_ZEROED, &ring[0]));
+    ring[1] = ring[0];
+    for (uint32_t access = FW_READ_WRITE; access <= FW_READ_ONLY; access++) {
+        OK(fw_map_frames(ring, 2, access, &pointer));
+        volatile char *bytes = pointer;
+        if (access == FW_READ_WRITE) bytes[7] = 1;
+        CHECK(bytes[PAGE + 7] == 1);
+        CHECK(*walk((uintptr_t)pointer, false) == page_entry(ring[0], access));
+        OK(fw_vm_free(pointer));
+    }
+    EXPECT(FW_BAD_ARGUMENT, fw_map_frames(ring, 2, FW_DEVICE, &pointer));
+    EXPECT(FW_BAD_ARGUMENT, fw_map_frames(NULL, 2, FW_READ_ONLY, &pointer));
+    EXPECT(FW_BAD_ARGUMENT, fw_map_frames(&(uint64_t){ring[0] + 1}, 1, FW_READ_ONLY, &pointer));
+    OK(fw_frame_free(ring[0]));
+
+    OK(fw_map_device(device_page + 0x30, 4, &pointer));
+    CHECK(*walk((uintptr_t)pointer, false) == page_entry(device_page, FW_DEVICE));
+    CHECK((uintptr_t)pointer % PAGE == 0x30);
+    OK(fw_vm_free(pointer));
+    EXPECT(FW_BAD_ARGUMENT, fw_map_device(UINT64_MAX, 2, &pointer));
+}
+
+void test_space(void) {
+    EXPECT(FW_ALREADY_STARTED, fw_vm_init(CONFIG(table_levels, SPACE_SIZE)));
+    test_blocks_and_stacks();
+    test_mappings();
+    fw_vm_flush();
+}

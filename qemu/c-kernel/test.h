@@ -1,0 +1,78 @@
+/* A kernel in C that calls every function of framewright.h, in the higher half, on two CPUs. */
+#ifndef TEST_H
+#define TEST_H
+
+#define STACK_BYTES 65536
+
+#ifndef __ASSEMBLER__
+
+#include <framewright.h>
+
+#define MIB ((uint64_t)1 << 20)
+#define PAGE FW_FRAME_SIZE
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+/* What each architecture provides. The FPU stays off, so any use of it is a fault. */
+extern const uintptr_t direct_map;
+extern const uint64_t ram_start, device_page;
+extern const uint32_t table_levels;
+uint64_t *root_table(void);
+uint64_t table_entry(uint64_t frame);
+uint64_t page_entry(uint64_t frame, uint32_t access);
+uint64_t entry_frame(uint64_t entry);
+void flush_own_tlb(void);
+void set_interrupts(bool unmasked);
+bool interrupts_unmasked(void);
+void start_second_cpu(void);
+void serial_write(const char *text, size_t length);
+__attribute__((noreturn)) void machine_exit(bool success);
+
+/* main.c */
+extern char second_stack[STACK_BYTES];
+__attribute__((noreturn)) void first_cpu_main(fw_region *regions, size_t count);
+__attribute__((noreturn)) void second_cpu_main(void);
+uint32_t this_cpu(void);
+void flush_both_tlbs(void);
+uint64_t free_frames(void);
+
+/* What the hooks have heard. */
+extern struct heard {
+    fw_status bad_free;
+    uint64_t bad_address, low_memory, out_of_memory;
+} heard;
+
+/* frames.c, heap.c and space.c. Each test gives back all that it takes, but page tables. */
+extern uint64_t tables_made;
+uint64_t evict_page_cache(uint64_t wanted);
+void test_frames(void);
+void test_pressure(void);
+void test_heap(void);
+void test_caches(void);
+void start_space(void);
+void test_space(void);
+
+/* check.c */
+void print(const char *text);
+void print_number(uint64_t number);
+__attribute__((noreturn)) void fail(const char *file, int line, const char *text);
+void paint_stack(void);
+void measure_stack(const char *call);
+void report_stack(void);
+bool contains(const char *text, size_t length, const char *part);
+
+#define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
+/* As CHECK, and notes how much stack the call in it took. For one CPU at a time. */
+#define MEASURED(condition) (paint_stack(), CHECK(condition), measure_stack(#condition))
+#define EXPECT(status, call) MEASURED(call == status)
+#define OK(call) MEASURED(call == FW_OK)
+/* The free is refused, and the hook hears why and where. */
+#define REFUSED(status, address, call)                                                             \
+    (heard.bad_free = FW_OK, EXPECT(status, call),                                                 \
+     CHECK(heard.bad_free == status && heard.bad_address == (uint64_t)(address)))
+
+void *memset(void *to, int byte, size_t length);
+int memcmp(const void *left, const void *right, size_t length);
+bool is_filled(const void *block, int byte, size_t length);
+
+#endif
+#endif

@@ -1,0 +1,57 @@
+/* QEMU's PC. The entry point, the map, the serial port and exit are the starter's. */
+#include "kernel.h"
+#include "test.h"
+
+enum { PRESENT = 1, WRITABLE = 2, UNCACHED = 0x18, ACCESSED_DIRTY = 0x60 };
+
+const uintptr_t direct_map = DIRECT_MAP;
+const uint64_t ram_start = 0, device_page = 0xfee00000; /* the APIC */
+const uint32_t table_levels = 4;
+
+/* x86_64.S */
+extern char trampoline[], trampoline_end[];
+volatile bool second_cpu_is_up;
+
+uint64_t *root_table(void) { return boot_level_4; }
+uint64_t table_entry(uint64_t frame) { return frame | PRESENT | WRITABLE; }
+uint64_t entry_frame(uint64_t entry) { return entry & 0x000ffffffffff000; }
+
+uint64_t page_entry(uint64_t frame, uint32_t access) {
+    return frame | PRESENT | ACCESSED_DIRTY | (access == FW_READ_ONLY ? 0 : WRITABLE) |
+           (access == FW_DEVICE ? UNCACHED : 0);
+}
+
+void flush_own_tlb(void) {
+    __asm__ volatile("mov %%cr3, %%rax; mov %%rax, %%cr3" ::: "rax", "memory");
+}
+
+void set_interrupts(bool unmasked) {
+    if (unmasked) __asm__ volatile("sti" ::: "memory");
+    else __asm__ volatile("cli" ::: "memory");
+}
+
+bool interrupts_unmasked(void) { return __builtin_ia32_readeflags_u64() & 0x200; }
+
+void start_second_cpu(void) {
+    enum { INIT_ALL_OTHERS = 0xc4500, START_ALL_OTHERS = 0xc4600 };
+    volatile uint32_t *command = (uint32_t *)(DIRECT_MAP + device_page + 0x300);
+    memcpy((void *)(DIRECT_MAP + START_PAGE), trampoline, trampoline_end - trampoline);
+    /* The trampoline needs the identity map. */
+    boot_level_4[0] = boot_level_4[256];
+    *command = INIT_ALL_OTHERS;
+    while (!second_cpu_is_up) *command = START_ALL_OTHERS | START_PAGE / PAGE;
+    boot_level_4[0] = 0;
+    flush_both_tlbs();
+}
+
+void kernel_main(uint32_t start_info) {
+    static fw_region regions[32];
+    /* Masks both legacy interrupt controllers: there is no interrupt table. */
+    __asm__ volatile("outb %0, $0x21; outb %0, $0xa1" : : "a"((uint8_t)0xff));
+    size_t count = pvh_regions(start_info, regions, COUNT(regions));
+    /* The starter keeps frame 0 back, and a test needs it. */
+    for (fw_region *region = regions; region < regions + count; region++)
+        if (region->start == 0 && region->kind == FW_RESERVED)
+            region->start = PAGE, region->size -= PAGE;
+    first_cpu_main(regions, count);
+}

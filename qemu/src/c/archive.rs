@@ -1,0 +1,67 @@
+//! Turns Cargo's static library into one that any kernel can link.
+//!
+//! Cargo's archive exports Rust's runtime: `memcpy`, the panic handler and hundreds of helpers, which
+//! could clash with the kernel's. So it is linked into one object in which only the `fw_` functions
+//! are global. Each function keeps its own section, for the kernel's `--gc-sections`.
+
+use std::fs;
+use std::io::Cursor;
+use std::mem::offset_of;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::Result;
+use ar_archive_writer::{
+    ArchiveKind, DEFAULT_OBJECT_READER, NewArchiveMember, write_archive_to_stream,
+};
+use object::LittleEndian;
+use object::elf::{EF_RISCV_FLOAT_ABI_DOUBLE, FileHeader64};
+
+use super::{Abi, declared};
+use crate::cross::{cross_cargo, output_directory};
+use crate::process::{capture, show};
+use crate::setup::toolchain_program;
+
+/// Sections that a kernel does not need. Older linkers reject the newer names in RISC-V's attributes.
+const DROPPED: [&str; 5] = [".llvmbc", ".llvmcmd", ".comment", ".eh_frame", ".riscv.attributes"];
+
+/// The library as one relocatable ELF file.
+pub(super) fn object(abi: Abi) -> Result<Vec<u8>> {
+    // Cargo replaces its archive on each run, even one that compiles nothing.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+
+    show(cross_cargo("build", Path::new("c"), abi.target())?.arg("--release"))?;
+    let built = output_directory().join(abi.target().triple()).join("release/libframewright_c.a");
+    let scratch = tempfile::tempdir()?;
+    let path = scratch.path().join("framewright.o");
+    capture(
+        toolchain_program("rust-lld")?
+            .args(["-flavor", "gnu", "--relocatable", "--gc-sections"])
+            .args(declared()?.iter().map(|function| format!("--undefined={function}")))
+            .arg("-o")
+            .args([&path, &built]),
+    )?;
+    capture(
+        toolchain_program("rust-objcopy")?
+            .args(["--wildcard", "--keep-global-symbol=fw_*", "--strip-debug"])
+            .args(DROPPED.map(|section| format!("--remove-section={section}")))
+            .arg(&path),
+    )?;
+    let mut bytes = fs::read(&path)?;
+    if abi == Abi::RiscV64 {
+        // The two conventions differ only in floating-point registers, which this code never touches,
+        // but linkers refuse to mix their flags.
+        bytes[offset_of!(FileHeader64<LittleEndian>, e_flags)] |= EF_RISCV_FLOAT_ABI_DOUBLE as u8;
+    }
+    Ok(bytes)
+}
+
+/// The bytes of `libframewright.a`.
+pub(super) fn build(abi: Abi) -> Result<Vec<u8>> {
+    let member =
+        NewArchiveMember::new(object(abi)?, &DEFAULT_OBJECT_READER, "framewright.o".into());
+    let mut archive = Cursor::new(Vec::new());
+    write_archive_to_stream(&mut archive, &[member], ArchiveKind::Gnu, false, false)?;
+    Ok(archive.into_inner())
+}

@@ -1,0 +1,108 @@
+//! The C library in `c/`: building it, and the guest tests of kernels that use it.
+
+mod archive;
+mod inspect;
+mod kernel;
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+
+use crate::cross::cross_cargo;
+use crate::process::{cargo, checkout, show};
+use crate::setup::{Target, Tool};
+use crate::suite::GuestTest;
+
+const HEADER: &str = "c/include/framewright.h";
+
+/// An architecture, and its calling convention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Abi {
+    #[value(name = "x86_64", alias = "x86-64")]
+    X86_64,
+    #[value(name = "aarch64")]
+    AArch64,
+    /// For -mabi=lp64d, as in xv6
+    #[value(name = "riscv64")]
+    RiscV64,
+    /// For -mabi=lp64
+    #[value(name = "riscv64-lp64")]
+    RiscV64Lp64,
+}
+
+impl Abi {
+    /// One without floating point, so the compiler cannot use those registers.
+    fn target(self) -> Target {
+        match self {
+            Self::X86_64 => Target::X86_64,
+            Self::AArch64 => Target::AArch64,
+            Self::RiscV64 | Self::RiscV64Lp64 => Target::RiscV64Imac,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Library {
+    /// The kernel's architecture
+    target: Abi,
+    /// The folder for libframewright.a and framewright.h [default: target/c/TARGET]
+    #[arg(long)]
+    out: Option<PathBuf>,
+}
+
+impl Library {
+    pub fn run(&self) -> Result<()> {
+        let name = self.target.to_possible_value().expect("none is hidden");
+        let usual = || checkout().join("target/c").join(name.get_name());
+        let out = self.out.clone().unwrap_or_else(usual);
+        let archive = archive::build(self.target)?;
+        fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
+        for (name, bytes) in [("framewright.h", header()?.into()), ("libframewright.a", archive)] {
+            let path = out.join(name);
+            fs::write(&path, bytes).with_context(|| format!("cannot write {}", path.display()))?;
+            println!("{}", path.display());
+        }
+        Ok(())
+    }
+}
+
+fn header() -> Result<String> {
+    Ok(fs::read_to_string(checkout().join(HEADER))?)
+}
+
+/// The functions that the header declares.
+fn declared() -> Result<BTreeSet<String>> {
+    let header = header()?;
+    let code = header.lines().filter(|line| !line.starts_with([' ', '/', '#']));
+    let names = code.filter_map(|line| line.split_once('(')?.0.rsplit([' ', '*']).next());
+    Ok(names.map(String::from).collect())
+}
+
+pub fn tests() -> Vec<GuestTest> {
+    let inspect = |name, abi: Abi| {
+        let name = format!("{name}/c_library_is_self_contained_and_uses_only_integer_registers");
+        GuestTest::new(name, &[abi.target()], &[Tool::Objdump], move || inspect::check(abi))
+    };
+    let mut tests = vec![
+        inspect("x86_64", Abi::X86_64),
+        inspect("aarch64", Abi::AArch64),
+        inspect("riscv64", Abi::RiscV64),
+    ];
+    tests.extend(kernel::tests());
+    tests
+}
+
+/// Checks the library's Rust source. The tests compile all C with warnings as errors.
+pub fn lint() -> Result<()> {
+    show(cargo(&checkout().join("c")).args(["fmt", "--check"]))?;
+    for abi in [Abi::X86_64, Abi::AArch64, Abi::RiscV64] {
+        eprintln!("Linting the C library for {}", abi.target().triple());
+        show(
+            cross_cargo("clippy", Path::new("c"), abi.target())?.args(["--", "--deny", "warnings"]),
+        )?;
+    }
+    Ok(())
+}
