@@ -37,14 +37,13 @@ pub use base::attributes::{Capabilities, CpuId, NodeId, TaskId};
 pub use base::corruption::Corruption;
 pub use base::misuse::{Misuse, MisuseKind};
 pub use base::refusal::{Refused, ResizeError};
-use base::{extent, hint, unwind};
 pub use frame_data::FrameData;
 #[cfg(feature = "stress")]
 pub use frames::Stress;
 pub use frames::{
     AllocError, BlockStats, ClaimError, CompactGoal, Compacted, Config, Dma, Fragmentation,
-    FrameStats, Frames, HoldError, InitError, Lifetime, Move, Purge, Request, Run, SharedRun,
-    TooManyReclaimers, ZoneStats,
+    FrameStats, Frames, HoldError, InitError, Lifetime, Move, Purge, Purpose, Request, Run,
+    SharedRun, TooManyReclaimers, ZoneStats,
 };
 pub use heap::{HeapStats, TierStats};
 pub use memory::{Memory, Report};

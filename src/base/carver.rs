@@ -33,11 +33,20 @@ impl Carver {
         self.used
     }
 
-    /// Room for `count` values, which is not written.
+    /// Room for `count` values, which is not written, on cache lines of its own.
     pub(crate) fn table<T>(&mut self, count: u64) -> NonNull<[T]> {
+        self.used = self.used.next_multiple_of(Self::ALIGN as u64);
+        let table = self.packed(count);
+        self.used = self.used.next_multiple_of(Self::ALIGN as u64);
+        table
+    }
+
+    /// As `table`, but as near to its neighbours as its type allows.
+    pub(crate) fn packed<T>(&mut self, count: u64) -> NonNull<[T]> {
         const { assert!(align_of::<T>() <= Self::ALIGN) };
-        let first = NonNull::new(self.start.wrapping_add(self.used as usize).cast());
-        self.used += (count * size_of::<T>() as u64).next_multiple_of(Self::ALIGN as u64);
+        let offset = self.used.next_multiple_of(align_of::<T>() as u64);
+        self.used = offset + count * size_of::<T>() as u64;
+        let first = NonNull::new(self.start.wrapping_add(offset as usize).cast());
         NonNull::slice_from_raw_parts(first.unwrap_or(NonNull::dangling()), count as usize)
     }
 }

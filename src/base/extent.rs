@@ -9,16 +9,16 @@ use super::addr::{PhysAddr, PhysRange};
 
 /// The size of a frame, as the shift between addresses and frame numbers.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Grain(u32);
+pub(crate) struct FrameShift(u32);
 
-impl Grain {
+impl FrameShift {
     /// `bytes` is a power of two.
     pub(crate) const fn of(bytes: u64) -> Self {
         Self(bytes.trailing_zeros())
     }
 
     #[inline(always)]
-    pub(crate) const fn shift(self) -> u32 {
+    pub(crate) const fn bits(self) -> u32 {
         self.0
     }
 
@@ -31,6 +31,13 @@ impl Grain {
     #[inline(always)]
     pub(crate) const fn floor(self, address: PhysAddr) -> Frame {
         Frame(address.get() >> self.0)
+    }
+
+    /// The frame that starts at `address`. If none does, the result is above every real frame, and is good
+    /// only for a lookup, which will fail.
+    #[inline(always)]
+    pub(crate) const fn exact(self, address: PhysAddr) -> Frame {
+        Frame(address.get().rotate_right(self.0))
     }
 
     /// The first frame that starts at or after `address`.
@@ -95,6 +102,7 @@ pub(crate) struct Extent {
 
 impl Extent {
     pub(crate) const ALL: Self = Self { start: Frame(0), end: Frame::END };
+    pub(crate) const EMPTY: Self = Self { start: Frame(0), end: Frame(0) };
 
     #[inline(always)]
     pub(crate) const fn new(start: Frame, end: Frame) -> Self {
@@ -125,6 +133,16 @@ impl Extent {
     #[inline(always)]
     pub(crate) fn clip(self, bounds: Self) -> Self {
         Self { start: self.start.max(bounds.start), end: self.end.min(bounds.end) }
+    }
+
+    /// The least extent that covers both.
+    #[inline]
+    pub(crate) fn hull(self, other: Self) -> Self {
+        if self.is_empty() {
+            other
+        } else {
+            Self::new(self.start.min(other.start), self.end.max(other.end))
+        }
     }
 
     #[inline]

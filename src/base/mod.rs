@@ -2,13 +2,11 @@
 
 pub(crate) mod addr;
 pub(crate) mod attributes;
-#[allow(dead_code)]
 pub(crate) mod carver;
 pub(crate) mod corruption;
 pub(crate) mod extent;
 pub(crate) mod hint;
 pub(crate) mod misuse;
-#[allow(dead_code)]
 pub(crate) mod poison;
 pub(crate) mod refusal;
 pub(crate) mod unwind;

@@ -1,11 +1,13 @@
 //! Claims of a fixed range.
 #![forbid(unsafe_code)]
 
-use super::descriptor::{Holding, Kind, Lifetime, State};
+use super::alloc::Context;
+use super::meta::{BLOCK, Kind, Lifetime, Record, State};
+use super::zone::Constraints;
 use super::{ClaimError, Frames, Run};
-use crate::extent::{Extent, Frame};
+use crate::base::extent::{Extent, Frame};
 use crate::platform::Platform;
-use crate::{FrameCount, PhysRange};
+use crate::{FrameCount, NodeId, PhysRange};
 
 impl<P: Platform> Frames<P> {
     /// Allocates every frame that `range` touches, such as the page where other CPUs start. Having no
@@ -18,43 +20,46 @@ impl<P: Platform> Frames<P> {
     ///
     /// If part of the range is not managed, or else if part of it is in use. Nothing changes.
     pub fn claim(&self, range: PhysRange) -> Result<Run<'_, P>, ClaimError> {
-        let (extent, address) = (Self::GRAIN.outward(range), |frame| Self::GRAIN.address(frame));
+        let (zones, run) = (self.zones_ref(), Self::SHIFT.outward(range));
         let unmanaged =
-            if range.size().get() == 0 { Some(extent.start) } else { self.first_unmanaged(extent) };
+            if range.size().get() == 0 { Some(run.start) } else { self.first_unmanaged(run) };
         if let Some(frame) = unmanaged {
-            return Err(ClaimError::NotManaged { address: address(frame) });
+            return Err(ClaimError::NotManaged { address: Self::SHIFT.address(frame) });
         }
-        let take = || self.take_exact(extent, Lifetime::Unmovable, true);
-        let taken = take().or_else(|_| {
-            if P::may_block() {
-                self.restore(extent, &|_| true, u64::MAX);
-            }
-            self.with_caches_drained(take)
+        let alloc = || zones.alloc_exact(run, Lifetime::Unmovable, true);
+        let outcome = alloc().or_else(|_| {
+            self.slow_path(|slow| {
+                if P::may_block() {
+                    slow.restore_within(
+                        run,
+                        &Context::new(Constraints::anywhere(run.len()), None, NodeId::new(0)),
+                        &mut || false,
+                    );
+                }
+                slow.with_all_drained(alloc)
+            })
         });
-        taken.map_err(|busy| ClaimError::Busy { address: address(busy) })?;
-        self.record(extent.start, Holding::sole(State::RUN, extent.len()));
-        let run = Run::new(self, address(extent.start), FrameCount::new(extent.len()));
-        self.note_taken(extent.len());
-        Ok(run)
+        outcome.map_err(|busy| ClaimError::Busy { address: Self::SHIFT.address(busy) })?;
+        zones.record(run, Record::single(State::Unmovable));
+        let owner = Run::new(self, Self::SHIFT.address(run.start), FrameCount::new(run.len()));
+        self.allocator.note_allocated(run.len());
+        Ok(owner)
     }
 
     fn first_unmanaged(&self, extent: Extent) -> Option<Frame> {
         let mut expected = extent.start;
-        for (stretch, part) in self.parts(extent) {
-            if part.start != expected {
+        for (section, piece) in self.zones_ref().pieces(extent, BLOCK) {
+            let kind = section.kind(piece.start);
+            if piece.start != expected || kind == Kind::ABSENT {
                 break;
             }
-            let absent = part.by_block().find_map(|piece| match stretch.kind(piece.start) {
-                kind if kind.is(Kind::ABSENT) => Some(piece.start),
-                kind if kind.is(Kind::BROKEN) => {
-                    piece.frames().find(|&it| stretch.peek(it) == State::ABSENT)
-                }
-                _ => None,
-            });
-            if absent.is_some() {
-                return absent;
+            let mut frames = piece.frames().take_while(|_| kind == Kind::SPLIT);
+            if let Some(absent) =
+                frames.find(|&frame| section.record(frame).state() == State::Absent)
+            {
+                return Some(absent);
             }
-            expected = part.end;
+            expected = piece.end;
         }
         (expected < extent.end).then_some(expected)
     }

@@ -4,84 +4,93 @@ use core::mem::forget;
 use std::string::ToString;
 use std::vec;
 
-use super::descriptor::{Block, BlockIndex, Holding, Kind, Lifetime, State, Tag};
-use super::pool::Pool;
-use super::table::Stretch;
+use super::meta::{Block, Counts, Kind, Lifetime, Record, Section, State, Tag};
+use super::zone::Pool;
 use super::{Config, Frames};
 use crate::PhysRange;
-use crate::extent::{Extent, Frame};
+use crate::base::extent::{Extent, Frame};
 use crate::map::Region;
 use crate::platform::{Hosted, Local};
-use crate::sync::Ordering::Relaxed;
 
-type Damage = fn(&mut Pool<'_, '_>, &Stretch);
+/// Holds 512..520 and 600, so its free extents are 80 and 423 frames long.
+const SPLIT: u64 = 512;
+/// A free run of three blocks, whose anchor is the middle one. The last has been split once.
+const FIRST_FREE: u64 = 1024;
+const ANCHOR: u64 = 1536;
+const LAST_FREE: u64 = 2048;
+/// The two blocks of one held run. A free block follows.
+const HELD: u64 = 2560;
+const HELD_TOO: u64 = 3072;
 
-// Block n has the frames from 512 n on.
-/// Holds 512..520 and 600, so its holes are 80 and 423 frames long.
-const BROKEN: BlockIndex = BlockIndex(1);
-/// The ends of a free run. The last has been broken once.
-const FIRST_FREE: BlockIndex = BlockIndex(2);
-const LAST_FREE: BlockIndex = BlockIndex(3);
-/// The blocks of one held run.
-const HEAD: BlockIndex = BlockIndex(4);
-const BODY: BlockIndex = BlockIndex(5);
-
-fn block<'a>(pool: &'a mut Pool<'_, '_>, index: BlockIndex) -> &'a mut Block {
-    &mut pool.blocks[index.get()]
+struct Victim<'a, 'pool> {
+    pool: &'a mut Pool<'pool>,
+    section: &'a Section,
+    counts: &'a Counts,
 }
 
-fn set_state(stretch: &Stretch, frame: u64, state: State) {
-    stretch.state(Frame(frame)).store(state.0, Relaxed);
+impl Victim<'_, '_> {
+    fn block(&mut self, frame: u64) -> &mut Block {
+        self.pool.any_block(self.section, Frame(frame))
+    }
+
+    fn set(&self, frame: u64, record: Record) {
+        self.section.descriptor(Frame(frame)).unwrap().set(record);
+    }
+
+    fn record(&mut self, frame: u64, state: State, frames: u64) {
+        self.pool.record(self.section, Frame(frame), Record::single(state), frames);
+    }
 }
 
-fn tag(stretch: &Stretch, frame: u64) {
-    stretch.word(Frame(frame)).store(Tag::new(0).word(), Relaxed);
-}
+const MOVABLE: Record = Record::single(State::Movable);
+const TAGGED: Record = Record::tagged(Tag::new(0));
 
 #[track_caller]
-fn assert_named(finding: &str, damages: &[Damage]) {
+fn assert_named(finding: &str, damages: &[fn(&mut Victim<'_, '_>)]) {
     let range = |start: u64, end: u64| PhysRange::new(start * 4096, end * 4096);
     for (index, damage) in damages.iter().enumerate() {
         let (mut metadata, frames) = (vec![0u8; 1 << 16], Frames::<Local<Hosted>>::new());
         let config = Config::at_offset(0).mapped_below(0).metadata(&raw mut metadata[..]);
         // SAFETY: no frame is mapped, and the metadata outlives the allocator.
-        unsafe { frames.init(&mut [Region::usable(range(512, 3584))], config) }.unwrap();
-        for (start, end) in [(512, 520), (600, 601), (2048, 3072)] {
+        unsafe { frames.init(&mut [Region::usable(range(512, 4096))], config) }.unwrap();
+        for (start, end) in [(512, 520), (600, 601), (HELD, HELD + 1024)] {
             forget(frames.claim(range(start, end)).unwrap());
         }
-        drop(frames.claim(range(1536, 1538)).unwrap());
+        drop(frames.claim(range(LAST_FREE, LAST_FREE + 2)).unwrap());
         frames.drain();
         frames.validate().unwrap();
 
-        let stretch = frames.stretch_at(Frame(512)).unwrap();
-        stretch.zone().lock::<Local<Hosted>, _>(|pool| damage(pool, stretch));
+        let section = frames.zones_ref().section_at(Frame(512)).unwrap();
+        let zone = frames.zones_ref().zone_of(section);
+        zone.with_pool(|pool| damage(&mut Victim { pool, section, counts: zone.counts() }));
         let found = frames.validate().map_err(|it| it.to_string());
         assert!(found.as_ref().is_err_and(|it| it.contains(finding)), "damage {index}: {found:?}");
     }
 }
 
 #[test]
-fn damage_to_a_broken_block_is_found() {
-    assert_named("free count", &[|pool, _| block(pool, BROKEN).free -= 1]);
+fn damage_to_a_split_block_is_found() {
+    assert_named("free count", &[|it| it.block(SPLIT).free -= 1]);
     assert_named(
-        "holes are misjudged",
+        "extents are misjudged",
         &[
-            |pool, _| block(pool, BROKEN).others = 79,
-            |pool, _| block(pool, BROKEN).hole_length += 1,
-            |pool, _| block(pool, BROKEN).hole_length -= 1,
-            |pool, _| (block(pool, BROKEN).hole_start, block(pool, BROKEN).others) = (600, 423),
+            |it| it.block(SPLIT).others = 79,
+            |it| it.block(SPLIT).known_length += 1,
+            |it| it.block(SPLIT).known_length -= 1,
+            |it| (it.block(SPLIT).known_start, it.block(SPLIT).others) = (600, 423),
         ],
     );
+    assert_named("wrong bin", &[|it| it.block(SPLIT).bin -= 1]);
     assert_named(
-        "misfiled",
-        &[|pool, _| block(pool, BROKEN).bin -= 1, |pool, _| block(pool, BROKEN).stretch += 1],
-    );
-    assert_named(
-        "list of broken blocks",
+        "list of split blocks",
         &[
-            |pool, _| block(pool, BROKEN).lifetime = Lifetime::Movable as u8,
-            |pool, _| block(pool, BROKEN).previous = HEAD,
-            |pool, _| pool.lists.broken[0].unlink(pool.blocks, BROKEN),
+            |it| it.block(SPLIT).lifetime = Lifetime::Movable,
+            |it| it.block(SPLIT).links.previous = Some(it.section.block_of(Frame(HELD))),
+            |it| {
+                let linked = *it.block(SPLIT);
+                it.pool.isolate(it.section, Frame(SPLIT), true);
+                *it.block(SPLIT) = linked;
+            },
         ],
     );
 }
@@ -91,19 +100,17 @@ fn damage_to_the_free_list_is_found() {
     assert_named(
         "tags are wrong",
         &[
-            |pool, _| block(pool, FIRST_FREE).length += 1,
-            |pool, _| block(pool, LAST_FREE).length += 1,
-            |pool, _| block(pool, FIRST_FREE).bin += 1,
+            |it| it.block(FIRST_FREE).length += 1,
+            |it| it.block(ANCHOR).length += 1,
+            |it| it.block(LAST_FREE).length += 1,
+            |it| it.block(FIRST_FREE).bin += 1,
         ],
     );
     assert_named(
         "free list is damaged",
         &[
-            |pool, _| pool.lists.whole.unlink(pool.blocks, FIRST_FREE),
-            |pool, _| {
-                pool.lists.whole.unlink(pool.blocks, FIRST_FREE);
-                pool.lists.whole.link(pool.blocks, LAST_FREE, 1);
-            },
+            |it| it.block(FIRST_FREE).links.next = Some(it.section.block_of(Frame(LAST_FREE))),
+            |it| it.block(FIRST_FREE).links.next = Some(it.section.block_of(Frame(FIRST_FREE))),
         ],
     );
 }
@@ -113,13 +120,13 @@ fn a_wrong_count_is_found() {
     assert_named(
         "zone's counts",
         &[
-            |pool, _| pool.zone.free.add(1),
-            |pool, _| pool.zone.purged.add(512),
-            |pool, _| pool.lists.whole_blocks += 1,
+            |it| it.counts.free.add(1),
+            |it| it.counts.purged.add(512),
+            |it| it.pool.change_kinds(it.section, Frame(3584).block(), |_| Kind::ABSENT),
         ],
     );
-    assert_named("total is miscounted", &[|pool, _| pool.zone.total.add(1)]);
-    assert_named("reserve is miscounted", &[|pool, _| block(pool, HEAD).state = State::RESERVE.0]);
+    assert_named("total is miscounted", &[|it| it.counts.total.add(1)]);
+    assert_named("reserve is miscounted", &[|it| it.record(HELD, State::Reserve, 1024)]);
 }
 
 #[test]
@@ -127,25 +134,22 @@ fn a_frame_in_two_places_or_in_none_is_found() {
     assert_named(
         "two places",
         &[
-            |_, stretch| set_state(stretch, 700, State::MOVABLE),
-            |_, stretch| set_state(stretch, 515, State::MOVABLE),
-            |_, stretch| tag(stretch, 700),
-            |pool, stretch| pool.record(stretch, Frame(512), Holding::sole(State::RUN, 9)),
+            |it| it.set(700, MOVABLE),
+            |it| it.set(515, MOVABLE),
+            |it| it.set(700, TAGGED),
+            |it| it.record(512, State::Unmovable, 9),
         ],
     );
     assert_named(
         "is lost",
         &[
-            |_, stretch| set_state(stretch, 600, State::NONE),
-            |pool, stretch| {
-                pool.take_extent(stretch, Extent::at(Frame(520), 1), Lifetime::Unmovable);
+            |it| it.set(600, Record::NONE),
+            |it| {
+                _ = it.pool.alloc_exact(it.section, Extent::at(Frame(520), 1), Lifetime::Unmovable)
             },
         ],
     );
-    assert_named(
-        "a frame's record",
-        &[|_, stretch| set_state(stretch, 1600, State::MOVABLE), |_, stretch| tag(stretch, 1600)],
-    );
+    assert_named("a frame's record", &[|it| it.set(2100, MOVABLE), |it| it.set(2100, TAGGED)]);
 }
 
 #[test]
@@ -156,13 +160,13 @@ fn a_cached_frame_cannot_stand_in_for_a_lost_one() {
     // SAFETY: no frame is mapped, and the metadata outlives the allocator.
     unsafe { frames.init(map, config) }.unwrap();
     let [held, cached] = [(); 2].map(|()| frames.alloc().unwrap());
-    let [lost, found] = [held.into_raw(), cached.start()].map(|it| it.get() / 4096);
+    let [lost, found] = [held.into_raw(), cached.start()].map(|it| Frame(it.get() / 4096));
     drop(cached);
     frames.validate().unwrap();
 
-    let stretch = frames.stretch_at(Frame(lost)).unwrap();
-    set_state(stretch, found, stretch.peek(Frame(lost)));
-    set_state(stretch, lost, State::NONE);
+    let section = frames.zones_ref().section_at(lost).unwrap();
+    section.descriptor(found).unwrap().set(section.record(lost));
+    section.descriptor(lost).unwrap().set(Record::NONE);
     assert!(frames.validate().unwrap_err().to_string().contains("is lost"));
 }
 
@@ -171,24 +175,17 @@ fn damage_to_a_held_run_is_found() {
     assert_named(
         "belongs to no run",
         &[
-            |pool, _| block(pool, HEAD).length = 512,
-            |pool, _| block(pool, HEAD).length = 1000,
-            |pool, _| pool.set_kind(HEAD, Kind::body(Lifetime::Unmovable)),
+            |it| it.record(HELD, State::Unmovable, 512),
+            |it| it.record(HELD, State::Unmovable, 1000),
+            |it| it.record(HELD, State::None, 1024),
         ],
     );
     assert_named(
         "not its own",
         &[
-            |pool, _| block(pool, HEAD).length += 1,
-            |pool, _| pool.set_kind(BODY, Kind::head(Lifetime::Unmovable)),
+            |it| it.record(HELD, State::Unmovable, 1025),
+            |it| it.record(HELD_TOO, State::Unmovable, 512),
         ],
     );
-    assert_named(
-        "record is damaged",
-        &[
-            |pool, _| *block(pool, HEAD).holders() = 0,
-            |pool, _| block(pool, HEAD).length = 0,
-            |pool, _| block(pool, HEAD).state = 200,
-        ],
-    );
+    assert_named("record is damaged", &[|it| it.set(513, Record::length(0))]);
 }

@@ -4,7 +4,7 @@
 use core::error::Error;
 use core::fmt;
 
-use crate::{Bytes, FrameCount, Misuse, PhysAddr};
+use crate::{Bytes, FrameCount, PhysAddr};
 
 /// Why a request for frames was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +18,9 @@ pub enum AllocError {
         asked: FrameCount,
         /// Free frames in the whole machine, whether or not this request may use them.
         free: FrameCount,
-        /// The longest free run, at any address and alignment.
+        /// The longest free run, at any address and alignment. Beyond 256 blocks of RAM it may be only one
+        /// of the longest, so that a refusal stays cheap;
+        /// [`Frames::fragmentation`](crate::Frames::fragmentation) has the exact figure.
         largest_run: FrameCount,
     },
     /// No machine could serve it: the length is zero or beyond the address space, or an alignment,
@@ -26,6 +28,8 @@ pub enum AllocError {
     BadRequest,
     /// The allocator has not been given a memory map yet.
     NotStarted,
+    /// The request asked only for what is [at hand](crate::Request::at_hand), and that was not enough.
+    NotAtHand,
 }
 
 impl fmt::Display for AllocError {
@@ -41,6 +45,9 @@ impl fmt::Display for AllocError {
                  page sizes and boundaries must be powers of two up to 2^52",
             ),
             Self::NotStarted => f.write_str("the allocator has no memory yet: call `init` first"),
+            Self::NotAtHand => {
+                f.write_str("no such run is at hand, and the request allowed no search")
+            }
         }
     }
 }
@@ -122,50 +129,6 @@ impl fmt::Display for ClaimError {
     }
 }
 
-/// Why a run could not be shared, split or given an owner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
-#[non_exhaustive]
-pub enum HoldError {
-    /// No such run is held. This is also counted and passed to the misuse hook.
-    Misuse(Misuse),
-    /// Compaction is moving the frame. Try again when its callback has returned.
-    Moving,
-    /// The run has other holders.
-    Shared,
-    /// The run has 4,194,303 holders, which is the most.
-    TooManyHolders,
-    /// The split would leave one part empty.
-    EmptyPart,
-}
-
-impl fmt::Display for HoldError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Misuse(misuse) => return misuse.fmt(f),
-            Self::Moving => "the frame is being moved: try again",
-            Self::Shared => "the run has other holders",
-            Self::TooManyHolders => "the run has as many holders as can be counted",
-            Self::EmptyPart => "a split must leave a frame on each side",
-        })
-    }
-}
-
 impl Error for AllocError {}
 impl Error for InitError {}
 impl Error for ClaimError {}
-impl Error for HoldError {}
-
-/// A reclaimer was not added, because there are eight already.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
-#[non_exhaustive]
-pub struct TooManyReclaimers;
-
-impl fmt::Display for TooManyReclaimers {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("there are eight reclaimers already: let one of them call the others")
-    }
-}
-
-impl Error for TooManyReclaimers {}

@@ -2,14 +2,13 @@
 
 use core::fmt;
 
-use super::descriptor::{Client, Lifetime, State};
-use super::pressure::Means;
-use super::search::{Found, Want};
-use super::shape::Shape;
-use super::stack::Entry;
+use super::alloc::{Allocator, Context, Search};
+use super::meta::{Client, Lifetime, Purpose, Record, State};
+use super::pressure::compact_for;
+use super::zone::{Allocated, Constraints};
 use super::{AllocError, Dma, Frames, Move, Run};
-use crate::extent::{Extent, Frame};
-use crate::hint::cold_path;
+use crate::base::extent::Extent;
+use crate::base::hint::cold_path;
 use crate::platform::{Cpus, Platform};
 use crate::{Bytes, Capabilities, FrameCount, NodeId, PhysAddr};
 
@@ -21,6 +20,7 @@ bitflags::bitflags! {
         const ONLY_THAT_NODE = 1 << 2;
         const CRITICAL = 1 << 3;
         const NO_WAIT = 1 << 4;
+        const AT_HAND = 1 << 5;
     }
 }
 
@@ -34,7 +34,8 @@ const LARGEST_ALIGNMENT: u64 = 1 << 52;
 /// An interrupt handler may serve a request. A single frame with no constraint takes bounded time.
 /// So does a run up to 512 frames, or of whole huge pages (plus a byte written for each 512 frames),
 /// as long as the preferred zone has an obvious place for it. Otherwise the search takes time in the
-/// number of 512-frame blocks, holding a lock for one at a time. So does a ceiling inside a zone.
+/// number of 512-frame blocks, holding a lock for one at a time. So does a ceiling inside a zone. A request
+/// for what is [at hand](Self::at_hand) never searches.
 ///
 /// Before a request fails, every cache is drained. If the platform says that the caller may wait,
 /// purged memory is restored and [reclaimers](Frames::add_reclaimer) run.
@@ -49,8 +50,15 @@ pub struct Request<'a, 'c, P: Platform> {
     lifetime: Lifetime,
     capabilities: Capabilities,
     flags: Flags,
-    mover: Option<&'c dyn Fn(PhysAddr, PhysAddr) -> Move>,
+    purpose: Option<Purpose>,
+    compaction: Option<Compaction<'c, P>>,
 }
+
+/// The kernel's callback, and the compactor. That is a pointer, so that it is linked only if it is asked for.
+type Compaction<'c, P> = (
+    &'c dyn Fn(PhysAddr, PhysAddr) -> Move,
+    fn(&Allocator<P>, &Context, &mut dyn FnMut(PhysAddr, PhysAddr) -> Move) -> Option<Allocated>,
+);
 
 impl<P: Platform> Frames<P> {
     /// Allocates one unmovable frame, in bounded time unless memory has run out. An interrupt handler
@@ -77,14 +85,15 @@ impl<P: Platform> Frames<P> {
             lifetime: Lifetime::Unmovable,
             capabilities: Capabilities::empty(),
             flags: Flags::empty(),
-            mover: None,
+            purpose: None,
+            compaction: None,
         }
     }
 
     /// Begins a request for one page of `size`, such as `2 * MIB`: a run that long and that aligned.
     #[inline(always)]
     pub fn request_page(&self, size: Bytes) -> Request<'_, 'static, P> {
-        self.request(size.get() >> Self::GRAIN.shift()).align(size)
+        self.request(size.get() >> Self::SHIFT.bits()).align(size)
     }
 }
 
@@ -156,13 +165,26 @@ impl<'a, P: Platform> Request<'a, '_, P> {
         self.with(Flags::NO_WAIT)
     }
 
-    /// The request is served only if that takes no search.
+    /// The request is served only if that takes no search: for a huge page that the caller can do without.
+    ///
+    /// It then takes bounded time however large and fragmented memory is. It looks at a few places in each
+    /// zone, drains no cache, uses no reserve and calls no hook. So it can fail, with
+    /// [`AllocError::NotAtHand`], where an ordinary request would succeed.
     #[inline(always)]
     pub fn at_hand(self) -> Self {
-        self.no_wait()
+        self.with(Flags::AT_HAND | Flags::NO_WAIT)
     }
 
-    /// Before it fails, the request compacts memory with this callback, as [`Frames::compact`] does.
+    /// What the run is for, so that [`Frames::purposes`] can count it. Allocating and freeing take no longer.
+    #[inline(always)]
+    pub fn purpose(self, purpose: Purpose) -> Self {
+        self.frames.note_purpose();
+        Self { purpose: Some(purpose), ..self }
+    }
+
+    /// Before it fails, the request picks a range that suits it and holds only free and movable frames, and
+    /// moves those out with this callback, which is as for [`Frames::compact`]. That takes time in the length
+    /// of the run, and in how far it is to such a range.
     /// The caller must hold no lock that the callback takes.
     ///
     /// # Safety
@@ -179,9 +201,19 @@ impl<'a, P: Platform> Request<'a, '_, P> {
         mover: &'c dyn Fn(PhysAddr, PhysAddr) -> Move,
     ) -> Request<'a, 'c, P> {
         let Self {
-            frames, count, align, boundary, below, node, lifetime, capabilities, flags, ..
+            frames,
+            count,
+            align,
+            boundary,
+            below,
+            node,
+            lifetime,
+            capabilities,
+            flags,
+            purpose,
+            ..
         } = self;
-        let mover = Some(mover);
+        let compaction: Option<Compaction<'c, P>> = Some((mover, compact_for));
         Request {
             frames,
             count,
@@ -192,7 +224,8 @@ impl<'a, P: Platform> Request<'a, '_, P> {
             lifetime,
             capabilities,
             flags,
-            mover,
+            purpose,
+            compaction,
         }
     }
 
@@ -219,23 +252,28 @@ impl<'a, P: Platform> Request<'a, '_, P> {
         self.serve(true)
     }
 
-    /// Fills `addresses` with as many runs, as [`alloc_raw`](Self::alloc_raw) would. Single frames come
-    /// a cacheful to a lock.
+    /// Fills `addresses` with as many runs, as [`alloc_raw`](Self::alloc_raw) would. Single frames are
+    /// taken up to 128 for each lock.
     ///
     /// # Errors
     ///
     /// If any of them cannot be had. Then none is kept, and `addresses` means nothing.
     pub fn alloc_batch(self, addresses: &mut [PhysAddr]) -> Result<(), AllocError> {
-        let (state, mut done) = (self.state(true), 0);
+        let (allocator, mut done) = (&self.frames.allocator, 0);
         while done < addresses.len() {
             addresses[done] = self.serve(true).inspect_err(|_| {
-                for &address in &addresses[..done] {
-                    let _ = self.frames.release(address, self.count.get(), Client::User);
-                }
+                addresses[..done]
+                    .iter()
+                    .for_each(|&it| _ = allocator.free(it, self.count.get(), Client::Kernel));
+                self.frames.pressure.reserves.top_up(allocator);
             })?;
             done += 1;
-            if self.count.get() == 1 && self.is_plain() {
-                done += self.frames.pop_many(self.lifetime, state, &mut addresses[done..]);
+            if self.count.get() == 1 && self.suits_any_place() {
+                done += allocator.caches().alloc_many(
+                    self.lifetime,
+                    self.holder(true),
+                    &mut addresses[done..],
+                );
             }
         }
         Ok(())
@@ -255,179 +293,132 @@ impl<'a, P: Platform> Request<'a, '_, P> {
         Self { flags: self.flags | flags, ..self }
     }
 
-    /// Only a ceiling or a preferred node could rule out any place.
+    /// Whether every place in memory suits it, mapped or not. The optimiser can usually tell from the calls
+    /// that built the request.
     #[inline(always)]
-    fn is_easy(&self) -> bool {
+    fn is_unconstrained(&self) -> bool {
         let align = self.align.get();
         align.wrapping_sub(1) < P::FRAME_SIZE as u64
             && align & (align - 1) == 0
-            && self.boundary.is_none()
+            && (self.boundary, self.below) == (None, None)
             && self.capabilities.is_empty()
             && !self.flags.contains(Flags::ONLY_THAT_NODE)
     }
 
+    /// Whether any frame in this CPU's cache will do, as it is.
     #[inline(always)]
-    fn is_any_single(&self) -> bool {
-        self.count.get() == 1 && self.is_easy()
-    }
-
-    /// Nothing but a length and a lifetime.
-    #[inline(always)]
-    fn is_plain(&self) -> bool {
-        let anywhere = self.below.is_none() && self.node.is_none();
-        self.is_easy()
-            && anywhere
+    fn suits_any_place(&self) -> bool {
+        self.is_unconstrained()
+            && self.node.is_none()
             && !self.flags.contains(Flags::MAPPED)
             && !self.frames.is_stressed()
     }
 
+    /// What to record. Only a frame that is held as a plain address, and that may lie anywhere, can move.
     #[inline(always)]
-    fn state(&self, raw: bool) -> State {
-        let free_to_move = self.is_any_single() && self.below.is_none();
-        match self.lifetime {
-            _ if self.count.get() != 1 => State::RUN,
-            Lifetime::Movable if raw && free_to_move => State::MOVABLE,
-            lifetime => State::pinned(lifetime),
-        }
-    }
-
-    /// Nothing but a length, an alignment and a lifetime. The optimiser can tell from the calls made.
-    #[inline(always)]
-    fn is_bare(&self) -> bool {
-        (self.boundary, self.below, self.node) == (None, None, None)
-            && self.capabilities.is_empty()
-            && self.flags.is_empty()
-            && self.mover.is_none()
+    fn holder(&self, raw: bool) -> Record {
+        let may_move = raw
+            && self.lifetime == Lifetime::Movable
+            && self.count.get() == 1
+            && self.is_unconstrained();
+        Record::single(if may_move { State::Movable } else { State::fixed(self.lifetime) })
+            .with_purpose(self.purpose)
     }
 
     #[inline(always)]
     fn serve(&self, raw: bool) -> Result<PhysAddr, AllocError> {
-        if self.count.get() == 1 && self.is_plain() {
-            match self.frames.pop(self.lifetime, self.state(raw), |_| true) {
-                Some(entry) => return Ok(entry.address()),
+        let holder = self.holder(raw);
+        if self.count.get() == 1 && self.suits_any_place() {
+            match self.frames.allocator.caches().alloc(1, self.lifetime, holder, |_| true) {
+                Some((start, _)) => return Ok(start),
                 None => cold_path(),
             }
         }
-        if self.is_bare() {
-            self.frames.serve_bare(self.count, self.align, self.lifetime, raw)
+        let is_simple = (self.boundary, self.below, self.node) == (None, None, None)
+            && self.capabilities.is_empty()
+            && self.flags.is_empty()
+            && self.compaction.is_none();
+        if is_simple {
+            Self::serve_simple(self.frames, self.count, self.align, self.lifetime, holder)
         } else {
-            self.serve_uncached(self.state(raw))
+            self.serve_any(holder)
         }
     }
 
-    #[inline]
-    fn serve_uncached(&self, state: State) -> Result<PhysAddr, AllocError> {
-        let want = self.want(state).ok_or(AllocError::BadRequest)?;
-        let cacheable = self.is_any_single() && want.node == P::Cpus::node();
-        self.frames.serve(&want, cacheable, self.flags, self.mover)
-    }
-
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn want(&self, state: State) -> Option<Want> {
-        let (grain, count) = (Frames::<P>::GRAIN, self.count.get());
-        let in_frames = |bytes: Bytes| {
-            let valid = bytes.get().wrapping_sub(1) < LARGEST_ALIGNMENT
-                && bytes.get() & (bytes.get() - 1) == 0;
-            valid.then_some(bytes.get() >> grain.shift())
-        };
-        let mut shape = Shape { align: in_frames(self.align)?.max(1), ..Shape::anywhere(count) };
-        if let Some(boundary) = self.boundary {
-            shape.boundary = in_frames(boundary).filter(|&frames| frames >= count)?;
-        }
-        if let Some(below) = self.below {
-            shape.ceiling = grain.floor(below);
-        }
-        if self.flags.contains(Flags::MAPPED) {
-            shape.ceiling = shape.ceiling.min(self.frames.ceiling());
-        }
-        (count.wrapping_sub(1) < u64::MAX >> grain.shift()).then(|| Want {
-            shape,
-            lifetime: self.lifetime,
-            state,
-            capabilities: self.capabilities,
-            node: self.node.unwrap_or_else(P::Cpus::node),
-            only_that_node: self.flags.contains(Flags::ONLY_THAT_NODE),
-            critical: false,
-            spanning: false,
-        })
-    }
-}
-
-impl<P: Platform> Frames<P> {
-    /// Takes its request in registers, so that the fast path before it saves none.
+    /// For a request with only a length, an alignment and a lifetime. It takes them in registers, so that the
+    /// fast path before it need not build a request in memory.
     #[inline(never)]
-    fn serve_bare(
-        &self,
+    fn serve_simple(
+        frames: &Frames<P>,
         count: FrameCount,
         align: Bytes,
         lifetime: Lifetime,
-        raw: bool,
+        holder: Record,
     ) -> Result<PhysAddr, AllocError> {
-        let request = self.request(count).align(align).lifetime(lifetime);
-        let state = request.state(raw);
-        let start = match (count.get(), lifetime) {
-            _ if !request.is_plain() => None,
-            (1, _) => self.refill_and_pop(lifetime, state, Frame::END).map(Entry::address),
-            (frames, Lifetime::Unmovable) => self.take_short(frames),
-            _ => None,
-        };
-        start.map_or_else(|| request.serve_uncached(state), Ok)
+        frames.request(count).align(align).lifetime(lifetime).serve_any(holder)
     }
 
     #[inline(never)]
-    fn serve(
-        &self,
-        want: &Want,
-        cacheable: bool,
-        flags: Flags,
-        mover: Option<&dyn Fn(PhysAddr, PhysAddr) -> Move>,
-    ) -> Result<PhysAddr, AllocError> {
-        let (wait, critical) = (!flags.contains(Flags::NO_WAIT), flags.contains(Flags::CRITICAL));
-        #[cfg(feature = "stress")]
-        if self.stress_refuses_if(wait) {
-            return Err(self.shortage(want.shape.frames));
+    fn serve_any(&self, holder: Record) -> Result<PhysAddr, AllocError> {
+        let (frames, context) = (self.frames, &self.context(holder).ok_or(AllocError::BadRequest)?);
+        if frames.stress_refuses(!self.flags.contains(Flags::NO_WAIT)) {
+            return Err(frames.slow_path(|slow| slow.shortage(context.wanted.frames)));
         }
-        let found = if cacheable {
-            self.take_single(want)
-        } else {
-            self.take_shelved(want).or_else(|| self.search(want))
-        };
-        let found = match found {
+        let search =
+            if self.flags.contains(Flags::AT_HAND) { Search::Quick } else { Search::Zones };
+        let found = match frames.allocator.alloc(context, search) {
             Some(found) => found,
-            None => self.struggle(want, Means { wait, critical, huge_reserve: true, mover })?,
+            None => self.serve_slowly(context)?,
         };
-        if flags.contains(Flags::ZEROED) && !found.clean {
+        if self.flags.contains(Flags::ZEROED) && !found.clean {
             // SAFETY: the run is below the mapped ceiling, and has not been handed out yet.
-            unsafe { self.zero(Extent::at(found.start, want.shape.frames)) };
+            unsafe { frames.zero(Extent::at(found.start, context.wanted.frames)) };
         }
-        Ok(Self::GRAIN.address(found.start))
+        Ok(Frames::<P>::SHIFT.address(found.start))
     }
 
-    /// One frame for this CPU, with no constraint but a ceiling: from its cache if that suits.
+    #[cold]
     #[inline(never)]
-    pub(super) fn take_single(&self, want: &Want) -> Option<Found> {
-        let ceiling = want.shape.ceiling;
-        let entry = self.pop(want.lifetime, want.state, |it| Self::GRAIN.floor(it) < ceiling);
-        match entry.or_else(|| self.refill_and_pop(want.lifetime, want.state, ceiling)) {
-            Some(entry) => {
-                Some(Found { start: Self::GRAIN.floor(entry.address()), clean: entry.is_clean() })
-            }
-            None => self.search(want),
+    fn serve_slowly(&self, context: &Context) -> Result<Allocated, AllocError> {
+        if self.flags.contains(Flags::AT_HAND) && self.frames.zones_ref().is_started() {
+            return Err(AllocError::NotAtHand);
         }
+        let compact = || {
+            self.compaction.and_then(|(mut mover, compact)| {
+                compact(&self.frames.allocator, context, &mut mover)
+            })
+        };
+        let (wait, critical) =
+            (!self.flags.contains(Flags::NO_WAIT), self.flags.contains(Flags::CRITICAL));
+        self.frames.slow_path(|slow| slow.alloc(context, wait, critical, &compact))
     }
 
-    /// # Safety
-    ///
-    /// The frames are mapped, and the caller's alone.
-    pub(super) unsafe fn zero(&self, frames: Extent) {
-        let start = self.in_direct_map(Self::GRAIN.address(frames.start));
-        // SAFETY: the caller's promise.
-        unsafe { start.write_bytes(0, frames.len() as usize * P::FRAME_SIZE) };
-    }
-
+    /// Checks the request and puts it in frames. `None` if it is absurd.
     #[inline(always)]
-    fn is_stressed(&self) -> bool {
-        cfg!(feature = "stress") && self.alerts().contains(super::control::Alerts::STRESS)
+    fn context(&self, holder: Record) -> Option<Context> {
+        let (shift, count) = (Frames::<P>::SHIFT, self.count.get());
+        let in_frames = |bytes: Bytes| {
+            let valid = bytes.get().wrapping_sub(1) < LARGEST_ALIGNMENT
+                && bytes.get() & (bytes.get() - 1) == 0;
+            valid.then_some(bytes.get() >> shift.bits())
+        };
+        let mut wanted =
+            Constraints { align: in_frames(self.align)?.max(1), ..Constraints::anywhere(count) };
+        if let Some(boundary) = self.boundary {
+            wanted.boundary = in_frames(boundary).filter(|&frames| frames >= count)?;
+        }
+        if let Some(below) = self.below {
+            wanted.ceiling = shift.floor(below);
+        }
+        if self.flags.contains(Flags::MAPPED) {
+            wanted.ceiling = wanted.ceiling.min(self.frames.zones_ref().ceiling());
+        }
+        (count.wrapping_sub(1) < u64::MAX >> shift.bits()).then(|| Context {
+            lifetime: self.lifetime,
+            capabilities: self.capabilities,
+            only_that_node: self.flags.contains(Flags::ONLY_THAT_NODE),
+            ..Context::new(wanted, Some(holder), self.node.unwrap_or_else(P::Cpus::node))
+        })
     }
 }
 

@@ -4,9 +4,9 @@ use core::fmt;
 use core::mem::ManuallyDrop;
 use core::ptr::{self, NonNull};
 
-use super::descriptor::{Client, Holding, State};
-use super::{Frames, HoldError, SharedRun};
-use crate::extent::Frame;
+use super::meta::{Client, Record, State};
+use super::{Frames, HoldError};
+use crate::base::extent::Extent;
 use crate::platform::Platform;
 use crate::{Bytes, FrameCount, PhysAddr, PhysRange};
 
@@ -27,7 +27,7 @@ use crate::{Bytes, FrameCount, PhysAddr, PhysRange};
 /// ```
 #[must_use = "a run is freed when it is dropped"]
 pub struct Run<'a, P: Platform> {
-    pub(super) allocator: &'a Frames<P>,
+    pub(super) owner: &'a Frames<P>,
     start: PhysAddr,
     frames: FrameCount,
 }
@@ -35,8 +35,8 @@ pub struct Run<'a, P: Platform> {
 impl<'a, P: Platform> Run<'a, P> {
     /// The run is held, cannot move, and this reference to it has no other owner.
     #[inline(always)]
-    pub(super) fn new(allocator: &'a Frames<P>, start: PhysAddr, frames: FrameCount) -> Self {
-        Self { allocator, start, frames }
+    pub(super) fn new(owner: &'a Frames<P>, start: PhysAddr, frames: FrameCount) -> Self {
+        Self { owner, start, frames }
     }
 
     /// The address of its first frame.
@@ -64,8 +64,8 @@ impl<'a, P: Platform> Run<'a, P> {
     #[must_use]
     pub fn as_ptr(&self) -> Option<NonNull<[u8]>> {
         let range = self.range();
-        let mapped = Frames::<P>::GRAIN.floor(range.end()) <= self.allocator.ceiling();
-        let start = NonNull::new(self.allocator.in_direct_map(self.start)).filter(|_| mapped)?;
+        let mapped = Frames::<P>::SHIFT.floor(range.end()) <= self.owner.zones_ref().ceiling();
+        let start = self.owner.to_virt(self.start).filter(|_| mapped)?;
         Some(NonNull::slice_from_raw_parts(start, range.size().get() as usize))
     }
 
@@ -77,18 +77,13 @@ impl<'a, P: Platform> Run<'a, P> {
         ManuallyDrop::new(self).start
     }
 
-    /// Makes this the first of any number of references to the run.
-    pub fn into_shared(self) -> SharedRun<'a, P> {
-        SharedRun(self)
-    }
-
     /// Cuts the run into its first `at` frames and the rest.
     ///
     /// # Errors
     ///
     /// Gives the run back if either part would be empty.
     pub fn split(self, at: impl Into<FrameCount>) -> Result<(Self, Self), Self> {
-        let (allocator, frames, at) = (self.allocator, self.frames, at.into());
+        let (allocator, frames, at) = (self.owner, self.frames, at.into());
         // SAFETY: this is the only owner, and it becomes the two parts.
         let Ok(second) = (unsafe { allocator.split(self.start, frames, at) }) else {
             return Err(self);
@@ -102,16 +97,19 @@ impl<'a, P: Platform> Run<'a, P> {
     ///
     /// Gives both back if they do not touch, or are from different allocators.
     pub fn merge(self, other: Self) -> Result<Self, (Self, Self)> {
-        let (allocator, frames) = (self.allocator, self.frames + other.frames);
+        let (allocator, frames) = (self.owner, self.frames + other.frames);
         let (low, high) = if self.start < other.start { (&self, &other) } else { (&other, &self) };
-        let second = Frames::<P>::GRAIN.floor(high.start);
-        let touches = ptr::eq(allocator, other.allocator) && low.range().end() == high.start;
-        let Some(stretch) = allocator.stretch_at(second).filter(|_| touches) else {
+        let touches = ptr::eq(allocator, other.owner) && low.range().end() == high.start;
+        let find =
+            |run: &Self| allocator.allocator.holders().find(run.start, None, Client::Kernel).ok();
+        let Some((first, second)) = touches.then(|| find(low).zip(find(high))).flatten() else {
             return Err((self, other));
         };
-        stretch.zone().lock::<P, _>(|pool| pool.erase(stretch, second));
+        second.descriptor.set(Record::NONE);
         let start = self.into_raw().min(other.into_raw());
-        allocator.record(Frames::<P>::GRAIN.floor(start), Holding::sole(State::RUN, frames.get()));
+        allocator
+            .zones_ref()
+            .record(Extent::at(Frames::<P>::SHIFT.floor(start), frames.get()), first.record);
         Ok(Self::new(allocator, start, frames))
     }
 }
@@ -120,7 +118,7 @@ impl<P: Platform> Drop for Run<'_, P> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: the reference was this owner's. A refusal has been reported.
-        let _ = unsafe { self.allocator.free(self.start, self.frames) };
+        let _ = unsafe { self.owner.free(self.start, self.frames) };
     }
 }
 
@@ -209,25 +207,49 @@ impl<P: Platform> Frames<P> {
         at: impl Into<FrameCount>,
     ) -> Result<PhysAddr, HoldError> {
         let (frames, at) = (frames.into().get(), at.into().get());
-        let holders =
-            self.with_holding(start, Some(frames), Client::User, |_, _, _, it| it.holders);
-        match holders.map_err(|kind| self.refuse(kind, start))? {
+        let held = self.allocator.holders().find(start, Some(frames), Client::Kernel);
+        let held = held.map_err(|kind| self.refuse(HoldError::Misuse(kind.at(start.get()))))?;
+        match held.record.holders() {
             1 if (1..frames).contains(&at) => {}
             1 => return Err(HoldError::EmptyPart),
             _ => return Err(HoldError::Shared),
         }
-        let first = Self::GRAIN.floor(start);
-        self.shorten(first, Holding::sole(State::RUN, at));
-        self.record(first + at, Holding::sole(State::RUN, frames - at));
-        Ok(Self::GRAIN.address(first + at))
+        let (zones, first) = (self.zones_ref(), Self::SHIFT.floor(start));
+        zones.cut_at(first + at);
+        zones.record(Extent::at(first, at), held.record);
+        zones.record(Extent::at(first + at, frames - at), held.record);
+        Ok(Self::SHIFT.address(first + at))
     }
 
-    /// Makes the run at `start` the shorter one given. The rest stays taken, with no record.
-    pub(super) fn shorten(&self, start: Frame, shorter: Holding) {
-        let end = start + shorter.frames;
-        if let Some(stretch) = self.stretch_at(end) {
-            stretch.zone().lock::<P, _>(|pool| pool.cut_at(stretch, end));
+    /// Checks a run that is to get an owner, and keeps compaction off it.
+    pub(super) fn pin(
+        &self,
+        start: PhysAddr,
+        frames: FrameCount,
+        alone: bool,
+    ) -> Result<(), HoldError> {
+        self.change_record(start, Some(frames.get()), |record| match record.state() {
+            _ if alone && record.holders() > 1 => Err(HoldError::Shared),
+            State::Movable => Ok(record.with_state(State::Pinned)),
+            _ => Ok(record),
+        })
+    }
+
+    pub(super) fn change_record(
+        &self,
+        start: PhysAddr,
+        frames: Option<u64>,
+        change: impl Fn(Record) -> Result<Record, HoldError>,
+    ) -> Result<(), HoldError> {
+        self.allocator.holders().change(start, frames, change).map_err(|error| self.refuse(error))
+    }
+
+    /// Reports an error if it is a misuse.
+    #[cold]
+    fn refuse(&self, error: HoldError) -> HoldError {
+        if let HoldError::Misuse(misuse) = error {
+            self.allocator.report(misuse);
         }
-        self.record(start, shorter);
+        error
     }
 }

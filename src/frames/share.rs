@@ -1,22 +1,18 @@
-//! Reference counts, kept in a run's descriptor and changed under its zone's lock.
+//! Reference counts. They are kept in a run's descriptor, and change without a lock.
 
 use core::fmt;
 use core::ptr::NonNull;
 
-use super::descriptor::{Client, Holding, Lifetime, State};
-use super::pool::Pool;
-use super::table::Stretch;
+use super::meta::{Client, Record};
 use super::{Frames, HoldError, Run};
-use crate::extent::Frame;
 use crate::platform::Platform;
-use crate::sync;
-use crate::{FrameCount, Misuse, MisuseKind, PhysAddr, PhysRange};
+use crate::{FrameCount, Misuse, PhysAddr, PhysRange};
 
 /// One reference to a run, which is freed when the last is dropped. Made by [`Run::into_shared`].
 ///
 /// Its methods take bounded time, and an interrupt handler may call them.
 #[must_use = "the reference is given up when it is dropped"]
-pub struct SharedRun<'a, P: Platform>(pub(super) Run<'a, P>);
+pub struct SharedRun<'a, P: Platform>(Run<'a, P>);
 
 impl<'a, P: Platform> SharedRun<'a, P> {
     /// Makes another reference.
@@ -27,14 +23,14 @@ impl<'a, P: Platform> SharedRun<'a, P> {
     pub fn share(&self) -> Result<Self, HoldError> {
         let Self(run) = self;
         // SAFETY: this reference keeps the run, and the new one gets an owner.
-        unsafe { run.allocator.share(run.start()) }?;
-        Ok(Self(Run::new(run.allocator, run.start(), run.frames())))
+        unsafe { run.owner.share(run.start()) }?;
+        Ok(Self(Run::new(run.owner, run.start(), run.frames())))
     }
 
     /// Whether this is the only reference, so that copy-on-write need not copy.
     #[must_use]
     pub fn is_unique(&self) -> bool {
-        self.0.allocator.holders(self.start()) == Ok(1)
+        self.0.owner.holders(self.start()) == Ok(1)
     }
 
     /// Turns the only reference into the run's owner.
@@ -83,11 +79,18 @@ impl<P: Platform> fmt::Debug for SharedRun<'_, P> {
     }
 }
 
+impl<'a, P: Platform> Run<'a, P> {
+    /// Makes this the first of any number of references to the run.
+    pub fn into_shared(self) -> SharedRun<'a, P> {
+        SharedRun(self)
+    }
+}
+
 impl<P: Platform> Frames<P> {
     /// Adds a reference to the run at `start`, as `fork` does for each page-table entry. Each one is
     /// given up by [`free`](Self::free). A movable frame stays put while it is shared.
     ///
-    /// Takes bounded time. An interrupt handler may call it.
+    /// Takes no lock: like `Arc::clone`, it is one atomic operation. An interrupt handler may call it.
     ///
     /// # Errors
     ///
@@ -96,16 +99,24 @@ impl<P: Platform> Frames<P> {
     /// # Safety
     ///
     /// The caller holds a reference to the run, as a plain address or a [`SharedRun`].
+    #[inline]
     pub unsafe fn share(&self, start: PhysAddr) -> Result<(), HoldError> {
-        self.change_holding(start, None, |holding| {
-            let state = match holding.state {
-                _ if holding.holders == Holding::MOST_HOLDERS => {
-                    return Err(HoldError::TooManyHolders);
-                }
-                State::MOVABLE | State::SHARED_MOVABLE => State::SHARED_MOVABLE,
-                _ => State::RUN,
-            };
-            Ok(Holding { state, holders: holding.holders + 1, ..holding })
+        if let Some(descriptor) = self.allocator.holders().likely_descriptor(start)
+            && let record = descriptor.get()
+            && record.is_kernel_single()
+            && record.holders() < Record::MOST_HOLDERS
+            && descriptor.add_holder::<P>(record).is_ok()
+        {
+            return Ok(());
+        }
+        self.share_any(start)
+    }
+
+    #[inline(never)]
+    fn share_any(&self, start: PhysAddr) -> Result<(), HoldError> {
+        self.change_record(start, None, |record| match record.holders() {
+            Record::MOST_HOLDERS => Err(HoldError::TooManyHolders),
+            _ => Ok(record.with_another_holder()),
         })
     }
 
@@ -118,8 +129,8 @@ impl<P: Platform> Frames<P> {
     ///
     /// What a free of that address would be. It is not counted as a misuse.
     pub fn holders(&self, start: PhysAddr) -> Result<u32, Misuse> {
-        let holders = self.with_holding(start, None, Client::User, |_, _, _, it| it.holders);
-        holders.map_err(|kind| kind.at(start.get()))
+        let held = self.allocator.holders().find(start, None, Client::Kernel);
+        held.map(|held| held.record.holders()).map_err(|kind| kind.at(start.get()))
     }
 
     /// Gives an owner to one reference that is held as a plain address. A movable frame stops being so.
@@ -140,52 +151,5 @@ impl<P: Platform> Frames<P> {
     ) -> Result<SharedRun<'_, P>, HoldError> {
         let frames = frames.into();
         self.pin(start, frames, false).map(|()| SharedRun(Run::new(self, start, frames)))
-    }
-
-    /// Checks a run that is to get an owner, and keeps compaction off it.
-    pub(super) fn pin(
-        &self,
-        start: PhysAddr,
-        frames: FrameCount,
-        alone: bool,
-    ) -> Result<(), HoldError> {
-        self.change_holding(start, Some(frames.get()), |holding| match holding.state {
-            _ if alone && holding.holders > 1 => Err(HoldError::Shared),
-            State::MOVABLE => Ok(Holding { state: State::pinned(Lifetime::Movable), ..holding }),
-            State::SHARED_MOVABLE => Ok(Holding { state: State::RUN, ..holding }),
-            _ => Ok(holding),
-        })
-    }
-
-    fn change_holding(
-        &self,
-        start: PhysAddr,
-        frames: Option<u64>,
-        change: impl FnOnce(Holding) -> Result<Holding, HoldError>,
-    ) -> Result<(), HoldError> {
-        let work = |pool: &mut Pool<'_, '_>, stretch: &Stretch, frame: Frame, old: Holding| {
-            if matches!(old.state, State::LEAVING | State::ARRIVING) {
-                return Ok(Err(HoldError::Moving));
-            }
-            let new = match change(old) {
-                Ok(new) => new,
-                Err(error) => return Ok(Err(error)),
-            };
-            if old.state == State::MOVABLE {
-                // A free into a CPU's cache does not take this lock.
-                let changed = sync::change::<P>(stretch.state(frame), old.state.0, new.state.0);
-                changed.map_err(|_| MisuseKind::Double)?;
-            }
-            pool.record(stretch, frame, new);
-            Ok(Ok(()))
-        };
-        let outcome = self.with_holding(start, frames, Client::User, work).and_then(|it| it);
-        outcome.map_err(|kind| self.refuse(kind, start))?
-    }
-
-    #[cold]
-    pub(super) fn refuse(&self, kind: MisuseKind, start: PhysAddr) -> HoldError {
-        self.report(kind.at(start.get()));
-        HoldError::Misuse(kind.at(start.get()))
     }
 }

@@ -1,14 +1,38 @@
-//! The page source: frames for slabs and heaps, by virtual address.
-#![allow(dead_code, missing_docs)]
-use core::marker::PhantomData;
+//! The page source: the face that slabs and heaps get their frames through. Addresses here are virtual,
+//! and every frame is mapped and unmovable.
+//!
+//! A *tagged* run has no record: its user keeps a tag in each frame's descriptor, and knows the length. A
+//! *recorded* run is like a kernel's, with the heap as its holder.
+
 use core::ptr::NonNull;
 
-use super::{Effort, Errand, Frames, Hoard, HoardKind, Tag};
-use crate::platform::Platform;
+use super::Frames;
+use super::alloc::{Context, Search, Zones};
+use super::boot::Placement;
+use super::meta::{BLOCK, Client, Lifetime, Record, State, Tag};
+use super::pressure::{Member, ShrinkRequest};
+use super::zone::{Allocated, Constraints};
+use crate::base::extent::{Extent, Frame};
+use crate::platform::{Cpus, Platform};
+use crate::sync::CpuSlot;
 use crate::{Misuse, MisuseKind, NodeId};
 
-pub(crate) type ShrinkRequest = Errand;
+const HEAP: Record = Record::single(State::Heap);
 
+/// How hard to try for frames. Only `Full` drains, reclaims or calls the out-of-memory hook.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Effort {
+    /// Only what can be found in bounded time.
+    AtHand,
+    /// Any place in the pools.
+    Search,
+    /// For tables that are never freed. They go where metadata would, and not into the middle of a free range.
+    Permanent,
+    /// All that a kernel's own request would try.
+    Full,
+}
+
+/// The type of the value that a shrinker is the first field of.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ShrinkerKind {
     Heap,
@@ -16,28 +40,22 @@ pub(crate) enum ShrinkerKind {
     Other,
 }
 
-#[repr(C)]
-pub(crate) struct Shrinker<P: Platform> {
-    hoard: Hoard<P>,
-    kind: ShrinkerKind,
-    shrink: unsafe fn(NonNull<Shrinker<P>>, PageSource<'_, P>, ShrinkRequest),
-}
+type Shrink<P> = unsafe fn(NonNull<Shrinker<P>>, PageSource<'_, P>, ShrinkRequest);
+
+pub(super) struct Callback<P: Platform>(ShrinkerKind, Shrink<P>);
+
+/// Puts a heap or a cache on the list of those that give memory back.
+#[repr(transparent)]
+pub(crate) struct Shrinker<P: Platform>(Member<Callback<P>>);
 
 impl<P: Platform> Shrinker<P> {
-    pub(crate) const fn new(
-        kind: ShrinkerKind,
-        shrink: unsafe fn(NonNull<Self>, PageSource<'_, P>, ShrinkRequest),
-    ) -> Self {
-        Self { hoard: Hoard::new(HoardKind::Shrinker, Self::visit), kind, shrink }
-    }
-
-    unsafe fn visit(hoard: NonNull<Hoard<P>>, frames: &Frames<P>, errand: Errand) {
-        // SAFETY: the hoard is the first field of a registered shrinker.
-        unsafe { (hoard.cast::<Self>().as_ref().shrink)(hoard.cast(), frames.pages(), errand) }
+    /// `shrink` is called with no lock held, in any context, with the pointer that was registered.
+    pub(crate) const fn new(kind: ShrinkerKind, shrink: Shrink<P>) -> Self {
+        Self(Member::new(Callback(kind, shrink)))
     }
 }
 
-pub(crate) struct PageSource<'a, P: Platform>(&'a Frames<P>, PhantomData<P>);
+pub(crate) struct PageSource<'a, P: Platform>(&'a Frames<P>);
 
 impl<P: Platform> Clone for PageSource<'_, P> {
     fn clone(&self) -> Self {
@@ -50,58 +68,148 @@ impl<P: Platform> Copy for PageSource<'_, P> {}
 impl<P: Platform> Frames<P> {
     #[inline(always)]
     pub(crate) fn pages(&self) -> PageSource<'_, P> {
-        PageSource(self, PhantomData)
+        PageSource(self)
     }
 }
 
+/// What there is to know.
 impl<'a, P: Platform> PageSource<'a, P> {
+    #[inline(always)]
+    fn zones(self) -> &'a Zones<P> {
+        self.0.zones_ref()
+    }
+
+    #[inline(always)]
+    fn frame_at(self, address: usize) -> Frame {
+        Zones::<P>::SHIFT.floor(self.zones().to_physical(address))
+    }
+
     pub(crate) fn is_started(self) -> bool {
-        self.0.is_started()
+        self.zones().is_started()
     }
+
+    /// How many CPUs are to have caches of their own; a power of two.
     pub(crate) fn cpu_slots(self) -> usize {
-        self.0.cpu_slots()
+        self.0.growth.cpus()
     }
-    pub(crate) fn cpu_locks(self) -> &'a [crate::sync::CpuSlot<(), P>] {
-        use crate::sync::{CpuSlot, Lock, Padded};
-        static LOCKS: [CpuSlot<(), crate::platform::Hosted>; 64] =
-            [const { Padded(Lock::new(())) }; 64];
-        if !P::CPU_CACHES || !self.is_started() {
-            return &[];
-        }
-        // SAFETY: a lock has the same layout on every platform.
-        unsafe { core::slice::from_raw_parts(LOCKS.as_ptr().cast(), self.cpu_slots().min(64)) }
+
+    /// A lock for each CPU that lasts as long as the frames. There are none if CPUs have no caches.
+    #[inline(always)]
+    pub(crate) fn cpu_locks(self) -> &'a [CpuSlot<(), P>] {
+        self.0.allocator.cache_tables().spare_locks()
     }
+
+    /// Whether some request has drained the caches and is searching. Nothing should be cached meanwhile.
     #[inline]
     pub(crate) fn is_short(self) -> bool {
-        self.0.alerts().contains(super::control::Alerts::STARVING)
+        self.0.allocator.is_short()
     }
+
     pub(crate) fn total(self) -> u64 {
-        self.0.total()
+        self.zones().total()
     }
+
+    /// The nodes that have memory, in ascending order.
     pub(crate) fn nodes(self) -> impl Iterator<Item = NodeId> {
-        self.0.nodes()
+        self.zones().nodes()
     }
+
     pub(crate) fn node_of(self, address: usize) -> NodeId {
-        self.0.node_of(address)
+        self.zones()
+            .section_at(self.frame_at(address))
+            .map(|it| it.key().node())
+            .unwrap_or_default()
     }
+
+    /// A pointer that may reach any mapped frame.
     #[inline(always)]
     pub(crate) fn pointer(self, address: usize) -> *mut u8 {
-        self.0.pointer(address)
+        self.zones().origin().with_addr(address)
     }
+
+    /// Counts a misuse, and calls the hook.
     pub(crate) fn report(self, misuse: Misuse) {
-        self.0.report(misuse);
+        self.0.allocator.report(misuse);
     }
+
+    /// Applies the stress mode to one request, and says whether that is to fail.
     #[inline(always)]
     pub(crate) fn stress_refuses(self) -> bool {
-        #[cfg(feature = "stress")]
-        return self.0.stress_refuses();
-        #[cfg(not(feature = "stress"))]
-        false
+        self.0.stress_refuses(true)
     }
+
+    /// The tag of the frame around any address at all.
     #[inline(always)]
     pub(crate) fn tag_at(self, address: usize) -> Option<Tag> {
-        self.0.tag_at(address)
+        let frame = self.frame_at(address);
+        let likely = self.zones().likely_section(frame).filter(|_| P::CPU_CACHES);
+        match likely.and_then(|section| section.descriptor(frame)) {
+            Some(descriptor) => descriptor.get().tag(),
+            None => self.search_tag(frame),
+        }
     }
+
+    #[cold]
+    #[inline(never)]
+    fn search_tag(self, frame: Frame) -> Option<Tag> {
+        self.zones().section_at(frame)?.record(frame).tag()
+    }
+}
+
+/// Allocating and freeing. A length is at least 1, and an alignment is in bytes of the virtual address.
+impl<P: Platform> PageSource<'_, P> {
+    #[inline]
+    fn context(self, frames: usize, align: usize, node: NodeId, holder: Option<Record>) -> Context {
+        debug_assert!(frames > 0 && align.is_power_of_two());
+        let align = (align as u64 >> Zones::<P>::SHIFT.bits()).max(1);
+        let (phase, ceiling) = (self.frame_at(0).0 & (align - 1), self.zones().ceiling());
+        Context::new(
+            Constraints {
+                align,
+                phase,
+                ceiling,
+                ..Constraints::anywhere((frames as u64).min(Frame::END.0))
+            },
+            holder,
+            node,
+        )
+    }
+
+    #[inline(never)]
+    fn alloc(self, context: &Context, effort: Effort) -> Option<Allocated> {
+        let allocator = &self.0.allocator;
+        let mut found = allocator.alloc(
+            context,
+            match effort {
+                Effort::AtHand => Search::Quick,
+                Effort::Full => Search::Zones,
+                Effort::Search | Effort::Permanent => Search::Everywhere,
+            },
+        );
+        if found.is_none() && effort == Effort::Full {
+            let attempt = &mut || {
+                found = allocator.alloc_in_zones(context, Search::Everywhere);
+                found.is_some()
+            };
+            self.0.slow_path(|slow| slow.alloc_with(context, true, attempt));
+        }
+        found
+    }
+
+    /// Drains, restores and reclaims, and runs `attempt` after each step until it succeeds. That is a request
+    /// which `frames` more frames would serve. Unless it `may_reclaim`, this only drains, and calls no hook.
+    #[cold]
+    pub(crate) fn slow_path(
+        self,
+        frames: usize,
+        may_reclaim: bool,
+        attempt: &mut dyn FnMut() -> bool,
+    ) -> bool {
+        let context = self.context(frames.max(1), 1, P::Cpus::node(), None);
+        self.0.slow_path(|slow| slow.alloc_with(&context, may_reclaim, attempt))
+    }
+
+    /// Allocates a tagged run, and gives each frame the tag for its index.
     pub(crate) fn alloc_tagged(
         self,
         frames: usize,
@@ -110,16 +218,56 @@ impl<'a, P: Platform> PageSource<'a, P> {
         effort: Effort,
         tag: &dyn Fn(usize) -> Tag,
     ) -> Option<NonNull<u8>> {
-        self.0.take_tagged(frames, align, node, effort, tag)
+        let (zones, context) =
+            (self.zones(), self.context(frames, align, node.unwrap_or_else(P::Cpus::node), None));
+        let start = if effort == Effort::Permanent && context.wanted.align == 1 {
+            self.0.allocator.caches().drain();
+            let place =
+                Placement::new(Zones::<P>::SHIFT, context.wanted.frames, [Extent::EMPTY; 3])
+                    .alloc_in(zones)?;
+            self.0.allocator.note_allocated(place.len());
+            place.start
+        } else {
+            self.alloc(&context, effort)?.start
+        };
+        for (section, piece) in zones.pieces(Extent::at(start, frames as u64), BLOCK) {
+            if section.descriptor(piece.start).is_none() {
+                zones.with_pool(section, |pool| pool.write_descriptors(section, piece.start));
+            }
+            for (index, descriptor) in
+                ((piece.start - start) as usize..).zip(section.descriptors(piece))
+            {
+                descriptor.publish(Record::tagged(tag(index)));
+            }
+        }
+        NonNull::new(zones.pointer_to(start))
     }
+
+    /// # Safety
+    ///
+    /// The frame around `pointer` is in a tagged run of the caller's.
+    #[inline]
     pub(crate) unsafe fn retag(self, pointer: NonNull<u8>, tag: Tag) {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.retag(pointer, tag) }
+        let frame = self.frame_at(pointer.addr().get());
+        let descriptor =
+            self.zones().section_at(frame).and_then(|section| section.descriptor(frame));
+        debug_assert!(descriptor.is_some_and(|it| it.get().tag().is_some()));
+        descriptor.inspect(|it| it.publish(Record::tagged(tag)));
     }
+
+    /// # Safety
+    ///
+    /// This is a whole run from `alloc_tagged`, which nothing uses any more.
     pub(crate) unsafe fn free_tagged(self, start: NonNull<u8>, frames: usize) {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.give_tagged(start, frames) }
+        let run = Extent::at(self.frame_at(start.addr().get()), frames as u64);
+        for (section, piece) in self.zones().pieces(run, BLOCK) {
+            debug_assert!(section.descriptors(piece).iter().all(|it| it.get().tag().is_some()));
+            section.descriptors(piece).iter().for_each(|it| it.set(Record::NONE));
+        }
+        self.zones().free(run);
     }
+
+    /// Allocates a recorded run. A short one comes from this CPU's cache if it can.
     #[inline]
     pub(crate) fn alloc_run(
         self,
@@ -128,48 +276,124 @@ impl<'a, P: Platform> PageSource<'a, P> {
         zeroed: bool,
         effort: Effort,
     ) -> Option<NonNull<u8>> {
-        self.0.take_plain(frames, align, zeroed, effort)
+        let (zones, count) = (self.zones(), frames as u64);
+        let suits = |start: Frame| {
+            start + count <= zones.ceiling() && zones.pointer_to(start).addr() & (align - 1) == 0
+        };
+        let found = match self.0.allocator.caches().alloc(count, Lifetime::Unmovable, HEAP, suits) {
+            Some((start, clean)) => Allocated { start: Zones::<P>::SHIFT.floor(start), clean },
+            None => {
+                self.alloc(&self.context(frames, align, P::Cpus::node(), Some(HEAP)), effort)?
+            }
+        };
+        if zeroed && !found.clean {
+            // SAFETY: the run is mapped, and has not been handed out yet.
+            unsafe { self.0.zero(Extent::at(found.start, count)) };
+        }
+        NonNull::new(zones.pointer_to(found.start))
     }
+
+    /// The frames of the recorded run at `address`, or what a free of that address would be.
     #[inline]
     pub(crate) fn run_len(self, address: usize) -> Result<usize, MisuseKind> {
-        self.0.plain_len(address)
+        let held =
+            self.0.allocator.holders().find(self.zones().to_physical(address), None, Client::Heap);
+        held.map(|held| held.frames as usize)
     }
+
+    /// # Safety
+    ///
+    /// If a recorded run starts there, it is the caller's, and nothing uses it any more.
     #[inline]
     pub(crate) unsafe fn free_run(self, address: usize, frames: usize) -> Result<(), MisuseKind> {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.give_plain(address, frames) }
+        let (allocator, start) = (&self.0.allocator, self.zones().to_physical(address));
+        if !allocator.caches().free_short(start, frames as u64, State::Heap) {
+            allocator.free(start, frames as u64, Client::Heap)?;
+            self.0.pressure.reserves.top_up(allocator);
+        }
+        Ok(())
     }
+
+    /// Shrinks a recorded run, or grows it if the frames after it are free.
+    ///
+    /// # Safety
+    ///
+    /// The caller has a recorded run of `old` frames there, and uses none past the first `new`.
     pub(crate) unsafe fn resize_run(self, address: usize, old: usize, new: usize) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.resize_plain(address, old, new) }
+        debug_assert!(new > 0 && self.run_len(address) == Ok(old));
+        let (zones, start) = (self.zones(), self.frame_at(address));
+        let (old, new) =
+            (Extent::at(start, old as u64), Extent::at(start, (new as u64).min(Frame::END.0)));
+        if new.end <= old.end {
+            zones.cut_at(new.end);
+            zones.record(new, HEAP);
+            zones.free(Extent::new(new.end, old.end));
+            return true;
+        }
+        let more = Extent::new(old.end, new.end);
+        let Some(section) = zones
+            .section_at(old.end - 1)
+            .filter(|it| new.end <= it.extent().end.min(zones.ceiling()))
+        else {
+            return false;
+        };
+        let alloc = || zones.alloc_exact(more, Lifetime::Unmovable, false);
+        let grown = alloc().or_else(|busy| {
+            // The frame in the way may be free, but in this CPU's cache.
+            (section.held_at(busy).is_none() && section.record(busy).tag().is_none())
+                .then_some(())
+                .ok_or(busy)?;
+            self.0.allocator.caches().drain_cpu(P::Cpus::id());
+            alloc()
+        });
+        if grown.is_ok() {
+            zones.record(new, HEAP);
+            self.0.allocator.note_allocated(more.len());
+        }
+        grown.is_ok()
     }
-    pub(crate) fn slow_path(
-        self,
-        frames: usize,
-        may_reclaim: bool,
-        attempt: &mut dyn FnMut() -> bool,
-    ) -> bool {
-        self.0.slow_path_for(frames as u64, may_reclaim, attempt)
-    }
+}
+
+/// The shrinkers.
+impl<'a, P: Platform> PageSource<'a, P> {
+    /// Adds a shrinker to the list, unless it is there.
+    ///
+    /// # Safety
+    ///
+    /// It is for no other frames, its function accepts this pointer, and it stays where it is until it is
+    /// unregistered or the frames are gone.
     pub(crate) unsafe fn register(self, shrinker: NonNull<Shrinker<P>>) {
         // SAFETY: the caller's promise.
-        unsafe { self.0.enlist(shrinker.cast()) }
+        unsafe { self.0.shrinkers.register(shrinker.cast()) };
     }
+
+    /// Takes a shrinker off the list, and waits for any walk that is visiting it.
+    ///
+    /// # Safety
+    ///
+    /// It is live, and is for no other frames.
     pub(crate) unsafe fn unregister(self, shrinker: NonNull<Shrinker<P>>) {
         // SAFETY: the caller's promise.
-        unsafe { self.0.delist(shrinker.cast()) }
+        unsafe { self.0.shrinkers.unregister(shrinker.cast()) };
     }
+
+    /// The shrinkers of one kind, the newest first. Each stays registered until the next is asked for.
     pub(crate) fn shrinkers(
         self,
         kind: ShrinkerKind,
-    ) -> impl Iterator<Item = NonNull<Shrinker<P>>> {
-        // SAFETY: a hoard of that kind is the first field of a registered shrinker.
+    ) -> impl Iterator<Item = NonNull<Shrinker<P>>> + use<'a, P> {
+        // SAFETY: the walk keeps the member registered, and so live.
         self.0
-            .hoards()
-            .filter(move |it| unsafe {
-                matches!(it.as_ref().kind(), HoardKind::Shrinker)
-                    && it.cast::<Shrinker<P>>().as_ref().kind == kind
-            })
+            .shrinkers
+            .members()
+            .filter(move |it| unsafe { it.as_ref() }.value.0 == kind)
             .map(NonNull::cast)
+    }
+
+    pub(super) fn shrink_all(self, request: ShrinkRequest) {
+        for member in self.0.shrinkers.members() {
+            // SAFETY: the walk keeps the member registered, and its function accepts this pointer.
+            unsafe { (member.as_ref().value.1)(member.cast(), self, request) };
+        }
     }
 }

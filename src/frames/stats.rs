@@ -2,14 +2,14 @@
 #![forbid(unsafe_code)]
 
 use core::fmt;
-use core::ops::ControlFlow;
 
 use super::Frames;
-use super::descriptor::{BLOCK, Kind, Lifetime, State};
-use super::table::Stretch;
-use crate::extent::Extent;
+use super::alloc::{Walk, validate};
+use super::meta::{BLOCK, Kind, Lifetime, Purpose, Section, State};
+use super::pressure::emptiable_blocks;
+use crate::base::extent::Extent;
 use crate::platform::Platform;
-use crate::{Bytes, Capabilities, FrameCount, NodeId, PhysRange};
+use crate::{Bytes, Capabilities, Corruption, FrameCount, NodeId, PhysRange};
 
 /// The totals. `total = free + used + huge_reserve`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -122,25 +122,70 @@ impl<P: Platform> Frames<P> {
     /// Takes time in the number of zones and CPUs. An interrupt handler may call it.
     #[must_use]
     pub fn stats(&self) -> FrameStats {
-        let (misuses, reserved) =
-            self.control.with::<P, _>(|it| (it.misuses, it.reserves.frames()));
-        let sum = |of: fn(&super::Zone) -> u64| FrameCount::new(self.zone_list().map(of).sum());
-        let (total, purged) = (sum(|zone| zone.total.get()), sum(|zone| zone.purged.get()));
-        let (cached, huge_reserve) = (FrameCount::new(self.cached()), FrameCount::new(reserved));
-        let free = (sum(|zone| zone.free.get()) + purged + cached).min(total - huge_reserve);
-        let slots = self.cache_slots();
-        let each = slots.first().map_or(0, |slot| slot.with_own::<P, _>(|it| it.sizing().frames()));
+        let (zones, (cached, capacity)) = (self.zones_ref(), self.allocator.caches().usage());
+        let sums = [
+            zones.total(),
+            zones.sum(|it| it.free.get()),
+            zones.sum(|it| it.purged.get()),
+            zones.sum(|it| it.reserved.get()),
+        ];
+        let [total, in_pools, purged, huge_reserve] = sums.map(FrameCount::new);
+        let (cached, cache_capacity) = (FrameCount::new(cached), FrameCount::new(capacity));
+        let free = (in_pools + purged + cached).min(total - huge_reserve);
+        let (metadata, misuses) =
+            (Bytes::new(self.growth.metadata_bytes()), self.allocator.misuses());
         FrameStats {
             total,
             free,
             used: total - free - huge_reserve,
             huge_reserve,
             cached,
-            cache_capacity: FrameCount::new(slots.len() as u64 * each),
+            cache_capacity,
             purged,
-            metadata: Bytes::new(self.segment_list().map(|segment| segment.bytes).sum()),
+            metadata,
             misuses,
         }
+    }
+
+    /// The most frames that have been in use at once, since the start or [`reset_peak`](Self::reset_peak).
+    ///
+    /// It is measured when frames leave a zone, so it costs the fast path nothing, and frames in per-CPU
+    /// caches count as used. It is therefore never too low, and is too high by at most
+    /// [`cache_capacity`](FrameStats::cache_capacity) and the one block that `zero_idle` may be writing.
+    /// Takes constant time. An interrupt handler may call it.
+    #[must_use]
+    pub fn peak(&self) -> FrameCount {
+        FrameCount::new(self.allocator.level().peak())
+    }
+
+    /// Starts the [`peak`](Self::peak) again from what is in use now. Takes time in the number of zones. An
+    /// interrupt handler may call it.
+    pub fn reset_peak(&self) {
+        self.allocator.level().reset_peak(self.zones_ref());
+    }
+
+    /// How many frames are held for each [purpose](super::Request::purpose) that has any.
+    ///
+    /// Nothing is counted as frames come and go. This reads the descriptors instead, with no lock, so it takes
+    /// time in the number of frames in partly used blocks; or none if no request has named a purpose. It is
+    /// exact while no other CPU is allocating or freeing. Not for an interrupt handler.
+    pub fn purposes(&self) -> impl Iterator<Item = (Purpose, FrameCount)> + Clone + use<P> {
+        let mut counts = [0; Purpose::CODES];
+        for (section, piece) in
+            self.zones_ref().pieces(Extent::ALL, BLOCK).take_while(|_| self.has_purposes())
+        {
+            let starts = if section.kind(piece.start) == Kind::SPLIT {
+                piece
+            } else {
+                Extent::at(piece.start, 1)
+            };
+            for held in starts.frames().filter_map(|frame| section.held_at(frame)) {
+                counts[held.record.purpose()] += held.frames;
+            }
+        }
+        Purpose::all()
+            .map(move |it| (it, FrameCount::new(counts[it.code()])))
+            .filter(|(_, count)| count.get() > 0)
     }
 
     /// The zones, in the order in which a request tries those of a node. Add up a node's zones for its
@@ -148,12 +193,12 @@ impl<P: Platform> Frames<P> {
     ///
     /// Takes constant time for each, and no lock. An interrupt handler may call it.
     pub fn zones(&self) -> impl Iterator<Item = ZoneStats> {
-        self.zone_list().map(|zone| ZoneStats {
-            range: Self::GRAIN.range(zone.extent),
-            node: zone.key.node,
-            capabilities: zone.key.capabilities(),
-            total: FrameCount::new(zone.total.get()),
-            free: FrameCount::new(zone.free.get() + zone.purged.get()),
+        self.zones_ref().zones().map(|zone| ZoneStats {
+            range: Self::SHIFT.range(zone.extent()),
+            node: zone.key().node(),
+            capabilities: zone.key().capabilities(),
+            total: FrameCount::new(zone.counts().total.get()),
+            free: FrameCount::new(zone.counts().free.get() + zone.counts().purged.get()),
         })
     }
 
@@ -161,31 +206,36 @@ impl<P: Platform> Frames<P> {
     ///
     /// Takes bounded time for each, and holds no lock in between. An interrupt handler may call it.
     pub fn blocks(&self) -> impl Iterator<Item = BlockStats> {
-        let parts = self.parts(Extent::ALL);
-        parts.flat_map(|(stretch, part)| {
-            part.by_block().filter_map(|piece| Self::block_stats(stretch, piece))
-        })
+        self.zones_ref()
+            .pieces(Extent::ALL, BLOCK)
+            .filter_map(|(section, piece)| self.block_stats(section, piece))
     }
 
-    fn block_stats(stretch: &Stretch, piece: Extent) -> Option<BlockStats> {
-        let (frames, free, lifetime) = stretch.zone().lock::<P, _>(|pool| {
-            let index = stretch.block_of(piece.start);
-            Some(match pool.kind(index) {
-                kind if kind.is(Kind::ABSENT) => return None,
-                kind if kind.is_free() || kind.is(Kind::PURGED) => (BLOCK, BLOCK, None),
-                kind if kind.is(Kind::BROKEN) => {
-                    let block = &pool.blocks[index.get()];
-                    let frames =
-                        piece.frames().filter(|&it| stretch.peek(it) != State::ABSENT).count()
-                            as u64;
-                    let in_use = u64::from(block.free) < frames;
-                    (frames, block.free.into(), in_use.then(|| Lifetime::from_bits(block.lifetime)))
-                }
-                kind => (BLOCK, 0, Some(kind.lifetime())),
-            })
-        })?;
+    fn block_stats(&self, section: &Section, piece: Extent) -> Option<BlockStats> {
+        let (kind, split) = match section.kind(piece.start) {
+            Kind::SPLIT => self.zones_ref().with_pool(section, |pool| {
+                (section.kind(piece.start), pool.split_block(section, piece.start).copied())
+            }),
+            kind => (kind, None),
+        };
+        let (frames, free, lifetime) = match split {
+            Some(block) => {
+                let frames = section
+                    .descriptors(piece)
+                    .iter()
+                    .filter(|it| it.get().state() != State::Absent)
+                    .count() as u64;
+                (
+                    frames,
+                    block.free.into(),
+                    (u64::from(block.free) < frames).then_some(block.lifetime),
+                )
+            }
+            None if kind == Kind::ABSENT => return None,
+            None => (BLOCK, if kind.held_as().is_some() { 0 } else { BLOCK }, kind.held_as()),
+        };
         let (frames, free) = (FrameCount::new(frames), FrameCount::new(free));
-        Some(BlockStats { range: Self::GRAIN.range(piece), frames, free, lifetime })
+        Some(BlockStats { range: Self::SHIFT.range(piece), frames, free, lifetime })
     }
 
     /// How broken up free memory is. Cached and purged frames count as used: [`drain`](Self::drain)
@@ -195,47 +245,32 @@ impl<P: Platform> Frames<P> {
     /// block at a time. Not for an interrupt handler.
     #[must_use]
     pub fn fragmentation(&self) -> Fragmentation {
-        let (largest_run, huge_free) = (self.largest_run(), self.whole_blocks());
-        let mut figures = Fragmentation {
-            largest_run,
-            huge_free,
-            huge_after_compaction: huge_free,
-            blocks: [[0; 4]; 3],
-        };
-        for zone in self.zone_list() {
-            let mut can_be_emptied = 0;
-            for stretch in zone.own_stretches() {
-                for piece in
-                    stretch.extent.by_block().filter(|it| !stretch.kind(it.start).is_free())
-                {
-                    if let Some(BlockStats { frames, free, lifetime: Some(lifetime), .. }) =
-                        Self::block_stats(stretch, piece)
-                    {
-                        let quarter = ((frames - free).get() * 4 - 1) / frames.get();
-                        figures.blocks[lifetime as usize][quarter as usize] += 1;
-                        can_be_emptied += u64::from(
-                            zone.lock::<P, _>(|it| it.can_be_emptied(stretch, piece.start)),
-                        );
-                    }
-                }
+        let (zones, mut blocks) = (self.zones_ref(), [[0; 4]; 3]);
+        for BlockStats { frames, free, lifetime, .. } in self.blocks() {
+            if let Some(lifetime) = lifetime {
+                blocks[lifetime as usize]
+                    [(((frames - free).get() * 4 - 1) / frames.get()) as usize] += 1;
             }
-            figures.huge_after_compaction +=
-                can_be_emptied.min(zone.lock::<P, _>(|it| it.free_in_broken()) / BLOCK);
         }
-        figures
+        let (largest_run, huge_free) =
+            (FrameCount::new(Walk::new(zones, Extent::ALL).longest()), zones.whole_blocks());
+        let huge_after_compaction =
+            huge_free + zones.zones().map(|zone| emptiable_blocks(zones, zone)).sum::<u64>();
+        Fragmentation { largest_run, huge_free, huge_after_compaction, blocks }
     }
 
-    pub(super) fn whole_blocks(&self) -> u64 {
-        let whole = |zone: &super::Zone| zone.lock::<P, _>(|it| it.lists.whole_blocks);
-        self.zone_list().map(whole).map(u64::from).sum()
-    }
-
-    pub(super) fn largest_run(&self) -> FrameCount {
-        let mut longest = 0;
-        let _ = self.walk_free(Extent::ALL, &|_| true, &mut |_, run| {
-            longest = longest.max(run.len());
-            ControlFlow::<()>::Continue(())
-        });
-        FrameCount::new(longest)
+    /// Checks that every frame is in exactly one place (a pool, a cache, or one allocation), and that
+    /// the lists, free maps and counts all agree.
+    ///
+    /// No other call on this allocator may be under way, or a frame in transit is reported as lost.
+    /// Takes time in the size of memory, with interrupts masked for long stretches: it is for tests and
+    /// for hunting a stray write, not for an interrupt handler.
+    ///
+    /// # Errors
+    ///
+    /// The first contradiction found.
+    pub fn validate(&self) -> Result<(), Corruption> {
+        validate(&self.allocator)
+            .map_err(|(what, near)| Corruption::new(what, Self::SHIFT.address(near).get()))
     }
 }

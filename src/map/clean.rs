@@ -4,7 +4,7 @@
 //! each frame that it touches. Each cursor passes over the regions once, so the sweep is linear.
 
 use super::{Region, RegionKind};
-use crate::extent::{Extent, Frame, Grain};
+use crate::base::extent::{Extent, Frame, FrameShift};
 use crate::{Capabilities, NodeId, PhysAddr};
 
 bitflags::bitflags! {
@@ -67,7 +67,7 @@ pub(crate) fn sort(regions: &mut [Region]) {
 /// The spans of a sorted map, in ascending order.
 #[derive(Clone)]
 pub(crate) struct Spans<'a> {
-    grain: Grain,
+    shift: FrameShift,
     unmerged: &'a [Region],
     merged_to: PhysAddr,
     /// What is left of the RAM merged last.
@@ -79,14 +79,14 @@ pub(crate) struct Spans<'a> {
 const MARKS: [Option<Awaits>; 3] = [None, Some(Awaits::BOOTLOADER), Some(Awaits::ACPI)];
 
 impl<'a> Spans<'a> {
-    pub(crate) fn new(sorted: &'a [Region], grain: Grain) -> Self {
+    pub(crate) fn new(sorted: &'a [Region], shift: FrameShift) -> Self {
         let ram = Span {
             extent: Extent::default(),
             node: NodeId::new(0),
             capabilities: Capabilities::empty(),
             awaits: Awaits::empty(),
         };
-        Self { grain, unmerged: sorted, merged_to: PhysAddr::new(0), ram, marks: [sorted; 3] }
+        Self { shift, unmerged: sorted, merged_to: PhysAddr::new(0), ram, marks: [sorted; 3] }
     }
 
     /// Merges the next touching RAM regions that have one node and one set of capabilities.
@@ -106,14 +106,14 @@ impl<'a> Spans<'a> {
             }
             self.unmerged = rest;
         }
-        self.ram.extent = Extent::new(self.grain.ceil(start?), self.grain.floor(self.merged_to));
+        self.ram.extent = Extent::new(self.shift.ceil(start?), self.shift.floor(self.merged_to));
         Some(())
     }
 
     /// The first mark of one kind that ends after `frame`.
     fn mark(&mut self, which: usize, frame: Frame) -> Option<Extent> {
         while let [region, rest @ ..] = self.marks[which] {
-            let extent = self.grain.outward(region.range());
+            let extent = self.shift.outward(region.range());
             let counts =
                 Awaits::of(region.kind()) == MARKS[which] && region.range().size().get() > 0;
             if counts && extent.end > frame {

@@ -14,7 +14,7 @@ mod region;
 pub(crate) use self::clean::{Awaits, Span, Spans, sort};
 pub use self::region::{Region, RegionKind};
 use crate::Bytes;
-use crate::extent::Grain;
+use crate::base::extent::FrameShift;
 
 /// The usable whole frames of a raw map, as disjoint regions in ascending order.
 ///
@@ -35,12 +35,12 @@ use crate::extent::Grain;
 /// ```
 pub fn usable(regions: &mut [Region], frame_size: Bytes) -> impl Iterator<Item = Region> + Clone {
     sort(regions);
-    let (regions, grain) = match frame_size.get() {
-        size if size.is_power_of_two() => (&*regions, Grain::of(size)),
-        _ => (&[][..], Grain::of(1)),
+    let (regions, shift) = match frame_size.get() {
+        size if size.is_power_of_two() => (&*regions, FrameShift::of(size)),
+        _ => (&[][..], FrameShift::of(1)),
     };
-    Spans::new(regions, grain).filter(|span| span.awaits.is_empty()).map(move |span| {
-        Region::usable(grain.range(span.extent))
+    Spans::new(regions, shift).filter(|span| span.awaits.is_empty()).map(move |span| {
+        Region::usable(shift.range(span.extent))
             .on_node(span.node)
             .with_capabilities(span.capabilities)
     })

@@ -5,8 +5,8 @@ use core::ptr::NonNull;
 
 use super::Memory;
 use crate::allocator_api::{Blocks, impl_allocator};
+use crate::base::unwind::without_unwinding;
 use crate::platform::Platform;
-use crate::unwind::without_unwinding;
 
 /// It is the reference that allocates, so a `Memory` cannot move or be dropped under its blocks:
 ///

@@ -4,8 +4,8 @@ use core::alloc::{GlobalAlloc, Layout};
 use core::ptr::{self, NonNull};
 
 use super::Memory;
+use crate::base::unwind::without_unwinding;
 use crate::platform::Platform;
-use crate::unwind::without_unwinding;
 
 #[inline(always)]
 pub(super) fn or_null(block: Option<NonNull<[u8]>>) -> *mut u8 {

@@ -2,7 +2,6 @@
 //!
 //! A member is named by a handle `H`, such as an index or a pointer, and a [`Nodes`] finds its links.
 #![forbid(unsafe_code)]
-#![allow(dead_code)]
 
 /// A member's neighbours. They mean nothing while it is on no list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

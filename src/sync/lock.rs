@@ -12,7 +12,7 @@ use crate::platform::Platform;
 ///
 /// Its layout is the same for every `P`, so metadata can pass from a single owner to a shared form.
 #[repr(transparent)]
-pub(crate) struct Lock<T, P = Unfixed>(Guarded<T>, PhantomData<P>);
+pub(crate) struct Lock<T, P>(Guarded<T>, PhantomData<P>);
 
 // SAFETY: the value is reached only through `with` and `with_own`, and a platform that is `Sync` excludes
 // every other user there (see `Platform`).
@@ -48,27 +48,6 @@ impl<T, P: Platform> Lock<T, P> {
                 unsafe { self.0.enter::<P, R>(work) }
             },
         )
-    }
-}
-
-/// Marks a lock whose platform is named at each call.
-pub(crate) struct Unfixed;
-
-impl<T> Lock<T, Unfixed> {
-    #[inline(always)]
-    pub(crate) fn with<P: Platform, R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        self.on::<P>().with(work)
-    }
-
-    #[inline(always)]
-    pub(crate) fn with_own<P: Platform, R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        self.on::<P>().with_own(work)
-    }
-
-    #[inline(always)]
-    fn on<P>(&self) -> &Lock<T, P> {
-        // SAFETY: the layouts are the same, and each holder always names one platform.
-        unsafe { &*core::ptr::from_ref(self).cast() }
     }
 }
 

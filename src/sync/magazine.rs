@@ -5,7 +5,6 @@
 //!   | not touched   | used since  |    room      |
 //!   | since a tick  | that tick   |              |
 //! ```
-#![allow(dead_code)]
 
 use core::ptr::NonNull;
 use core::slice;

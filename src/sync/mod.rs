@@ -10,24 +10,18 @@ mod magazine;
 pub(crate) mod modelled;
 #[cfg(not(all(test, loom)))]
 mod native;
-#[allow(dead_code)]
 mod peak;
 mod per_cpu;
 mod update;
 
 pub(crate) use core::sync::atomic::Ordering;
 
-#[allow(unused_imports)]
 pub(crate) use self::list::{Links, List, Nodes};
 pub(crate) use self::lock::{Lock, Padded};
-#[allow(unused_imports)]
 pub(crate) use self::magazine::{Magazine, decayed};
 #[cfg(all(test, loom))]
 use self::modelled as native;
 pub(crate) use self::native::{AtomicPtr, AtomicU8, AtomicU32, AtomicUsize};
-#[allow(unused_imports)]
 pub(crate) use self::peak::Peak;
-#[allow(unused_imports)]
 pub(crate) use self::per_cpu::{CpuSlot, PerCpu};
-#[allow(unused_imports)]
-pub(crate) use self::update::{change, compare_and_swap};
+pub(crate) use self::update::compare_and_swap;

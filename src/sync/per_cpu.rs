@@ -2,7 +2,6 @@
 //!
 //! Each entry has a lock of its own. The lock is nearly always free, but it must be there: a CPU's id is
 //! only a hint, and any CPU may drain another's entry.
-#![allow(dead_code)]
 
 use core::ptr::{self, NonNull};
 use core::slice;

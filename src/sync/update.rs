@@ -59,8 +59,3 @@ pub(crate) fn compare_and_swap<P: Platform, A: Atomic>(
 ) -> Result<(), A::Value> {
     cell.compare_and_swap::<P>(old, new, order)
 }
-
-#[inline(always)]
-pub(crate) fn change<P: Platform>(cell: &AtomicU8, old: u8, new: u8) -> Result<(), u8> {
-    compare_and_swap::<P, _>(cell, old, new, Ordering::AcqRel)
-}

@@ -1,4 +1,4 @@
-//! How deep a CPU's cache of single frames gets, and how it empties again.
+//! What a CPU's cache holds, and how it empties again.
 
 use std::iter;
 
@@ -6,7 +6,7 @@ use framewright::{CpuId, Lifetime, MIB, NodeId, Run};
 
 use crate::machine::*;
 
-/// One CPU in 384 MiB, whose cache has room for 1,024 frames of a lifetime.
+/// One CPU in 384 MiB, whose cache has room for 128 frames of a lifetime.
 fn machine() -> Machine {
     Machine::exact_with(&[usable(512..512 * 193)], |config| config.cpus(1))
 }
@@ -22,49 +22,28 @@ fn burst(machine: &Machine, count: usize) -> u64 {
 }
 
 #[test]
-fn a_burst_that_comes_again_stays_in_the_cache() {
-    let machine = machine();
-    assert_eq!([640; 3].map(|count| burst(&machine, count)), [128, 640, 640]);
-    let held = take(&machine, 640);
-    assert_eq!(machine.stats().cached.get(), 0);
-    drop(held);
-    machine.assert_all_free();
-}
-
-#[test]
-fn a_wave_that_is_larger_than_the_cache_reaches_the_pool() {
+fn a_wave_of_frees_reaches_the_pool_and_the_caches_stay_small() {
     let machine = machine();
     let capacity = machine.stats().cache_capacity.get();
-    assert!((3 * 1024 + 192 * 512 / 70..=192 * 512 / 20).contains(&capacity), "{capacity}");
-    assert_eq!([2560; 3].map(|count| burst(&machine, count)), [128; 3]);
-    assert_eq!([1024, 1024 + 192].map(|count| burst(&machine, count)), [1024, 1024 - 192]);
+    assert!((4 * 128..=192 * 512 / 20).contains(&capacity), "{capacity}");
+    assert_eq!([640, 2560, 640].map(|count| burst(&machine, count)), [128; 3]);
     machine.assert_all_free();
 }
 
 #[test]
-fn a_burst_that_comes_again_only_after_a_tick_deepens_nothing() {
+fn an_idle_cache_halves_on_each_tick() {
     let machine = machine();
-    for _ in 0..3 {
-        assert_eq!(burst(&machine, 640), 128);
-        machine.tick();
-    }
-}
-
-#[test]
-fn a_deep_cache_decays_and_is_shallow_afterwards() {
-    let machine = machine();
-    assert_eq!([1024; 2].map(|count| burst(&machine, count)), [128, 1024]);
+    assert_eq!(burst(&machine, 1024), 128);
     let cached = [(); 4].map(|()| {
         machine.tick();
         machine.stats().cached.get()
     });
-    assert_eq!(cached, [1024, 512, 256, 128]);
-    assert_eq!(burst(&machine, 1024), 128);
+    assert_eq!(cached, [128, 64, 32, 16]);
     machine.assert_all_free();
 }
 
 #[test]
-fn a_deep_cache_is_drained_on_request_and_before_a_request_fails() {
+fn a_cache_is_drained_on_request_and_before_a_request_fails() {
     let drains: [fn(&Machine); 3] = [
         |machine| machine.drain(),
         |machine| machine.drain_cpu(CpuId::new(0)),
@@ -72,28 +51,47 @@ fn a_deep_cache_is_drained_on_request_and_before_a_request_fails() {
     ];
     for drain in drains {
         let machine = machine();
-        assert_eq!([960; 2].map(|count| burst(&machine, count)), [128, 960]);
+        assert_eq!(burst(&machine, 960), 128);
+        drop(machine.request(8).alloc().unwrap());
         drain(&machine);
         assert_eq!(machine.stats().cached.get(), 0);
-        assert_eq!(burst(&machine, 960), 128);
         machine.assert_all_free();
     }
 }
 
 #[test]
-fn a_deep_cache_lets_go_of_its_old_node_a_little_at_a_time() {
+fn a_cache_lets_go_of_its_old_node_one_list_at_a_time() {
     let map = [usable(512..512 * 193), usable(512 * 193..512 * 195).on_node(NodeId::new(1))];
     let machine: Machine = Machine::exact_with(&map, |config| config.cpus(1));
-    assert_eq!([1024; 2].map(|count| burst(&machine, count)), [128, 1024]);
+    drop(machine.request(1).lifetime(Lifetime::Movable).alloc());
+    assert_eq!(burst(&machine, 1024), 128 + 64);
     run_on(0, 1);
-    let steps = [(); 4].map(|()| (machine.alloc().unwrap(), machine.stats().cached.get()));
+    let steps = [(); 3].map(|()| (machine.alloc().unwrap(), machine.stats().cached.get()));
     assert!(steps.iter().all(|(frame, _)| frame.start() >= at(512 * 193)));
-    assert_eq!(steps.map(|(_, cached)| cached), [768, 512, 256, 63]);
+    assert_eq!(steps.map(|(_, cached)| cached), [64, 0, 63]);
     machine.assert_all_free();
 }
 
 #[test]
-fn deep_caches_do_not_keep_metadata_from_being_carved_in_pieces() {
+fn frames_of_a_scarce_zone_go_back_in_batches_and_are_not_reused() {
+    let machine: Machine =
+        Machine::exact_with(&[usable(512..512 * 33)], |it| it.cpus(1).bands(&[at(2048)]));
+    let low = || machine.zones().last().unwrap().free.get();
+    let scarce: Vec<_> =
+        (0..300).map(|_| machine.request(1).below(at(2048)).alloc().unwrap()).collect();
+    let returned = scarce.into_iter().map(|frame| {
+        drop(frame);
+        assert!(machine.alloc().unwrap().start() >= at(2048));
+        low()
+    });
+    let mut levels: Vec<_> = returned.collect();
+    levels.dedup();
+    assert!((2..=6).contains(&levels.len()), "{levels:?}");
+    machine.assert_all_free();
+}
+
+#[test]
+fn caches_do_not_keep_metadata_from_being_carved_in_pieces() {
     let machine: Machine = Machine::unstarted(64 * MIB);
     let map = [usable(0..160), usable(256..8192), usable(8448..8 << 20)];
     machine.start(&map, machine.config().cpus(8)).unwrap();

@@ -70,12 +70,10 @@ fn added_ram_holds_its_own_metadata_unless_it_is_not_mapped() {
     let machine: Machine = Machine::unstarted(16 * MIB);
     assert_eq!(add(&machine, &[usable(0..9)]), Err(InitError::NotStarted));
     machine.start(&[usable(512..1024)], machine.config().mapped_below(8 * MIB)).unwrap();
-    let low = || {
-        machine.zones().filter(|zone| zone.range.start() == at(512)).map(|zone| zone.total).next()
-    };
+    let low = || machine.take_all().iter().filter(|frame| frame.start() < at(1024)).count();
     let at_first = low();
     assert!((1020..1024).contains(&add(&machine, &[usable(1024..2048)]).unwrap()));
-    assert_eq!(low(), at_first);
+    assert_eq!((low(), machine.zones().count()), (at_first, 1));
 
     machine.ram.fill(frames(2048..4096), 0xa5);
     assert!(add(&machine, &[usable(2048..4096)]).unwrap() > 2040);

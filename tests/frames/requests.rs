@@ -205,23 +205,26 @@ fn a_short_run_that_was_freed_serves_the_next_request_that_it_suits() {
     let machine = Machine::of_blocks(64);
     let cached = || machine.stats().cached.get();
     let take = |_| machine.request(3).alloc_raw().unwrap();
-    let runs: Vec<_> = (0..7).map(take).collect();
+    // A refill takes half a list, which here is six runs.
+    let runs: Vec<_> = (0..6).map(take).collect();
+    assert_eq!(cached(), 0);
     runs.iter().for_each(|&run| machine.give(run, 3));
-    // The first free opens the window, and a shelf holds four.
     assert_eq!(
         (cached(), machine.try_free(runs[4], 3)),
-        (12, Err(framewright::MisuseKind::Double))
+        (18, Err(framewright::MisuseKind::Double))
     );
-    assert_eq!((take(0), reports().len()), (runs[4], 1));
+    assert_eq!((take(0), reports().len()), (runs[5], 1));
     let three = machine.request(3);
-    let unsuited = [three.align(8192), three.below(runs[3]), three.lifetime(Lifetime::Movable)];
-    let _others = unsuited.map(|request| request.alloc().unwrap());
-    assert_eq!(cached(), 9);
-    machine.ram.fill(PhysRange::at(runs[3], 12288), 0xff);
-    assert_eq!(three.zeroed().alloc_raw(), Ok(runs[3]));
-    assert_eq!(machine.ram.bytes(PhysRange::at(runs[3], 12288)), [0; 12288]);
+    let misaligned = 2 << runs[4].get().trailing_zeros();
+    let unsuited =
+        [three.align(misaligned), three.below(runs[4]), three.lifetime(Lifetime::Movable)];
+    let others = unsuited.map(|request| request.alloc());
+    assert!(cached() == 15 && others.iter().flatten().all(|run| run.start() != runs[4]));
+    machine.ram.fill(PhysRange::at(runs[4], 12288), 0xff);
+    assert_eq!(three.zeroed().alloc_raw(), Ok(runs[4]));
+    assert_eq!(machine.ram.bytes(PhysRange::at(runs[4], 12288)), [0; 12288]);
     machine.validate().unwrap();
-    assert_eq!([(); 3].map(|()| (machine.tick(), cached()).1), [6, 3, 0]);
+    assert_eq!([(); 4].map(|()| (machine.tick(), cached()).1), [12, 6, 3, 0]);
 }
 
 #[test]

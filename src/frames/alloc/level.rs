@@ -1,0 +1,85 @@
+//! How much memory is left: the watermark, and the peak of use.
+//!
+//! Both are checked when frames leave a pool, by reading the zones' counts. Nothing shared is written or
+//! locked unless the watermark is crossed or a new peak is reached.
+#![forbid(unsafe_code)]
+
+use super::zones::Zones;
+use crate::FrameCount;
+use crate::platform::Platform;
+use crate::sync::Ordering::Relaxed;
+use crate::sync::{AtomicU8, AtomicUsize, Lock, Peak};
+
+pub(crate) struct Level<P> {
+    peak: Peak,
+    watermark: AtomicUsize,
+    /// Not zero if the last look found free memory below the watermark.
+    below: AtomicU8,
+    hook: Lock<Option<fn(FrameCount)>, P>,
+}
+
+impl<P: Platform> Level<P> {
+    pub(super) const fn new() -> Self {
+        Self {
+            peak: Peak::new(),
+            watermark: AtomicUsize::new(0),
+            below: AtomicU8::new(0),
+            hook: Lock::new(None),
+        }
+    }
+
+    pub(crate) fn set_watermark(&self, mark: usize, hook: fn(FrameCount)) {
+        self.hook.with(|it| {
+            *it = Some(hook);
+            self.below.store(0, Relaxed);
+            self.watermark.store(mark, Relaxed);
+        });
+    }
+
+    /// Takes the peak of `early`, and its watermark if it has one.
+    pub(super) fn inherit<Q: Platform>(&self, early: &Level<Q>) {
+        self.peak.reset(early.peak.get());
+        if let Some(hook) = early.hook.with(|it| *it) {
+            self.set_watermark(early.watermark.load(Relaxed), hook);
+            self.below.store(early.below.load(Relaxed), Relaxed);
+        }
+    }
+
+    pub(crate) fn peak(&self) -> u64 {
+        self.peak.get() as u64
+    }
+
+    pub(crate) fn reset_peak(&self, zones: &Zones<P>) {
+        self.peak.reset(Self::measure(zones).1 as usize);
+    }
+
+    /// The frames that are free or purged, and those that are held or in a CPU's cache.
+    #[inline]
+    fn measure(zones: &Zones<P>) -> (u64, u64) {
+        zones.zones().map(|zone| zone.counts()).fold((0, 0), |(all_free, used), counts| {
+            let free = counts.free.get() + counts.purged.get();
+            (
+                all_free + free,
+                used + counts.total.get().saturating_sub(free + counts.reserved.get()),
+            )
+        })
+    }
+
+    /// Follows every request that took frames from a pool. No lock is held.
+    #[inline(never)]
+    pub(crate) fn note_allocated(&self, zones: &Zones<P>, frames: u64) {
+        let ((free, used), mark) = (Self::measure(zones), self.watermark.load(Relaxed) as u64);
+        self.peak.raise::<P>(used as usize);
+        let (is_below, was_below) = (free < mark, self.below.load(Relaxed) != 0);
+        // Frees do not look at the level, so it may have risen above the mark unseen.
+        let this_request_crossed = is_below && free + frames >= mark;
+        if is_below != was_below || this_request_crossed {
+            let hook = self.hook.with(|hook| {
+                let unreported = self.below.load(Relaxed) == 0 || this_request_crossed;
+                self.below.store(is_below.into(), Relaxed);
+                hook.filter(|_| is_below && unreported)
+            });
+            hook.inspect(|hook| hook(FrameCount::new(free)));
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Chooses where to carve metadata: where it spoils the fewest huge pages, and then the highest.
+#![forbid(unsafe_code)]
+
+use core::cmp::Reverse;
+
+use crate::base::extent::{Extent, Frame, FrameShift};
+use crate::frames::alloc::{Walk, Zones};
+use crate::frames::meta::{Lifetime, ZoneKey};
+use crate::platform::Platform;
+use crate::{GIB, MIB};
+
+/// What is bad about a place, the worst first: it is in the first MiB; the 1 GiB pages and the 2 MiB pages
+/// that it spoils; how scarce its capabilities are; how low it lies.
+type Cost = (bool, u64, u64, u16, Reverse<Frame>);
+
+pub(crate) struct Placement {
+    shift: FrameShift,
+    frames: u64,
+    /// Frames that must not be written.
+    avoided: [Extent; 3],
+    best: Option<Cost>,
+    /// The longest range that was offered.
+    pub(super) longest: u64,
+}
+
+impl Placement {
+    pub(crate) fn new(shift: FrameShift, frames: u64, avoided: [Extent; 3]) -> Self {
+        Self { shift, frames, avoided, best: None, longest: 0 }
+    }
+
+    /// Considers both ends of each mapped part of `free` that lies between the avoided frames.
+    pub(super) fn offer(&mut self, free: Extent, key: ZoneKey, ceiling: Frame) {
+        let room = free.clip(Extent::new(Frame(0), ceiling));
+        for start in self.avoided.map(|avoided| avoided.end).into_iter().chain([room.start]) {
+            let later = self.avoided.iter().filter(|it| !it.is_empty() && it.end > start);
+            let end = later.fold(room.end, |end, avoided| end.min(avoided.start));
+            let part = Extent::new(start, end);
+            if room.contains(start) {
+                self.longest = self.longest.max(part.len());
+                if part.len() >= self.frames {
+                    self.weigh(part.start, free, key);
+                    self.weigh(part.end - self.frames, free, key);
+                }
+            }
+        }
+    }
+
+    fn weigh(&mut self, start: Frame, free: Extent, key: ZoneKey) {
+        let spoiled = |bytes: u64| {
+            let page = bytes >> self.shift.bits();
+            let first = (start.0 / page).max(free.start.0.div_ceil(page));
+            (start.0 + self.frames).div_ceil(page).min(free.end.0 / page).saturating_sub(first)
+        };
+        let low = self.shift.address(start) < MIB.into();
+        let cost =
+            (low, spoiled(GIB.get()), spoiled(2 * MIB.get()), key.scarcity() >> 8, Reverse(start));
+        self.best = Some(self.best.map_or(cost, |best| best.min(cost)));
+    }
+
+    pub(super) fn best(&self) -> Option<Extent> {
+        self.best.map(|(.., Reverse(start))| Extent::at(start, self.frames))
+    }
+
+    /// Offers every free extent of the zones, and allocates the best place.
+    pub(crate) fn alloc_in<P: Platform>(&mut self, zones: &Zones<P>) -> Option<Extent> {
+        Walk::new(zones, Extent::ALL).until(&mut |key, free| {
+            self.offer(free, key, zones.ceiling());
+            false
+        });
+        self.best().filter(|&place| zones.alloc_exact(place, Lifetime::Unmovable, false).is_ok())
+    }
+}

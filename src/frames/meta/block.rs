@@ -1,0 +1,202 @@
+//! What is recorded about each block: 512 aligned frames, which is one 2 MiB page with 4 KiB frames.
+#![forbid(unsafe_code)]
+
+use core::iter;
+use core::num::NonZero;
+
+use super::descriptor::Lifetime;
+use crate::base::extent::{Extent, Frame};
+use crate::sync::Links;
+
+/// Frames in a block.
+pub(crate) const BLOCK: u64 = 512;
+/// Frames in 512 blocks: a 1 GiB page, and the most that is worked on under one hold of a lock.
+pub(crate) const GIANT: u64 = BLOCK * BLOCK;
+
+impl Frame {
+    /// The frame's place in its block.
+    #[inline(always)]
+    pub(crate) const fn offset(self) -> u32 {
+        (self.0 % BLOCK) as u32
+    }
+
+    /// The whole block around the frame.
+    #[inline(always)]
+    pub(crate) const fn block(self) -> Extent {
+        Extent::at(Frame(self.0 & !(BLOCK - 1)), BLOCK)
+    }
+}
+
+impl Extent {
+    /// The extent, cut at every block boundary.
+    #[inline]
+    pub(crate) fn by_block(mut self) -> impl Iterator<Item = Self> {
+        iter::from_fn(move || {
+            let piece = self.clip(self.start.block());
+            self.start = piece.end;
+            (!piece.is_empty()).then_some(piece)
+        })
+    }
+
+    /// How many blocks the extent touches.
+    pub(crate) const fn blocks(self) -> u64 {
+        self.end.0.div_ceil(BLOCK) - self.start.0 / BLOCK
+    }
+}
+
+/// Names a block within its zone: its section's number plus one in the high half, and its place in that
+/// section in the low half.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct BlockId(NonZero<usize>);
+
+impl BlockId {
+    const HALF: u32 = usize::BITS / 2;
+    /// The most sections in a zone, and the most blocks in a section.
+    pub(crate) const LIMIT: u64 = 1 << (Self::HALF - 1);
+
+    #[inline(always)]
+    pub(super) fn new(section: usize, index: usize) -> Self {
+        Self::from_bits(((section + 1) << Self::HALF) + index)
+    }
+
+    #[inline(always)]
+    fn from_bits(bits: usize) -> Self {
+        Self(NonZero::new(bits).unwrap_or(NonZero::<usize>::MAX))
+    }
+
+    #[inline(always)]
+    pub(super) const fn section(self) -> usize {
+        (self.0.get() >> Self::HALF).wrapping_sub(1)
+    }
+
+    /// Its place in its section.
+    #[inline(always)]
+    pub(crate) const fn index(self) -> u32 {
+        (self.0.get() & ((1 << Self::HALF) - 1)) as u32
+    }
+
+    /// A block further on. Past the end of the section, the result names no block.
+    #[inline(always)]
+    pub(crate) fn plus(self, blocks: u32) -> Self {
+        Self(self.0.saturating_add(blocks as usize))
+    }
+
+    /// A block further back. Before the start of the section, the result names no block.
+    #[inline(always)]
+    pub(crate) fn minus(self, blocks: u32) -> Self {
+        Self::from_bits(self.0.get().wrapping_sub(blocks as usize))
+    }
+}
+
+/// What a block is used as, in five bits, and a flag for a free block that holds only zeroes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Kind(pub(super) u8);
+
+impl Kind {
+    /// Wholly free. The codes up to `OLDEST` are free too, and count how long it has been so.
+    pub(crate) const FREE: Self = Self(0);
+    pub(crate) const OLDEST: u8 = 25;
+    /// Used in parts, so it has a free map and its frames have descriptors.
+    pub(crate) const SPLIT: Self = Self(26);
+    /// A hole, or memory that is not reclaimed yet.
+    pub(crate) const ABSENT: Self = Self(27);
+    /// Wholly held. The lifetime is added to this code.
+    const HELD: u8 = 28;
+    /// Given to the purge callback.
+    pub(crate) const PURGED: Self = Self(31);
+    const CLEAN: u8 = 1 << 5;
+    pub(super) const BITS: u8 = 63;
+
+    #[inline(always)]
+    pub(crate) const fn held(lifetime: Lifetime) -> Self {
+        Self(Self::HELD + lifetime as u8)
+    }
+
+    /// The lifetime of a block that is wholly held.
+    #[inline(always)]
+    pub(crate) fn held_as(self) -> Option<Lifetime> {
+        Lifetime::ALL.get(usize::from(self.0.wrapping_sub(Self::HELD))).copied()
+    }
+
+    #[inline(always)]
+    pub(crate) const fn is_free(self) -> bool {
+        self.0 & !Self::CLEAN <= Self::OLDEST
+    }
+
+    /// How long a free block has been free, in the purger's periods.
+    pub(crate) fn age(self) -> Option<u8> {
+        self.is_free().then_some(self.0 & !Self::CLEAN)
+    }
+
+    /// A free block one period later. Any other kind stays as it is.
+    pub(crate) fn older(self) -> Self {
+        Self(self.0 + u8::from(self.age().is_some_and(|age| age < Self::OLDEST)))
+    }
+
+    #[inline(always)]
+    pub(crate) const fn is_clean(self) -> bool {
+        self.0 & Self::CLEAN != 0
+    }
+
+    pub(crate) const fn cleaned(self) -> Self {
+        debug_assert!(self.is_free());
+        Self(self.0 | Self::CLEAN)
+    }
+}
+
+/// The part of a block's record that its zone's lock guards.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(target_pointer_width = "64", repr(align(32)))]
+pub(crate) struct Block {
+    pub(crate) links: Links<BlockId>,
+    /// The bin that it is linked in. A split block has 0 while it is in none.
+    pub(crate) bin: u8,
+    /// For the first and the last block of a free run: the run's length in blocks.
+    pub(crate) length: u32,
+    // The other fields are for a split block.
+    pub(crate) lifetime: Lifetime,
+    /// All its free frames are known to hold only zeroes.
+    pub(crate) clean: bool,
+    /// Compaction is emptying it, so it is kept out of the bins and does not coalesce.
+    pub(crate) isolated: bool,
+    /// How many of its frames are free.
+    pub(crate) free: u16,
+    /// One free extent that is known without a search.
+    pub(crate) known_start: u16,
+    pub(crate) known_length: u16,
+    /// No other free extent is longer than this.
+    pub(crate) others: u16,
+}
+
+const _: () = assert!(size_of::<Block>() <= 32);
+
+impl Block {
+    pub(crate) const BLANK: Self = Self {
+        links: Links::NONE,
+        bin: 0,
+        length: 0,
+        lifetime: Lifetime::Unmovable,
+        clean: false,
+        isolated: false,
+        free: 0,
+        known_start: 0,
+        known_length: 0,
+        others: 0,
+    };
+
+    /// No free extent of a split block is longer than this.
+    #[inline(always)]
+    pub(crate) fn bound(&self) -> u16 {
+        self.known_length.max(self.others)
+    }
+}
+
+/// A bit for each frame of a split block, set if the frame is free. It fills one cache line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(target_pointer_width = "64", repr(align(64)))]
+pub(crate) struct FreeMap(pub(crate) [u64; 8]);
+
+impl FreeMap {
+    pub(crate) const EMPTY: Self = Self([0; 8]);
+    pub(crate) const FULL: Self = Self([u64::MAX; 8]);
+}

@@ -1,0 +1,212 @@
+//! Memory that is kept from ordinary requests: huge pages that small ones must not split, and the emergency
+//! reserve.
+#![forbid(unsafe_code)]
+
+use crate::NodeId;
+use crate::base::extent::{Extent, Frame};
+use crate::frames::alloc::{Allocator, Context, Search, Zone, Zones};
+use crate::frames::meta::{BLOCK, Kind, Record, State};
+use crate::frames::zone::{Allocated, Constraints};
+use crate::platform::Platform;
+use crate::sync::{AtomicU8, Lock, Ordering};
+
+/// The pages of one size. Each zone has a list of those that lie in it.
+#[derive(Clone, Copy)]
+struct Reserve {
+    /// The frames of one page; zero while no size has this place.
+    frames: u64,
+    wanted: u64,
+    /// A page counts from just before it is set aside until just after it is handed out.
+    held: u64,
+}
+
+type Fill<P> = fn(&Reserves<P>, &Allocator<P>);
+type HandOut<P> = fn(&Reserves<P>, &Zones<P>, &Context) -> Option<Allocated>;
+
+struct Installed<P> {
+    sizes: [Reserve; 3],
+    fill: Option<Fill<P>>,
+    alloc: Option<HandOut<P>>,
+}
+
+pub(crate) struct Reserves<P> {
+    installed: Lock<Installed<P>, P>,
+    /// Not zero if some reserve has fewer pages than it should. Frees read this without the lock.
+    is_short: AtomicU8,
+}
+
+impl<P: Platform> Reserves<P> {
+    pub(super) const fn new() -> Self {
+        let sizes = [Reserve { frames: 0, wanted: 0, held: 0 }; 3];
+        Self {
+            installed: Lock::new(Installed { sizes, fill: None, alloc: None }),
+            is_short: AtomicU8::new(0),
+        }
+    }
+
+    pub(super) fn inherit<Q: Platform>(&self, early: &Reserves<Q>) {
+        let sizes = early.installed.with(|it| it.sizes);
+        self.change(|own| *own = sizes);
+    }
+
+    fn change<R>(&self, change: impl FnOnce(&mut [Reserve; 3]) -> R) -> R {
+        self.installed.with(|installed| {
+            let result = change(&mut installed.sizes);
+            self.is_short.store(
+                installed.sizes.iter().any(|it| it.held < it.wanted).into(),
+                Ordering::Relaxed,
+            );
+            installed.fill = Some(Self::fill);
+            installed.alloc = Some(Self::hand_out);
+            result
+        })
+    }
+
+    /// Changes how many pages of that many frames are wanted, and frees any surplus. Returns a function that
+    /// counts the pages; `None` if three other sizes have a reserve.
+    pub(crate) fn set(
+        &self,
+        zones: &Zones<P>,
+        frames: u64,
+        wanted: u64,
+    ) -> Option<impl Fn() -> u64> {
+        let size = self.change(|sizes| {
+            let size = sizes.iter().position(|it| it.frames == frames || it.frames == 0)?;
+            (sizes[size].frames, sizes[size].wanted) = (frames, wanted);
+            Some(size)
+        })?;
+        let held = move || self.installed.with(|it| it.sizes[size].held);
+        while held() > wanted
+            && let Some(page) = self.hand_out(zones, &Self::context(frames, None))
+        {
+            zones.free(Extent::at(page.start, frames));
+        }
+        Some(held)
+    }
+
+    fn context(frames: u64, holder: Option<Record>) -> Context {
+        Context::new(
+            Constraints { align: frames, ..Constraints::anywhere(frames) },
+            holder,
+            NodeId::new(0),
+        )
+    }
+
+    /// Sets pages aside if a reserve is short.
+    #[inline]
+    pub(crate) fn top_up(&self, allocator: &Allocator<P>) {
+        if self.is_short.load(Ordering::Relaxed) != 0 {
+            self.installed.with(|it| it.fill).inspect(|fill| fill(self, allocator));
+        }
+    }
+
+    /// Sets aside what pages are at hand, the largest size first.
+    fn fill(&self, allocator: &Allocator<P>) {
+        let (zones, sizes, mut below) =
+            (allocator.zones(), self.installed.with(|it| it.sizes), u64::MAX);
+        while let Some(size) = (0..3)
+            .filter(|&it| (1..below).contains(&sizes[it].frames))
+            .max_by_key(|&it| sizes[it].frames)
+        {
+            below = sizes[size].frames;
+            let context = Self::context(below, Some(Record::single(State::Reserve)));
+            while self
+                .change(|sizes| {
+                    (sizes[size].held < sizes[size].wanted).then(|| sizes[size].held += 1)
+                })
+                .is_some()
+            {
+                let page = Search::Zones
+                    .run(zones, &context)
+                    .and_then(|it| Some((zones.section_at(it.start)?, it.start)));
+                let Some((section, start)) = page else {
+                    self.change(|sizes| sizes[size].held -= 1);
+                    break;
+                };
+                zones.with_pool(section, |pool| pool.add_to_reserve(size, section, start, below));
+            }
+        }
+    }
+
+    /// Serves a request for exactly one page from its reserve.
+    pub(super) fn alloc(&self, allocator: &Allocator<P>, context: &Context) -> Option<Allocated> {
+        self.installed.with(|it| it.alloc)?(self, allocator.zones(), context)
+            .inspect(|_| allocator.note_allocated(0))
+    }
+
+    /// Takes a page from the preferred node if it can.
+    fn hand_out(&self, zones: &Zones<P>, context: &Context) -> Option<Allocated> {
+        let (frames, sizes) = (context.wanted.frames, self.installed.with(|it| it.sizes));
+        let size =
+            sizes.iter().position(|it| it.frames == frames && context.wanted.align >= frames)?;
+        let usable = zones.zones().filter(|zone| context.admits(zone.key()));
+        let mut usable =
+            usable.clone().filter(|zone| zone.key().node() == context.node).chain(usable);
+        let page = Extent::at(
+            usable.find_map(|zone| Self::unlist(zones, zone, size, &context.wanted))?,
+            frames,
+        );
+        for (section, step) in zones.steps(page) {
+            zones.with_pool(section, |pool| {
+                pool.change_kinds(section, step, |_| Kind::held(context.lifetime))
+            });
+        }
+        context.holder.inspect(|&holder| zones.record(page, holder));
+        self.change(|sizes| sizes[size].held -= 1);
+        Some(Allocated { start: page.start, clean: false })
+    }
+
+    /// Takes a page off a zone's list. The first one nearly always suits. If it misses the ceiling or the
+    /// alignment, the others are looked for by address, so that no list is walked under the lock.
+    fn unlist(
+        zones: &Zones<P>,
+        zone: &Zone<P>,
+        size: usize,
+        wanted: &Constraints,
+    ) -> Option<Frame> {
+        let take = |start: Frame| {
+            let section = zones.section_at(start).filter(|it| it.key() == zone.key())?;
+            let is_reserved = || {
+                section.held_at(start).is_some_and(|it| {
+                    (it.record.state(), it.frames) == (State::Reserve, wanted.frames)
+                })
+            };
+            let suits =
+                wanted.first_in(Extent::at(start, wanted.frames)).is_some() && is_reserved();
+            (suits
+                && zone.with_pool(|pool| {
+                    is_reserved() && pool.take_from_reserve(size, section, start, wanted.frames)
+                }))
+            .then_some(start)
+        };
+        let first = zone.with_pool(|pool| pool.first_reserved(size))?;
+        let below = zone.extent().clip(Extent::new(Frame(0), wanted.ceiling));
+        take(first).or_else(|| {
+            zones.pieces(below, wanted.align.max(BLOCK)).find_map(|(_, piece)| take(piece.start))
+        })
+    }
+
+    /// Shares the emergency reserve out among the zones: first from what is free in mapped zones, then from what
+    /// is free anywhere, and then from what is in use. Returns its size.
+    pub(crate) fn set_emergency(&self, zones: &Zones<P>, frames: u64) -> u64 {
+        // The lock keeps two calls from mixing their shares.
+        self.installed.with(|_| {
+            let mut left = frames;
+            zones.zones().for_each(|zone| zone.with_pool(|_| zone.counts().floor.set(0)));
+            for (mapped_only, free_only) in [(true, true), (false, true), (false, false)] {
+                for zone in
+                    zones.zones().filter(|it| !mapped_only || it.extent().end <= zones.ceiling())
+                {
+                    let counts = zone.counts();
+                    zone.with_pool(|_| {
+                        let room = if free_only { counts.free.get() } else { counts.total.get() };
+                        let share = room.saturating_sub(counts.floor.get()).min(left);
+                        counts.floor.add(share);
+                        left -= share;
+                    });
+                }
+            }
+            frames - left
+        })
+    }
+}

@@ -1,0 +1,214 @@
+//! What a request tries before it fails, from the cheapest step to the last resort.
+#![forbid(unsafe_code)]
+
+use super::purge::Purger;
+use super::reclaim::{Reclaimers, Retry, TooManyReclaimers};
+use super::reserve::Reserves;
+use super::shrinker::ShrinkRequest;
+use super::turns::Turns;
+use crate::FrameCount;
+use crate::base::extent::{Extent, Frame};
+use crate::frames::alloc::{Allocator, Context, Search, Walk};
+use crate::frames::error::AllocError;
+use crate::frames::zone::Allocated;
+use crate::platform::Platform;
+use crate::sync::Lock;
+
+/// The kernel's settings for when memory is short.
+pub(crate) struct Pressure<P> {
+    pub(crate) reclaimers: Reclaimers<P>,
+    pub(crate) reserves: Reserves<P>,
+    pub(crate) purger: Purger<P>,
+    #[cfg(feature = "stress")]
+    pub(crate) stress: super::stress::Stressor<P>,
+    hook: Lock<Option<fn(AllocError)>, P>,
+    turns: Turns<P>,
+}
+
+impl<P: Platform> Pressure<P> {
+    pub(crate) const fn new() -> Self {
+        Self {
+            reclaimers: Reclaimers::new(),
+            reserves: Reserves::new(),
+            purger: Purger::new(),
+            #[cfg(feature = "stress")]
+            stress: super::stress::Stressor::new(),
+            hook: Lock::new(None),
+            turns: Turns::new(),
+        }
+    }
+
+    pub(crate) fn on_out_of_memory(&self, hook: fn(AllocError)) {
+        self.hook.with(|it| *it = Some(hook));
+    }
+
+    /// Takes the settings of `early`, and keeps those that it does not have. On failure nothing changes.
+    pub(crate) fn inherit<Q: Platform>(
+        &self,
+        early: &Pressure<Q>,
+    ) -> Result<(), TooManyReclaimers> {
+        self.reclaimers.add(&early.reclaimers.calls())?;
+        self.reserves.inherit(&early.reserves);
+        self.purger.inherit(&early.purger);
+        early.hook.with(|it| *it).inspect(|&hook| self.on_out_of_memory(hook));
+        Ok(())
+    }
+}
+
+pub(crate) struct SlowPath<'a, P> {
+    pub(crate) allocator: &'a Allocator<P>,
+    pub(crate) pressure: &'a Pressure<P>,
+    /// Passes a request to every shrinker.
+    pub(crate) shrink: &'a dyn Fn(ShrinkRequest),
+}
+
+impl<P: Platform> SlowPath<'_, P> {
+    /// For a request for frames that a search could not serve. `compact` is its last chance before reclaim.
+    pub(crate) fn alloc(
+        &self,
+        context: &Context,
+        wait: bool,
+        critical: bool,
+        compact: &dyn Fn() -> Option<Allocated>,
+    ) -> Result<Allocated, AllocError> {
+        let (allocator, found) = (self.allocator, &core::cell::Cell::new(None));
+        let keep = |outcome: Option<Allocated>| {
+            found.set(outcome);
+            outcome.is_some()
+        };
+        let search = |critical| {
+            self.retry(context, &mut || {
+                keep(
+                    allocator.alloc_in_zones(&Context { critical, ..*context }, Search::Everywhere),
+                )
+            })
+        };
+        let wait = wait && P::may_block();
+        let _ = self.is_possible(context)
+            && (search(false)
+                || keep(self.pressure.reserves.alloc(allocator, context))
+                || (wait && self.restore(context, &mut || search(false)))
+                || keep(compact())
+                || (wait
+                    && self
+                        .reclaim(context.wanted.frames, &mut || search(false) || keep(compact())))
+                || (critical && search(true)));
+        found.get().ok_or_else(|| self.give_up(context.wanted.frames))
+    }
+
+    /// For a heap's request, which needs no more frames than `context` says, and may need none. `attempt`
+    /// tries that request. Unless it is to `insist`, this only drains, and a failure calls no hook.
+    pub(crate) fn alloc_with(&self, context: &Context, insist: bool, attempt: Retry<'_>) -> bool {
+        let (retry, wait) = (&mut || self.retry(context, attempt), insist && P::may_block());
+        let is_served = self.is_possible(context)
+            && (retry()
+                || (wait
+                    && (self.restore(context, retry)
+                        || self.reclaim(context.wanted.frames, retry))));
+        if !is_served && insist {
+            self.give_up(context.wanted.frames);
+        }
+        is_served
+    }
+
+    /// Whether there is that much memory at all. If not, reclaiming everything would not help.
+    fn is_possible(&self, context: &Context) -> bool {
+        let zones = self.allocator.zones().zones();
+        let usable = zones
+            .filter(|it| context.admits(it.key()) && it.extent().start < context.wanted.ceiling);
+        let possible =
+            usable.map(|zone| zone.counts().total.get()).sum::<u64>() >= context.wanted.frames;
+        if !possible {
+            // So that the error's longest run counts the cached frames.
+            self.allocator.caches().drain();
+        }
+        possible
+    }
+
+    /// Runs `work` while all that heaps and CPUs had cached is in the pools.
+    pub(crate) fn with_all_drained<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.allocator.with_caches_drained(|| {
+            (self.shrink)(ShrinkRequest::Drain);
+            work()
+        })
+    }
+
+    /// Drains everything and runs `attempt`. A search looks at one zone after the other, and so can miss a
+    /// frame that is freed behind it while the last one ahead of it is taken. A failure therefore counts only
+    /// if nothing was freed meanwhile. A longer run is tried just twice, since on a busy machine something
+    /// always is.
+    #[inline(never)]
+    fn retry(&self, context: &Context, attempt: Retry<'_>) -> bool {
+        let (zones, tries) =
+            (self.allocator.zones(), if context.wanted.frames == 1 { 1 << 10 } else { 2 });
+        self.with_all_drained(|| {
+            let mut frees = zones.frees();
+            for _ in 0..tries {
+                if attempt() {
+                    return true;
+                } else if core::mem::replace(&mut frees, zones.frees()) == frees {
+                    break;
+                }
+            }
+            false
+        })
+    }
+
+    fn restore(&self, context: &Context, retry: Retry<'_>) -> bool {
+        let within = Extent::new(Frame(0), context.wanted.ceiling);
+        self.restore_within(within, context, retry)
+    }
+
+    /// Restores purged blocks in `within` that `context` could use, until `retry` succeeds.
+    pub(crate) fn restore_within(
+        &self,
+        within: Extent,
+        context: &Context,
+        retry: Retry<'_>,
+    ) -> bool {
+        self.pressure.purger.restore(
+            self.allocator.zones(),
+            &self.pressure.turns,
+            within,
+            context,
+            retry,
+        )
+    }
+
+    fn reclaim(&self, frames: u64, retry: Retry<'_>) -> bool {
+        self.pressure.reclaimers.reclaim(&self.pressure.turns, frames, retry)
+    }
+
+    /// Asks every reclaimer for all that it has.
+    #[cfg(feature = "stress")]
+    pub(crate) fn reclaim_all(&self) {
+        self.pressure.reclaimers.round(&self.pressure.turns, u64::MAX, &mut || false);
+    }
+
+    /// Lets a tick pass for the caches, the reserves and the purger.
+    pub(crate) fn tick(&self) {
+        (self.shrink)(ShrinkRequest::Tick);
+        self.allocator.caches().decay();
+        self.pressure.reserves.top_up(self.allocator);
+        self.pressure.purger.tick(self.allocator.zones(), &self.pressure.turns);
+    }
+
+    fn give_up(&self, asked: u64) -> AllocError {
+        if !self.allocator.zones().is_started() {
+            return AllocError::NotStarted;
+        }
+        let error = self.shortage(asked);
+        self.pressure.hook.with(|it| *it).inspect(|hook| hook(error));
+        error
+    }
+
+    /// The error for a request of `asked` frames that is refused.
+    pub(crate) fn shortage(&self, asked: u64) -> AllocError {
+        let zones = self.allocator.zones();
+        let free =
+            zones.sum(|it| it.free.get() + it.purged.get()) + self.allocator.caches().usage().0;
+        let [asked, free, largest_run] =
+            [asked, free, Walk::longest_at_hand(zones)].map(FrameCount::new);
+        AllocError::OutOfMemory { asked, free, largest_run }
+    }
+}

@@ -1,0 +1,46 @@
+//! Where a run may lie: its length, alignment, boundary and ceiling, in frames.
+
+use crate::base::extent::{Extent, Frame};
+use crate::frames::meta::BLOCK;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Constraints {
+    pub(crate) frames: u64,
+    /// A power of two. The start is `phase` more than a multiple of it.
+    pub(crate) align: u64,
+    /// Not zero only for the heap, which aligns virtual addresses and sets no boundary.
+    pub(crate) phase: u64,
+    /// A power of two, at least `frames`. The run crosses no multiple of it.
+    pub(crate) boundary: u64,
+    /// The run ends at or before this frame.
+    pub(crate) ceiling: Frame,
+}
+
+impl Constraints {
+    #[inline(always)]
+    pub(crate) const fn anywhere(frames: u64) -> Self {
+        Self { frames, align: 1, phase: 0, boundary: Frame::END.0, ceiling: Frame::END }
+    }
+
+    /// The lowest place for the run in `free`.
+    #[inline(always)]
+    pub(crate) fn first_in(&self, free: Extent) -> Option<Frame> {
+        let mut start = free.start.0 + (self.phase.wrapping_sub(free.start.0) & (self.align - 1));
+        if start ^ (start + self.frames - 1) >= self.boundary {
+            start = (start | (self.boundary - 1)) + 1;
+        }
+        (Frame(start + self.frames) <= free.end.min(self.ceiling)).then_some(Frame(start))
+    }
+
+    /// Whether the run is sure to lie within one block.
+    pub(crate) const fn stays_in_a_block(&self) -> bool {
+        self.boundary <= BLOCK
+            || (self.frames <= self.align && self.frames <= BLOCK && self.phase == 0)
+    }
+
+    /// Whether the run can only be made of wholly free blocks.
+    #[inline(always)]
+    pub(crate) const fn is_whole_blocks(&self) -> bool {
+        (self.frames | self.align | self.phase).is_multiple_of(BLOCK)
+    }
+}

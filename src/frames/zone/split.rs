@@ -1,0 +1,400 @@
+//! Split blocks, binned by lifetime and by how long a run they can serve. The fullest is used first, so
+//! nearly empty blocks get no new frames, drain, and become huge pages again.
+//!
+//! A block's bin follows an upper bound on its longest free extent. Freeing a single frame only raises
+//! the bound to about the free count, which needs no search. A request for a run that finds the bound
+//! too hopeful measures the block, and so makes it exact.
+
+use core::hint::select_unpredictable as select;
+
+use super::audit::{Finding, check};
+use super::bins::Bins;
+use super::constraints::Constraints;
+use super::free_map::Offsets;
+use crate::base::extent::Frame;
+use crate::frames::meta::{
+    BLOCK, Block, BlockId, Blocks, FreeMap, Kind, Lifetime, Record, Section,
+};
+
+/// The least bound of each bin, and one past the greatest. A block with no free frame is in no bin.
+const LEAST: [u16; 33] = [
+    0, 1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 36, 40, 44, 48, 56, 64, 80, 96, 112, 128,
+    160, 192, 224, 256, 320, 384, 448, 513,
+];
+
+static BIN_OF_BOUND: [u8; 513] = {
+    let (mut table, mut bound, mut bin) = ([0; 513], 0, 0);
+    while bound <= 512 {
+        if LEAST[bin + 1] as usize == bound {
+            bin += 1;
+        }
+        table[bound] = bin as u8;
+        bound += 1;
+    }
+    table
+};
+
+/// How many blocks of one lifetime a search looks at, and how many of those may be from one bin.
+const TRIES: u32 = 12;
+const TRIES_IN_A_BIN: u32 = 4;
+
+#[inline(always)]
+fn bin_of(bound: u16) -> u8 {
+    BIN_OF_BOUND[usize::from(bound).min(512)]
+}
+
+/// A bound for a block with `free` scattered frames. It is coarse, so that most frees change no bin.
+#[inline(always)]
+const fn loose_bound(free: u16) -> u16 {
+    if free == 0 { 0 } else { free | 15 }
+}
+
+/// Free frames of one block that are leaving it one by one. The receiver takes exactly `count`.
+pub(crate) struct Singles<'a> {
+    pub(crate) section: &'a Section,
+    /// The block's first frame.
+    pub(crate) base: Frame,
+    pub(crate) clean: bool,
+    pub(crate) count: u32,
+    map: &'a mut FreeMap,
+    /// A bit for each word of the map that has a free frame.
+    words: u32,
+}
+
+impl Singles<'_> {
+    /// Takes them all at once if they are 64 aligned neighbours, and gives the offset of the first.
+    #[inline(always)]
+    pub(crate) fn take_word(&mut self) -> Option<u32> {
+        let index = self.words.trailing_zeros();
+        let word = self.map.word(index);
+        (self.count == 64 && *word == u64::MAX).then(|| {
+            *word = 0;
+            index * 64
+        })
+    }
+
+    /// Takes the lowest, and gives its offset in the block.
+    #[inline(always)]
+    pub(crate) fn take_one(&mut self) -> u32 {
+        let index = self.words.trailing_zeros() % 8;
+        let word = self.map.word(index);
+        let offset = index * 64 + word.trailing_zeros();
+        *word &= word.wrapping_sub(1);
+        self.words &= self.words.wrapping_sub(u32::from(*word == 0));
+        offset
+    }
+}
+
+pub(super) struct SplitBlocks {
+    by_lifetime: [Bins; 3],
+    isolated: u32,
+}
+
+impl SplitBlocks {
+    pub(super) const EMPTY: Self = Self { by_lifetime: [Bins::EMPTY; 3], isolated: 0 };
+
+    /// No free extent within a split block is longer. `None` while some blocks are kept out of the bins.
+    pub(super) fn bound(&self) -> Option<u64> {
+        let bin = self.by_lifetime.iter().filter_map(Bins::highest).max().unwrap_or(0);
+        (self.isolated == 0).then_some((LEAST[usize::from(bin) + 1] - 1).into())
+    }
+
+    /// A block of that lifetime that is among the emptiest.
+    pub(super) fn roomy_block(&self, lifetime: Lifetime) -> Option<BlockId> {
+        let bins = &self.by_lifetime[lifetime as usize];
+        bins.first(bins.highest()?)
+    }
+
+    /// The fullest block of that lifetime that has a free frame.
+    #[inline(always)]
+    pub(super) fn fullest(&self, lifetime: Lifetime) -> Option<BlockId> {
+        let bins = &self.by_lifetime[lifetime as usize];
+        bins.first(bins.lowest_from(1)?)
+    }
+
+    /// Splits a block that is on no list. All its frames are free, or none.
+    #[inline(never)]
+    pub(super) fn split(
+        &mut self,
+        blocks: &mut Blocks<'_>,
+        id: BlockId,
+        lifetime: Lifetime,
+        all_free: bool,
+    ) {
+        let (clean, free) = (blocks.kind(id).is_clean(), if all_free { BLOCK as u16 } else { 0 });
+        blocks.write_descriptors(id, Record::NONE);
+        blocks.set_kinds(id, 1, Kind::SPLIT);
+        let (block, map) = blocks.entry(id);
+        *block = Block { lifetime, clean, free, known_length: free, ..Block::BLANK };
+        *map = if all_free { FreeMap::FULL } else { FreeMap::EMPTY };
+        self.rebin(blocks, id);
+    }
+
+    /// Moves a block to the bin that its bound calls for.
+    #[inline(never)]
+    fn rebin(&mut self, blocks: &mut Blocks<'_>, id: BlockId) {
+        let block = blocks.block(id);
+        let (old, new) = (block.bin, if block.isolated { 0 } else { bin_of(block.bound()) });
+        let bins = &mut self.by_lifetime[block.lifetime as usize];
+        if new != old && old != 0 {
+            bins.unlink(blocks, id);
+        }
+        if new != old && new != 0 {
+            bins.link(blocks, id, new);
+        }
+    }
+
+    pub(super) fn unlink(&mut self, blocks: &mut Blocks<'_>, id: BlockId) {
+        let Block { bin, lifetime, .. } = *blocks.block(id);
+        if bin != 0 {
+            self.by_lifetime[lifetime as usize].unlink(blocks, id);
+        }
+    }
+
+    /// Changes the bins that a block belongs in.
+    pub(super) fn reclassify(
+        &mut self,
+        blocks: &mut Blocks<'_>,
+        id: BlockId,
+        lifetime: Lifetime,
+        isolated: bool,
+    ) {
+        self.unlink(blocks, id);
+        let block = blocks.block(id);
+        self.isolated = self.isolated + u32::from(isolated) - u32::from(block.isolated);
+        (block.lifetime, block.isolated) = (lifetime, isolated);
+        self.rebin(blocks, id);
+    }
+
+    /// Allocates some free frames of a block. Returns whether they hold only zeroes.
+    #[inline]
+    pub(super) fn alloc(&mut self, blocks: &mut Blocks<'_>, id: BlockId, range: Offsets) -> bool {
+        let (block, map) = blocks.entry(id);
+        debug_assert!(range.len() > 0 && map.next_used(range.start) >= range.end);
+        map.flip(range);
+        block.free -= range.len() as u16;
+        let known = Offsets::at(block.known_start.into(), block.known_length.into());
+        if range.start < known.end && known.start < range.end {
+            // What follows the range stays the known extent, and what precedes it joins the others.
+            block.others = block.others.max(range.start.saturating_sub(known.start) as u16);
+            block.known_start = range.end as u16;
+            block.known_length = known.end.saturating_sub(range.end) as u16;
+        }
+        block.others = block.others.min(block.free);
+        let clean = block.clean;
+        if block.bin != bin_of(block.bound()) {
+            self.rebin(blocks, id);
+        }
+        clean
+    }
+
+    /// Frees some allocated frames of a block. Returns whether the block needs more care: it is wholly
+    /// free now, or it was clean.
+    #[inline]
+    pub(super) fn free(&mut self, blocks: &mut Blocks<'_>, id: BlockId, range: Offsets) -> bool {
+        let (block, map) = blocks.entry(id);
+        debug_assert!(range.len() > 0 && !map.has(range.start) && !map.has(range.end - 1));
+        map.flip(range);
+        block.free += range.len() as u16;
+        // The known extent becomes the longer of itself and the one that has just grown. If the latter
+        // has swallowed it, it no longer counts.
+        let grown = map.extent_around(range);
+        let (start, length) = (grown.start as u16, grown.len() as u16);
+        let known = select(block.known_start.wrapping_sub(start) < length, 0, block.known_length);
+        block.others = block.others.max(known.min(length));
+        block.known_start = select(length > known, start, block.known_start);
+        block.known_length = known.max(length);
+        let needs_care = block.clean || u64::from(block.free) == BLOCK;
+        if block.bin != bin_of(block.bound()) {
+            self.rebin(blocks, id);
+        }
+        needs_care
+    }
+
+    /// As `free`, for the `count` frames that `bits` marks in one word of the free map.
+    #[inline(always)]
+    pub(super) fn free_singles(
+        &mut self,
+        blocks: &mut Blocks<'_>,
+        id: BlockId,
+        word: u32,
+        bits: u64,
+        count: u16,
+    ) -> bool {
+        let (block, map) = blocks.entry(id);
+        debug_assert!(*map.word(word) & bits == 0 && bits.count_ones() == count.into());
+        *map.word(word) |= bits;
+        block.free += count;
+        let needs_care = block.clean || u64::from(block.free) == BLOCK;
+        if block.free > block.others {
+            block.others = loose_bound(block.free);
+            self.rebin(blocks, id);
+        }
+        needs_care
+    }
+
+    /// Passes up to `most` free frames of a block to `receive`, and returns how many.
+    #[inline(always)]
+    pub(super) fn alloc_singles(
+        &mut self,
+        blocks: &mut Blocks<'_>,
+        id: BlockId,
+        most: u32,
+        receive: impl FnOnce(Singles<'_>),
+    ) -> u32 {
+        let (section, base) = (blocks.section(id), blocks.start(id));
+        let (block, map) = blocks.entry(id);
+        let count = u32::from(block.free).min(most).min(64);
+        receive(Singles { section, base, clean: block.clean, count, words: map.summary(), map });
+        block.free -= count as u16;
+        debug_assert!(map.count() == block.free.into());
+        (block.others, block.known_length) = (block.bound().min(loose_bound(block.free)), 0);
+        self.rebin(blocks, id);
+        count
+    }
+
+    /// Finds a place for a run of less than a block, in the fullest block of one lifetime that has one.
+    /// It gives up after a few blocks.
+    #[inline]
+    pub(super) fn find(
+        &mut self,
+        blocks: &mut Blocks<'_>,
+        wanted: &Constraints,
+        lifetime: Lifetime,
+    ) -> Option<(BlockId, Frame)> {
+        let (length, mut tries) = (wanted.frames as u16, TRIES);
+        // Every bound in these bins is long enough. A block that turns out not to be leaves them.
+        while tries > TRIES_IN_A_BIN {
+            let bins = &self.by_lifetime[lifetime as usize];
+            let Some(id) = bins.lowest_from(bin_of(length - 1) + 1).and_then(|bin| bins.first(bin))
+            else {
+                break;
+            };
+            if let Some(start) = self.find_in_block(blocks, id, wanted) {
+                return Some((id, start));
+            } else if blocks.block(id).bound() >= length {
+                break;
+            }
+            tries -= 1;
+        }
+        self.find_further(blocks, wanted, lifetime, tries)
+    }
+
+    /// For when the obvious block misses the alignment, boundary or ceiling, or there is none: tries a few
+    /// blocks of each bin, starting with the bin in which only some are long enough.
+    #[inline(never)]
+    fn find_further(
+        &mut self,
+        blocks: &mut Blocks<'_>,
+        wanted: &Constraints,
+        lifetime: Lifetime,
+        mut tries: u32,
+    ) -> Option<(BlockId, Frame)> {
+        let mut from = bin_of(wanted.frames as u16);
+        while let Some(bin) = self.by_lifetime[lifetime as usize].lowest_from(from) {
+            let mut next = self.by_lifetime[lifetime as usize].first(bin);
+            for _ in 0..TRIES_IN_A_BIN {
+                let Some(id) = next else { break };
+                next = blocks.block(id).links.next;
+                if u64::from(blocks.block(id).bound()) >= wanted.frames {
+                    tries = tries.checked_sub(1)?;
+                    if let Some(start) = self.find_in_block(blocks, id, wanted) {
+                        return Some((id, start));
+                    }
+                }
+            }
+            from = bin + 1;
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn find_in_block(
+        &mut self,
+        blocks: &mut Blocks<'_>,
+        id: BlockId,
+        wanted: &Constraints,
+    ) -> Option<Frame> {
+        let (base, block) = (blocks.start(id), blocks.block(id));
+        let known = Offsets::at(block.known_start.into(), block.known_length.into());
+        wanted.first_in(known.from(base)).or_else(|| self.search_block(blocks, id, wanted))
+    }
+
+    /// Measures a block, and tries its longest free extent and then the others.
+    #[inline(never)]
+    fn search_block(
+        &mut self,
+        blocks: &mut Blocks<'_>,
+        id: BlockId,
+        wanted: &Constraints,
+    ) -> Option<Frame> {
+        let base = blocks.start(id);
+        let (block, map) = blocks.entry(id);
+        let longest = Self::measure(block, map).from(base);
+        let others = || map.extents(base).find_map(|free| wanted.first_in(free));
+        let may_fit = u64::from(block.others) >= wanted.frames;
+        let start = wanted.first_in(longest).or_else(|| may_fit.then(others)?);
+        if start.is_none() {
+            self.rebin(blocks, id);
+        }
+        start
+    }
+
+    /// Makes a block's bound exact, so that later searches pass it over if it is too full.
+    pub(super) fn tighten(&mut self, blocks: &mut Blocks<'_>, id: BlockId) {
+        let (block, map) = blocks.entry(id);
+        Self::measure(block, map);
+        self.rebin(blocks, id);
+    }
+
+    /// Makes the longest free extent the known one, and returns it. The caller moves the block to its bin.
+    fn measure(block: &mut Block, map: &FreeMap) -> Offsets {
+        // Lone frames are left out, since a block can have 256 of them and none is a run.
+        let runs = map.without_lone_frames();
+        // An extent is ranked as one number, with its length above its start.
+        let (mut longest, mut second) = (0, 0);
+        for extent in runs.free_extents() {
+            let rank = extent.len() << 16 | extent.start;
+            (longest, second) = (longest.max(rank), second.max(longest.min(rank)));
+        }
+        (block.known_start, block.known_length) = (longest as u16, (longest >> 16) as u16);
+        block.others = ((second >> 16) as u16).max((runs != *map).into());
+        Offsets::at(longest & 0xffff, longest >> 16)
+    }
+
+    /// Checks each split block against its map, and the bins against the blocks. Counts their free frames.
+    pub(super) fn audit(&self, blocks: &mut Blocks<'_>, near: Frame) -> Finding<u64> {
+        let (mut binned, mut free) = (0, 0);
+        for section in blocks.sections() {
+            let starts = section.extent().by_block().map(|piece| piece.start);
+            for at in starts.filter(|&at| section.kind(at) == Kind::SPLIT) {
+                let (block, map) = blocks.entry(section.block_of(at));
+                let counted =
+                    map.count() == block.free.into() && (block.isolated || *map != FreeMap::FULL);
+                check(counted, "a block's free count is not that of its map", at)?;
+                let known = Offsets::at(block.known_start.into(), block.known_length.into());
+                let is_free = known.len() == 0
+                    || (known.start < 512 && map.next_used(known.start) >= known.end);
+                let bounded =
+                    map.free_extents().all(|it| it.len() <= block.others.into() || it == known);
+                check(is_free && bounded, "a block's free extents are misjudged", at)?;
+                let in_its_bin =
+                    block.bin == bin_of(block.bound()) && (block.bin == 0) == (block.free == 0);
+                check(in_its_bin || block.isolated, "a split block is in the wrong bin", at)?;
+                (binned, free) =
+                    (binned + usize::from(block.bin != 0), free + u64::from(block.free));
+            }
+        }
+        let linked = Lifetime::ALL.into_iter().map(|lifetime| {
+            self.by_lifetime[lifetime as usize].count_checked(blocks, |blocks, id| {
+                blocks.kind(id) == Kind::SPLIT && blocks.block(id).lifetime == lifetime
+            })
+        });
+        check(
+            linked.sum::<Option<usize>>() == Some(binned),
+            "a list of split blocks is damaged",
+            near,
+        )?;
+        Ok(free)
+    }
+}
