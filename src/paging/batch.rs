@@ -7,28 +7,11 @@
 use core::fmt;
 
 use super::flush::StaleSet;
+use super::held::HeldRuns;
 use super::{Flush, Scope, VirtAddr};
 use crate::frames::Frames;
 use crate::platform::Platform;
-use crate::{Bytes, FrameCount, PhysAddr};
-
-const CAPACITY: usize = 64;
-
-/// `runs` allocations of `frames` frames each, one after the other.
-#[derive(Clone, Copy)]
-struct Stretch {
-    start: PhysAddr,
-    frames: FrameCount,
-    runs: u64,
-}
-
-impl Stretch {
-    const NONE: Self = Self { start: PhysAddr::new(0), frames: FrameCount::new(0), runs: 0 };
-
-    fn run<P: Platform>(&self, index: u64) -> PhysAddr {
-        self.start + index * (self.frames.get() * Bytes::of(P::FRAME_SIZE))
-    }
-}
+use crate::{FrameCount, PhysAddr};
 
 /// Unmapped frames and emptied page tables, held until their translations are flushed.
 ///
@@ -44,8 +27,7 @@ pub struct Batch<'a, P: Platform, F: Flush> {
     frames: &'a Frames<P>,
     tlb: F,
     stale: StaleSet,
-    held: [Stretch; CAPACITY],
-    len: usize,
+    held: HeldRuns,
     /// A flush began and did not return.
     interrupted: bool,
 }
@@ -53,8 +35,7 @@ pub struct Batch<'a, P: Platform, F: Flush> {
 impl<'a, P: Platform, F: Flush> Batch<'a, P, F> {
     /// An empty batch that flushes through `tlb` and frees to `frames`. Constant time.
     pub const fn new(frames: &'a Frames<P>, tlb: F) -> Self {
-        let held = [Stretch::NONE; CAPACITY];
-        Self { frames, tlb, stale: StaleSet::EMPTY, held, len: 0, interrupted: false }
+        Self { frames, tlb, stale: StaleSet::EMPTY, held: HeldRuns::EMPTY, interrupted: false }
     }
 
     /// The allocator that the frames go back to. Constant time.
@@ -110,8 +91,7 @@ impl<'a, P: Platform, F: Flush> Batch<'a, P, F> {
     /// The frames that are waiting for the flush. Linear in the places in use.
     #[must_use]
     pub fn held(&self) -> FrameCount {
-        let stretches = self.held[..self.len].iter();
-        stretches.fold(FrameCount::new(0), |sum, stretch| sum + stretch.runs * stretch.frames)
+        self.held.frames()
     }
 
     /// Flushes what is stale, then frees what is held. Does nothing if the batch is empty. Takes
@@ -122,48 +102,24 @@ impl<'a, P: Platform, F: Flush> Batch<'a, P, F> {
         self.tlb.flush(stale);
         self.interrupted = false;
         self.stale.clear();
-        // Emptied first, so that a panic in the misuse hook leaks the rest and frees nothing twice.
-        let len = core::mem::take(&mut self.len);
-        for stretch in &self.held[..len] {
-            for index in 0..stretch.runs {
-                // SAFETY: the caller of `free` gave the run up, and no TLB reaches it any more.
-                // A refusal has been counted and reported by the allocator.
-                let _ = unsafe { self.frames.free(stretch.run::<P>(index), stretch.frames) };
-            }
+        let flushed = self.held.mark();
+        // Taken out first, so that a panic in the misuse hook frees nothing twice.
+        while let Some(runs) = self.held.pop_before(flushed) {
+            // SAFETY: the caller of `free` gave the runs up, and no TLB reaches them any more.
+            unsafe { runs.free(self.frames) };
         }
     }
 
     /// Notes that any translation may have changed.
-    #[cfg(target_has_atomic = "8")]
-    pub(crate) fn invalidate_all(&mut self, scope: Scope) {
+    #[cfg(all(feature = "x86_64-0_15", target_pointer_width = "64"))]
+    pub(super) fn invalidate_all(&mut self, scope: Scope) {
         self.stale.add_all(scope);
     }
 
-    /// Whether the next free may have to flush.
-    #[cfg(target_has_atomic = "8")]
-    pub(crate) const fn is_full(&self) -> bool {
-        self.len == CAPACITY
-    }
-
-    /// Whether there is nothing to flush.
-    #[cfg(target_has_atomic = "8")]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.stale.get().is_none()
-    }
-
     fn hold(&mut self, start: PhysAddr, frames: FrameCount) {
-        if let Some(last) = self.held[..self.len].last_mut()
-            && last.frames == frames
-            && last.run::<P>(last.runs) == start
-        {
-            last.runs += 1;
-            return;
-        }
-        if self.len == CAPACITY {
+        while !self.held.push::<P>(start, frames) {
             self.flush();
         }
-        self.held[self.len] = Stretch { start, frames, runs: 1 };
-        self.len += 1;
     }
 }
 

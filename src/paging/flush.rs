@@ -49,7 +49,7 @@ pub unsafe trait Flush {
 
 /// A growing [`Stale`] that owns its addresses, and widens to a full flush when they do not fit.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct StaleSet {
+pub(crate) struct StaleSet {
     pages: [VirtAddr; MOST_PAGES],
     len: usize,
     full: bool,
@@ -57,10 +57,10 @@ pub(super) struct StaleSet {
 }
 
 impl StaleSet {
-    pub(super) const EMPTY: Self =
+    pub(crate) const EMPTY: Self =
         Self { pages: [VirtAddr::new(0); MOST_PAGES], len: 0, full: false, global: false };
 
-    pub(super) fn add_page(&mut self, page: VirtAddr, scope: Scope) {
+    pub(crate) fn add_page(&mut self, page: VirtAddr, scope: Scope) {
         self.global |= scope == Scope::Global;
         match self.pages.get_mut(self.len) {
             Some(slot) => {
@@ -71,17 +71,17 @@ impl StaleSet {
         }
     }
 
-    pub(super) fn add_all(&mut self, scope: Scope) {
+    pub(crate) fn add_all(&mut self, scope: Scope) {
         self.global |= scope == Scope::Global;
         self.full = true;
     }
 
-    pub(super) fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) {
         (self.len, self.full, self.global) = (0, false, false);
     }
 
     /// `None` if there is nothing to flush.
-    pub(super) fn get(&self) -> Option<Stale<'_>> {
+    pub(crate) fn get(&self) -> Option<Stale<'_>> {
         match (self.full, self.global) {
             (true, true) => Some(Stale::Everything),
             (true, false) => Some(Stale::AddressSpace),

@@ -14,6 +14,7 @@ mod batch;
 #[cfg(target_arch = "aarch64")]
 mod broadcast;
 mod flush;
+mod held;
 mod plan;
 #[cfg(target_arch = "riscv64")]
 mod sbi;
@@ -35,3 +36,5 @@ pub use sbi::SbiTlb;
 pub use shootdown::{Machine, Shootdown, TooManyCpus};
 pub use sizes::PageSizes;
 pub use virt::VirtAddr;
+#[cfg(target_has_atomic = "8")]
+pub(crate) use {flush::StaleSet, held::HeldRuns};

@@ -1,5 +1,6 @@
 //! [`KernelSpace`], the public face.
 
+use core::cell::UnsafeCell;
 use core::fmt;
 use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
@@ -9,7 +10,7 @@ use spin::Once;
 use super::areas::{Owner, Records};
 use super::block::{pointer, size_in_usize};
 use super::space::{Flushing, Space};
-use super::tables::virt;
+use super::tables::{Pending, virt};
 use super::{Access, Block, Guard, Mapping, PageMapper, Stack, VmError};
 use crate::frames::{PageSource, ShrinkRequest, Shrinker, ShrinkerKind};
 use crate::paging::{Flush, VirtAddr};
@@ -40,8 +41,15 @@ pub struct KernelSpace<P: Platform, T, F: Flush> {
     shrinker: Shrinker<P>,
     frames: &'static Frames<P>,
     records: Records<P>,
+    pending: Lent,
     space: Once<Space<P, T, F>>,
 }
+
+/// Storage that `init` lends to the space.
+struct Lent(UnsafeCell<Pending>);
+
+// SAFETY: only `init` reaches the value, and what it lends stays under the page-table lock.
+unsafe impl Sync for Lent {}
 
 /// The figures of a [`KernelSpace`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -73,6 +81,7 @@ where
             shrinker: Shrinker::new(ShrinkerKind::Other, Self::shrink),
             frames,
             records: Cache::new("mapping", frames),
+            pending: Lent(UnsafeCell::new(Pending::EMPTY)),
             space: Once::new(),
         }
     }
@@ -113,7 +122,9 @@ where
             && tables.levels().base() == Bytes::of(P::FRAME_SIZE)
             && tables.levels().iter().count() > 1;
         let end = start.checked_add(size).filter(|_| is_valid).ok_or(VmError::BadRange)?;
-        let space = Space::new(start..end, self.frames, &self.records, tables, tlb);
+        // SAFETY: no space has it, since none was started, and no other call is making one.
+        let pending = unsafe { &mut *self.pending.0.get() };
+        let space = Space::new(start..end, self.frames, &self.records, pending, tables, tlb);
         // SAFETY: the caller's promise.
         unsafe { space.prepare() }?;
         self.space.call_once(|| space);

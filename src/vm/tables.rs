@@ -1,6 +1,6 @@
 //! The page tables under their lock, and what has been unmapped from them but not yet flushed.
 //!
-//! Pages are unmapped into one shared [`Batch`]. A CPU that flushes takes the batch away, and works
+//! All CPUs unmap into one queue, the same that a `Batch` has. A CPU that flushes marks its end, and works
 //! with no lock held. If another flush is still under way, it flushes everything; so when any flush
 //! ends, all that was unmapped before it began has left every TLB.
 
@@ -9,9 +9,9 @@ use core::ops::Range;
 
 use super::lock::TrackedLock;
 use super::{Access, MapFailure, PageMapper, SpareTables, VmError};
-use crate::paging::{Batch, Flush, Page, Scope, Stale, VirtAddr};
+use crate::paging::{Flush, HeldRuns, Page, Scope, Stale, StaleSet, VirtAddr};
 use crate::platform::Platform;
-use crate::{Bytes, FrameCount, Frames, MIB, PhysRange};
+use crate::{Bytes, FrameCount, Frames, MIB, PhysAddr, PhysRange};
 
 /// The most areas that wait for one flush.
 const MOST_AREAS: usize = 32;
@@ -35,39 +35,57 @@ pub(super) fn frames_in<P: Platform>(size: Bytes) -> FrameCount {
     FrameCount::new(size.get() / P::FRAME_SIZE as u64)
 }
 
-/// What waits for one flush.
-struct Pending<P: Platform, F: Flush> {
-    batch: Batch<'static, P, F>,
+/// What waits for a flush. It is too large for a small stack, so it lies in the static that has the space.
+pub(super) struct Pending {
+    stale: StaleSet,
+    held: HeldRuns,
     /// The keys of the areas whose addresses can be released afterwards.
     areas: [usize; MOST_AREAS],
     area_count: usize,
     bytes: Bytes,
 }
 
-impl<P: Platform, F: Flush> Pending<P, F> {
-    const fn new(frames: &'static Frames<P>, tlb: F) -> Self {
-        let batch = Batch::new(frames, tlb);
-        Self { batch, areas: [0; MOST_AREAS], area_count: 0, bytes: Bytes::new(0) }
+impl Pending {
+    pub(super) const EMPTY: Self = Self {
+        stale: StaleSet::EMPTY,
+        held: HeldRuns::EMPTY,
+        areas: [0; MOST_AREAS],
+        area_count: 0,
+        bytes: Bytes::new(0),
+    };
+
+    /// There is room for the run.
+    ///
+    /// # Safety
+    ///
+    /// The caller gives the run up, and has noted all that reached it as stale.
+    unsafe fn hold<P: Platform>(&mut self, start: PhysAddr, frames: FrameCount) {
+        let had_room = self.held.push::<P>(start, frames);
+        debug_assert!(had_room);
     }
 }
 
-struct State<P: Platform, T, F: Flush> {
+struct State<T> {
     /// Never dropped: some page tables free themselves, and these are live.
     mapper: ManuallyDrop<T>,
-    pending: Pending<P, F>,
+    pending: &'static mut Pending,
     flushes_under_way: usize,
     flushes: u64,
 }
 
-pub(super) struct Tables<P: Platform, T, F: Flush> {
-    state: TrackedLock<State<P, T, F>, P>,
+pub(super) struct Tables<P: Platform, T, F> {
+    state: TrackedLock<State<T>, P>,
     frames: &'static Frames<P>,
     tlb: F,
 }
 
 impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
-    pub(super) fn new(frames: &'static Frames<P>, mapper: ManuallyDrop<T>, tlb: F) -> Self {
-        let pending = Pending::new(frames, tlb.clone());
+    pub(super) fn new(
+        frames: &'static Frames<P>,
+        pending: &'static mut Pending,
+        mapper: ManuallyDrop<T>,
+        tlb: F,
+    ) -> Self {
         let state = State { mapper, pending, flushes_under_way: 0, flushes: 0 };
         Self { state: TrackedLock::new(state), frames, tlb }
     }
@@ -149,7 +167,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
                 if mapped.start >= mapped.end {
                     break;
                 }
-                if pending.batch.is_full() {
+                if pending.held.is_full() {
                     return Err(Full);
                 }
                 let address = mapped.start;
@@ -158,14 +176,12 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
                     continue;
                 };
                 let page = page(address, memory);
-                // SAFETY: the caller's promise. The batch has room, so it does not flush here.
+                pending.stale.add_page(page.virt, Scope::Global);
+                // SAFETY: the caller's promise.
                 unsafe {
                     mapper.unmap(page);
                     if address >= owns_from {
-                        let frames = frames_in::<P>(page.size);
-                        pending.batch.free(page.virt, Scope::Global, page.phys, frames);
-                    } else {
-                        pending.batch.invalidate(page.virt, Scope::Global);
+                        pending.hold::<P>(page.phys, frames_in::<P>(page.size));
                     }
                 }
                 pending.bytes = pending.bytes + page.size;
@@ -182,18 +198,18 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
     /// As for [`PageMapper::unlink_table`], and nobody maps those addresses before the flush.
     pub(super) unsafe fn unlink(&self, start: usize, size: usize) -> Result<(), Full> {
         self.state.with(|State { mapper, pending, .. }| {
-            if pending.batch.is_full() {
+            if pending.held.is_full() {
                 return Err(Full);
             }
             // SAFETY: the caller's promise.
-            match unsafe { mapper.unlink_table(virt(start), Bytes::of(size)) } {
-                // SAFETY: its entry is cleared, and `init` was promised that the table is ours.
-                Some(table) if self.frames.holders(table).is_ok() => unsafe {
-                    pending.batch.free_table(Scope::Global, table, 1);
-                },
-                // The mapper took the table from somewhere else.
-                Some(_) => pending.batch.invalidate_all(Scope::Global),
-                None => {}
+            if let Some(table) = unsafe { mapper.unlink_table(virt(start), Bytes::of(size)) } {
+                // Flushing a page need not reach the cached entries of the tables above it.
+                pending.stale.add_all(Scope::Global);
+                // The mapper may have taken the table from somewhere else.
+                if self.frames.holders(table).is_ok() {
+                    // SAFETY: its entry is cleared, and every table in the range is the space's.
+                    unsafe { pending.hold::<P>(table, FrameCount::new(1)) };
+                }
             }
             Ok(())
         })
@@ -223,18 +239,27 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
     /// Flushes, frees the frames that waited, and passes the key of each area that did to `release`.
     #[inline(never)]
     pub(super) fn flush(&self, release: impl FnMut(usize)) {
-        let mut taken = Pending::new(self.frames, self.tlb.clone());
-        self.state.with(|state| {
-            mem::swap(&mut taken, &mut state.pending);
+        let (mut stale, mut areas) = (StaleSet::EMPTY, [0; MOST_AREAS]);
+        let (mark, area_count) = self.state.with(|state| {
+            let pending = &mut *state.pending;
             if state.flushes_under_way > 0 {
-                taken.batch.invalidate_all(Scope::Global);
+                pending.stale.add_all(Scope::Global);
             }
             state.flushes_under_way += 1;
-            state.flushes += u64::from(!taken.batch.is_empty());
+            state.flushes += u64::from(pending.stale.get().is_some());
+            (stale, areas, pending.bytes) = (pending.stale, pending.areas, Bytes::new(0));
+            pending.stale.clear();
+            (pending.held.mark(), mem::take(&mut pending.area_count))
         });
-        taken.batch.flush();
+        if let Some(stale) = stale.get() {
+            self.tlb.clone().flush(stale);
+        }
         self.state.with(|state| state.flushes_under_way -= 1);
-        taken.areas[..taken.area_count].iter().copied().for_each(release);
+        while let Some(runs) = self.state.with(|state| state.pending.held.pop_before(mark)) {
+            // SAFETY: the runs were given up before this flush began, so no TLB reaches them.
+            unsafe { runs.free(self.frames) };
+        }
+        areas[..area_count].iter().copied().for_each(release);
     }
 
     /// Flushes `stale` alone, and frees nothing.
@@ -245,6 +270,6 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
 
     /// The frames that wait for a flush, and the flushes so far.
     pub(super) fn stats(&self) -> (FrameCount, u64) {
-        self.state.with(|state| (state.pending.batch.held(), state.flushes))
+        self.state.with(|state| (state.pending.held.frames(), state.flushes))
     }
 }

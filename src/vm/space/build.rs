@@ -30,7 +30,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         probes.into_iter().try_for_each(|address| {
             let (page, mut mapped) = (page(address, frame.range()), address..address + 1);
             // SAFETY: nothing uses the range or the frame, which outlives the flush. All tables in
-            // the range are empty, and the batch has room for the few that one page needs.
+            // the range are empty, and the queue has room for the few that one page needs.
             let result = unsafe {
                 let result = self.tables.map(page, Access::ReadOnly);
                 if result.is_ok() {

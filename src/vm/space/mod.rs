@@ -15,7 +15,7 @@ use core::ops::Range;
 
 use super::areas::{Area, Areas, Owner, Records};
 use super::stack::StackCache;
-use super::tables::{Tables, frames_in};
+use super::tables::{Pending, Tables, frames_in};
 use super::{PageMapper, SpaceStats, VmError};
 use crate::paging::{Flush, PageSizes};
 use crate::platform::Platform;
@@ -60,6 +60,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         range: Range<usize>,
         frames: &'static Frames<P>,
         records: &'static Records<P>,
+        pending: &'static mut Pending,
         mapper: ManuallyDrop<T>,
         tlb: F,
     ) -> Self {
@@ -73,7 +74,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
             // The last page guards the highest mapping. The first is kept back so that its tables
             // stay, and a nearly empty space does not make and free them for each mapping.
             areas: Areas::new(range.start + P::FRAME_SIZE..range.end - P::FRAME_SIZE, records),
-            tables: Tables::new(frames, mapper, tlb),
+            tables: Tables::new(frames, pending, mapper, tlb),
             stacks: StackCache::new(),
             range,
         }
