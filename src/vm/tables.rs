@@ -11,7 +11,7 @@ use super::lock::TrackedLock;
 use super::{Access, MapFailure, PageMapper, SpareTables, VmError};
 use crate::paging::{Flush, HeldRuns, Page, Scope, Stale, StaleSet, VirtAddr};
 use crate::platform::Platform;
-use crate::{Bytes, FrameCount, Frames, MIB, PhysAddr, PhysRange};
+use crate::{Bytes, FrameCount, Frames, MIB, PhysAddr, PhysRange, Purpose};
 
 /// The most areas that wait for one flush.
 const MOST_AREAS: usize = 32;
@@ -113,7 +113,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
     }
 
     fn add_spare(&self, spare: &mut SpareTables) -> Result<(), VmError> {
-        spare.push(self.frames.request(1).zeroed().alloc_raw()?);
+        spare.push(self.frames.request(1).zeroed().purpose(Purpose::PAGE_TABLES).alloc_raw()?);
         Ok(())
     }
 

@@ -33,6 +33,7 @@ fn huge_pages_are_used_while_they_are_at_hand() {
     let huge = [(); 2].map(|()| machine.frames.request_page(2 * MIB).alloc().unwrap());
     let held = machine.hold_every_second_frame();
     drop(huge);
+    machine.frames.on_out_of_memory(|error| panic!("a huge page was not optional: {error}"));
     let block = machine.space.vmalloc(8 * MIB).unwrap();
     assert_eq!(machine.page_counts(), (1024, 2));
     drop((block, held));

@@ -146,7 +146,7 @@ fn a_block_that_is_served_from_scattered_frames_evicts_nothing_and_is_no_failure
     let _held = machine.hold_every_second_frame();
     machine.frames.add_reclaimer(|_| panic!("a reclaimer ran")).unwrap();
     machine.frames.on_out_of_memory(|error| panic!("{error}"));
-    for size in [64 << 10, 1 << 20] {
+    for size in [64 << 10, 3 << 20] {
         // SAFETY: the layout is not empty.
         assert!(is_mapped(&machine, unsafe { machine.heap().alloc(layout(size)) }));
     }

@@ -1,6 +1,6 @@
 //! Guards, and the caches of stacks.
 
-use framewright::{CpuId, KIB, MIB};
+use framewright::{CpuId, KIB, MIB, Purpose};
 
 use crate::host::run_on;
 use crate::machine::Machine;
@@ -60,4 +60,14 @@ fn caches_are_small_and_give_way() {
     assert_eq!(machine.page_counts(), (1, 0));
     machine.frames.drain();
     assert_eq!(machine.space.stats().mappings, 0);
+}
+
+#[test]
+fn stacks_and_page_tables_are_counted_by_purpose() {
+    let machine = Machine::new(16 * MIB);
+    let _stacks = [16 * KIB, 3 * MIB].map(|size| machine.space.stack(size, "task", 0).unwrap());
+    let _block = machine.space.vmalloc(40 * KIB).unwrap();
+    let counts: Vec<_> = machine.frames.purposes().map(|(it, count)| (it, count.get())).collect();
+    let tables = machine.mmu.state().tables.len() as u64;
+    assert_eq!(counts, [(Purpose::PAGE_TABLES, tables), (Purpose::STACKS, 4 + 768)]);
 }

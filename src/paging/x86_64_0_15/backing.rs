@@ -5,6 +5,7 @@ use core::fmt;
 
 use x86_64::structures::paging::PageTableFlags;
 
+use super::frame_traits::frames_in;
 use crate::frames::{AllocError, Frames, Lifetime};
 use crate::paging::PageSizes;
 use crate::platform::Platform;
@@ -32,7 +33,7 @@ impl Backing {
         Self { flags, sizes, or_smaller: false, zeroed: false, lifetime, node: None }
     }
 
-    /// Goes on with smaller pages when a size runs out, instead of failing.
+    /// Goes on with smaller pages when none of a size is at hand or in a reserve, instead of failing.
     pub const fn or_smaller(self) -> Self {
         Self { or_smaller: true, ..self }
     }
@@ -66,11 +67,15 @@ impl Backing {
         if let Some(node) = self.node {
             request = request.prefer_node(node);
         }
-        // Evicting a page cache is too high a price for a huge page that the caller can do without.
-        if self.or_smaller && size > self.sizes.base() {
-            request = request.no_wait();
+        if !self.or_smaller || size == self.sizes.base() {
+            return request.alloc_raw();
         }
-        request.alloc_raw()
+        // A search or a drain is too high a price for a huge page that the caller can do without. But
+        // only a full request reaches a reserve, which is kept for pages like this.
+        request.at_hand().alloc_raw().or_else(|error| {
+            let is_reserved = frames.stats().huge_reserve >= frames_in::<P>(size.get());
+            if is_reserved { request.no_wait().alloc_raw() } else { Err(error) }
+        })
     }
 }
 

@@ -15,7 +15,7 @@ use super::{Backing, MapError, Ownership, PageCounts};
 use crate::frames::{AllocError, Frames};
 use crate::paging::{Batch, Flush, PageSizes, Plan, Scope, VirtAddr};
 use crate::platform::Platform;
-use crate::{Bytes, PhysAddr};
+use crate::{Bytes, PhysAddr, Purpose};
 
 /// Changes ranges of one address space, with frames from a batch's allocator.
 ///
@@ -245,7 +245,7 @@ impl<'r, 'a, T: PageTables, P: Platform, F: Flush> Regions<'r, 'a, T, P, F> {
                 self.make_way(span.start, size).and_then(|()| Ok(backing.take(frames, size)?));
             let memory = match found {
                 Ok(memory) => memory,
-                // A size that failed is not asked for again: each failure drains the caches.
+                // A size that failed is not asked for again.
                 Err(_) if backing.or_smaller && size > sizes.base() => {
                     sizes = sizes.up_to(Bytes::new(size.get() - 1));
                     continue;
@@ -351,7 +351,7 @@ struct TableSource<'a, P: Platform> {
 unsafe impl<P: Platform> FrameAllocator<Size4KiB> for TableSource<'_, P> {
     fn allocate_frame(&mut self) -> Option<PhysFrame> {
         // `Mapper` links a table before it clears it, and in between another CPU could walk it.
-        let taken = self.frames.request(1).zeroed().alloc_raw();
+        let taken = self.frames.request(1).zeroed().purpose(Purpose::PAGE_TABLES).alloc_raw();
         self.error = taken.err();
         // SAFETY: the frame is new.
         unsafe { into_frame(self.frames, taken.ok()?) }

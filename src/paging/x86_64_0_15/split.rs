@@ -13,7 +13,7 @@ use super::{MapError, Ownership};
 use crate::frames::Frames;
 use crate::paging::{Batch, Flush};
 use crate::platform::Platform;
-use crate::{Bytes, PhysAddr};
+use crate::{Bytes, PhysAddr, Purpose};
 
 /// Where a huge page keeps the PAT bit that a 4 KiB page keeps in place of `HUGE`.
 const HUGE_PAT: u64 = 1 << 12;
@@ -48,7 +48,7 @@ unsafe fn split<P: Platform, F: Flush>(
     ownership: Ownership,
 ) -> Result<(), MapError> {
     let frames = batch.frames();
-    let run = frames.request(1).zeroed().alloc()?;
+    let run = frames.request(1).zeroed().purpose(Purpose::PAGE_TABLES).alloc()?;
     if run.start().get() & !ADDRESS != 0 {
         return Err(MapError::BadRange);
     }

@@ -9,7 +9,7 @@ use crate::platform::Platform;
 use crate::vm::areas::{Alignment, Area, Owner, table_reaches};
 use crate::vm::tables::{page, virt};
 use crate::vm::{Access, PageMapper, VmError};
-use crate::{Bytes, PhysRange};
+use crate::{Bytes, PhysRange, Purpose};
 
 impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
     /// Fills every top-level entry over the range, by mapping a page under each and unmapping it.
@@ -114,6 +114,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
     pub(super) unsafe fn back(
         &self,
         area: &mut Area,
+        purpose: Option<Purpose>,
         flushing: Flushing,
     ) -> Result<usize, VmError> {
         let (mut sizes, mut largest) = (self.page_sizes, P::FRAME_SIZE);
@@ -122,6 +123,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
             let room = area.used.end - address;
             let size = Bytes::new(sizes.largest_at(address as u64, room as u64));
             let request = self.frames.request_page(size);
+            let request = purpose.map_or(request, |purpose| request.purpose(purpose));
             let run = if size == sizes.base() {
                 self.or_trimmed(flushing, || Ok(request.alloc()?))?
             } else if let Ok(run) = request.at_hand().alloc() {
@@ -170,7 +172,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         // SAFETY: `build` lends the area that it has reserved, and the owner gets mapped bytes.
         let area = unsafe {
             self.build(self.whole_frames(size)?, needed, flushing, |area| {
-                area.owner = Owner::Block { largest_page: self.back(area, flushing)? };
+                area.owner = Owner::Block { largest_page: self.back(area, None, flushing)? };
                 area.given.end += size;
                 Ok(())
             })
@@ -193,7 +195,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         // SAFETY: `build` lends the area that it has reserved, and the owner gets mapped bytes.
         let area = unsafe {
             self.build(size, needed, Flushing::Allowed, |area| {
-                self.back(area, Flushing::Allowed)?;
+                self.back(area, Some(Purpose::STACKS), Flushing::Allowed)?;
                 (area.owner, area.given) = (owner, area.mapped.clone());
                 Ok(())
             })

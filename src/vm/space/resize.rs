@@ -62,7 +62,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
             if !self.areas.extend(area, end) {
                 return Ok(None);
             }
-            self.back(area, flushing).inspect_err(|_| {
+            self.back(area, None, flushing).inspect_err(|_| {
                 self.roll_back(self.areas.split(area, old_end, record), flushing);
             })?
         };
@@ -97,7 +97,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
                 unsafe { self.append(new, memory, Access::ReadWrite, flushing) }?;
             }
             // SAFETY: `build` lends the area that it has reserved.
-            let largest = unsafe { self.back(new, flushing) }?;
+            let largest = unsafe { self.back(new, None, flushing) }?;
             new.owner = Owner::Block { largest_page: largest.max(align) };
             Ok(())
         };

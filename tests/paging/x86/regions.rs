@@ -225,3 +225,15 @@ fn a_live_table_that_gains_a_right_is_flushed() {
         assert_eq!(space.flushes, vec!["Everything"; flushes]);
     }
 }
+
+#[test]
+fn an_optional_huge_page_comes_from_a_reserve_but_its_lack_is_no_failure() {
+    let ram = Ram::new(16 * MIB);
+    let mut space = Space::new(&ram);
+    assert_eq!(ram.set_huge_reserve(2 * MIB, 1), Ok(1));
+    let mut held: Vec<_> = std::iter::from_fn(|| ram.alloc().ok()).collect();
+    held.retain(|run| run.start().get() & 4096 == 0);
+    ram.on_out_of_memory(|error| panic!("{error}"));
+    assert_eq!(space.map(BASE, 4 * MIB, LARGEST.or_smaller()), Ok([0, 1, 512]));
+    assert!(ram.purposes().eq([(framewright::Purpose::PAGE_TABLES, 3.into())]));
+}
