@@ -71,7 +71,9 @@ impl<P: Platform> Large<P> {
         }
     }
 
-    pub(super) fn shrink(&self, pages: PageSource<'_, P>, request: ShrinkRequest) {
+    /// # Safety
+    /// The runs in quarantine are from `pages`.
+    pub(super) unsafe fn shrink(&self, pages: PageSource<'_, P>, request: ShrinkRequest) {
         let places = match request {
             ShrinkRequest::Drain => QUARANTINE,
             ShrinkRequest::Tick => QUARANTINE / 4,

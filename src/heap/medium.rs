@@ -39,7 +39,7 @@ pub(super) struct ChunkRequest {
     pub(super) room: usize,
 }
 
-pub(super) struct Medium<P> {
+pub(super) struct MediumTables<P> {
     /// A row for each node, with a shard for each CPU.
     shards: NonNull<[Shard<P>]>,
     /// The length of a row: a power of two.
@@ -52,7 +52,13 @@ pub(super) struct Medium<P> {
     pub(super) counter: PeakCounter,
 }
 
-impl<P: Platform> Medium<P> {
+/// The tier's tables, with the frames that its spans come from.
+pub(super) struct Medium<'a, P: Platform> {
+    tables: &'a MediumTables<P>,
+    pages: PageSource<'a, P>,
+}
+
+impl<P: Platform> MediumTables<P> {
     /// # Safety
     /// Unless `carver` only measures, which `write` says, its memory is from the frames and lasts as long
     /// as the result. A result that was only measured is not used.
@@ -155,55 +161,58 @@ impl<P: Platform> Medium<P> {
     fn recount(&self, arena: &mut SpanArena, bytes: usize) {
         self.counter.update::<P>(core::mem::replace(&mut arena.counted, bytes), bytes);
     }
+}
+
+impl<'a, P: Platform> Medium<'a, P> {
+    /// # Safety
+    /// The tables are only ever used with these frames.
+    #[inline(always)]
+    pub(super) unsafe fn new(tables: &'a MediumTables<P>, pages: PageSource<'a, P>) -> Self {
+        Self { tables, pages }
+    }
 
     /// Runs `work` under an arena's lock, then frees the spans that it evicted.
     #[inline]
-    fn with<R>(
-        &self,
-        pages: PageSource<'_, P>,
-        index: usize,
-        work: impl FnOnce(&mut SpanArena) -> R,
-    ) -> R {
-        if index != self.own() {
+    fn with<R>(&self, index: usize, work: impl FnOnce(&mut SpanArena) -> R) -> R {
+        if index != self.tables.own() {
             P::note_shared_lock();
         }
-        let (result, evicted) = self.arena(index).with_own(|it| (work(it), self.settle(it)));
-        Self::release(pages, evicted);
+        let (result, evicted) =
+            self.tables.arena(index).with_own(|it| (work(it), self.tables.settle(it)));
+        // SAFETY: they left one of this tier's arenas.
+        unsafe { self.release(evicted) };
         result
     }
 
+    /// # Safety
+    /// The spans are this tier's.
     #[inline(always)]
-    fn release(pages: PageSource<'_, P>, mut evicted: EvictedSpans) {
+    unsafe fn release(&self, mut evicted: EvictedSpans) {
         while let Some(span) = evicted.pop() {
             // SAFETY: this is a run that `grow` took, and nothing uses it.
-            unsafe { pages.free_tagged(span.start(), span.size() / P::FRAME_SIZE) };
+            unsafe { self.pages.free_tagged(span.start(), span.size() / P::FRAME_SIZE) };
         }
     }
 
     /// Counts bytes that large blocks have gained and lost.
     #[inline]
-    pub(super) fn count_run(&self, pages: PageSource<'_, P>, gained: usize, lost: usize) {
+    pub(super) fn count_run(&self, gained: usize, lost: usize) {
         let change = gained.wrapping_sub(lost);
-        self.with(pages, self.own(), |arena| {
+        self.with(self.tables.own(), |arena| {
             arena.run_bytes = arena.run_bytes.wrapping_add(change)
         });
     }
 
     /// The fast path: a chunk from this CPU's magazine for `len` granules.
     #[inline(always)]
-    pub(super) fn alloc_cached(
-        &self,
-        pages: PageSource<'_, P>,
-        len: usize,
-    ) -> Option<NonNull<[u8]>> {
-        let class = class_of(len);
-        Self::hand_out(
-            pages,
-            self.arena(self.own()).with_own(
-                #[inline(always)]
-                |it| it.alloc_cached(class),
-            ),
-        )
+    pub(super) fn alloc_cached(&self, len: usize) -> Option<NonNull<[u8]>> {
+        let (class, arena) = (class_of(len), self.tables.arena(self.tables.own()));
+        let chunk = arena.with_own(
+            #[inline(always)]
+            |arena| arena.alloc_cached(class),
+        );
+        // SAFETY: the chunk has just become ours.
+        unsafe { self.hand_out(chunk) }
     }
 
     /// The fast path: puts a chunk of this CPU's arena in its magazine. `false` means that nothing happened.
@@ -218,8 +227,8 @@ impl<P: Platform> Medium<P> {
     ) -> bool {
         // Poison must be written with no lock held.
         !poison::ENABLED
-            && index == self.own()
-            && self.arena(index).with_own(
+            && index == self.tables.own()
+            && self.tables.arena(index).with_own(
                 #[inline(always)]
                 // SAFETY: the caller's promise.
                 |arena| unsafe { arena.free_cached(chunk, class) },
@@ -228,34 +237,34 @@ impl<P: Platform> Medium<P> {
 
     /// A chunk from this CPU's arena, or from a new span if its frames are at hand.
     #[inline(always)]
-    pub(super) fn alloc(
-        &self,
-        pages: PageSource<'_, P>,
-        request: ChunkRequest,
-    ) -> Option<NonNull<[u8]>> {
-        let (own, ChunkRequest { len, align, room }) = (self.own(), request);
+    pub(super) fn alloc(&self, request: ChunkRequest) -> Option<NonNull<[u8]>> {
+        let (own, ChunkRequest { len, align, room }) = (self.tables.own(), request);
         let class = if align <= GRANULE && room == len { class_of(len) } else { CHUNK_CLASSES };
-        let chunk = self.arena(own).with_own(
+        let chunk = self.tables.arena(own).with_own(
             #[inline(always)]
             |arena| {
                 // An allocation evicts no span.
                 arena
                     .alloc_cached(class)
-                    .or_else(|| (arena.lists.alloc(len, align, room), self.settle(arena)).0)
+                    .or_else(|| (arena.lists.alloc(len, align, room), self.tables.settle(arena)).0)
             },
         );
-        Self::hand_out(
-            pages,
-            chunk.or_else(|| self.grow(pages, own, ChunkRequest { len, align, room })),
-        )
+        // SAFETY: the chunk has just become ours.
+        unsafe {
+            self.hand_out(chunk.or_else(|| self.grow(own, ChunkRequest { len, align, room })))
+        }
     }
 
+    /// Gives the block of a chunk that has just become held, after checking its poison.
+    ///
+    /// # Safety
+    /// The chunk is the caller's.
     #[inline]
-    fn hand_out(pages: PageSource<'_, P>, chunk: Option<SpanChunk>) -> Option<NonNull<[u8]>> {
+    unsafe fn hand_out(&self, chunk: Option<SpanChunk>) -> Option<NonNull<[u8]>> {
         // SAFETY: a chunk that is not held has the pattern, and this one is now ours.
         chunk
             .map(SpanChunk::block)
-            .inspect(|it| unsafe { check_poison(pages, it.cast(), it.len()) })
+            .inspect(|it| unsafe { check_poison(self.pages, it.cast(), it.len()) })
     }
 
     /// A chunk from any arena, this CPU's first. With `search`, looks at every chunk that could serve,
@@ -263,85 +272,83 @@ impl<P: Platform> Medium<P> {
     #[cold]
     pub(super) fn alloc_anywhere(
         &self,
-        pages: PageSource<'_, P>,
         ChunkRequest { len, align, .. }: ChunkRequest,
         search: bool,
     ) -> Option<NonNull<[u8]>> {
-        let chunk = (self.own()..self.shards.len()).chain(0..self.own()).find_map(|index| {
-            let alloc = |arena: &mut SpanArena| arena.lists.alloc(len, align, len);
-            let (found, free) = self.with(pages, index, |arena| (alloc(arena), arena.lists.free));
-            let mut bins = (bin_of(len)..=bin_of(len + align / GRANULE)).filter(|_| search);
-            found.or_else(|| {
-                bins.find_map(|bin| {
-                    let mut first = None;
-                    // No bin had more chunks than that, so this ends even if `first` is taken meanwhile.
-                    for _ in 0..free / SHORTEST {
-                        match self.with(pages, index, |it| (it.lists.rotate(bin), alloc(it))) {
-                            (_, found @ Some(_)) => return found,
-                            (moved, None) if moved.is_none() || moved == first => break,
-                            (moved, None) => first = first.or(moved),
+        let chunk = (self.tables.own()..self.tables.shards.len())
+            .chain(0..self.tables.own())
+            .find_map(|index| {
+                let alloc = |arena: &mut SpanArena| arena.lists.alloc(len, align, len);
+                let (found, free) = self.with(index, |arena| (alloc(arena), arena.lists.free));
+                let mut bins = (bin_of(len)..=bin_of(len + align / GRANULE)).filter(|_| search);
+                found.or_else(|| {
+                    bins.find_map(|bin| {
+                        let mut first = None;
+                        // No bin had more chunks than that, so this ends even if `first` is taken meanwhile.
+                        for _ in 0..free / SHORTEST {
+                            match self.with(index, |it| (it.lists.rotate(bin), alloc(it))) {
+                                (_, found @ Some(_)) => return found,
+                                (moved, None) if moved.is_none() || moved == first => break,
+                                (moved, None) => first = first.or(moved),
+                            }
                         }
-                    }
-                    None
+                        None
+                    })
                 })
-            })
-        });
-        Self::hand_out(pages, chunk)
+            });
+        // SAFETY: the chunk has just become ours.
+        unsafe { self.hand_out(chunk) }
     }
 
     /// Borrows from another arena of the node if that one is mostly free, and otherwise adds a span.
     /// Takes a shorter span if a long one is not at hand.
     #[cold]
     #[inline(never)]
-    fn grow(
-        &self,
-        pages: PageSource<'_, P>,
-        own: usize,
-        request: ChunkRequest,
-    ) -> Option<SpanChunk> {
-        let (ChunkRequest { len, align, room }, limit) = (request, self.span_limit());
+    fn grow(&self, own: usize, request: ChunkRequest) -> Option<SpanChunk> {
+        let (ChunkRequest { len, align, room }, limit) = (request, self.tables.span_limit());
         let alloc = |arena: &mut SpanArena| arena.lists.alloc(len, align, len);
-        let (found, held, step) = self.with(pages, own, |it| (alloc(it), it.held, it.lender));
-        let lender = own ^ (step % self.cpus);
+        let (found, held, step) = self.with(own, |it| (alloc(it), it.held, it.lender));
+        let lender = own ^ (step % self.tables.cpus);
         let is_rich = |it: &SpanArena| it.lists.free * GRANULE > it.capacity / 2 + 2 * limit;
-        let found =
-            found.or_else(|| self.with(pages, lender, |it| is_rich(it).then(|| alloc(it))?));
+        let found = found.or_else(|| self.with(lender, |it| is_rich(it).then(|| alloc(it))?));
         if found.is_some() {
             return found;
         }
         let least =
             Span::size_for(len.max(SHORTEST) + (align - 1) / GRANULE).div_ceil(P::FRAME_SIZE);
         // Spans double. The first has room for a few such chunks, if it can still be kept as the spare.
-        let first = (4 * room.max(SHORTEST) * GRANULE).next_power_of_two().min(self.spare_limit());
+        let first =
+            (4 * room.max(SHORTEST) * GRANULE).next_power_of_two().min(self.tables.spare_limit());
         let wanted = held.next_power_of_two().max(first).min(limit);
         let mut frames = (wanted / P::FRAME_SIZE).max(least);
         let start = loop {
             let tag = |frame| FrameUse::span(own, frame).tag();
-            match pages.alloc_tagged(frames, GRANULE, None, Effort::AtHand, &tag) {
+            match self.pages.alloc_tagged(frames, GRANULE, None, Effort::AtHand, &tag) {
                 Some(start) => break start,
                 None if frames == least => return None,
                 None => frames = (frames / 4).max(least),
             }
         };
-        let index = self.nodes.at(pages, start.addr().get()) * self.cpus + own % self.cpus;
+        let index = self.tables.nodes.at(self.pages, start.addr().get()) * self.tables.cpus
+            + own % self.tables.cpus;
         // SAFETY: the frames were just taken, and are enough for the request.
         unsafe {
             if index != own {
                 // This node is full. The one that the frames came from may have room without them.
-                if let found @ Some(_) = self.with(pages, index, alloc) {
-                    pages.free_tagged(start, frames);
+                if let found @ Some(_) = self.with(index, alloc) {
+                    self.pages.free_tagged(start, frames);
                     return found;
                 }
                 for frame in 0..frames {
-                    pages.retag(
+                    self.pages.retag(
                         start.add(frame * P::FRAME_SIZE),
                         FrameUse::span(index, frame).tag(),
                     );
                 }
             }
             let span = Span::format(start, frames * P::FRAME_SIZE);
-            self.with(pages, index, |arena| {
-                arena.lender = step % self.cpus + 1;
+            self.with(index, |arena| {
+                arena.lender = step % self.tables.cpus + 1;
                 arena.add(span);
                 alloc(arena)
             })
@@ -351,15 +358,15 @@ impl<P: Platform> Medium<P> {
     /// # Safety
     /// It is a held chunk of that arena, and the user has finished with it.
     #[inline(always)]
-    pub(super) unsafe fn free(&self, pages: PageSource<'_, P>, chunk: SpanChunk, index: usize) {
+    pub(super) unsafe fn free(&self, chunk: SpanChunk, index: usize) {
         // SAFETY: the caller's promise.
         unsafe {
             poison::fill(chunk.block().cast(), chunk.bytes());
-            if index == self.own() {
-                return self.with(pages, index, |arena| arena.free(chunk));
+            if index == self.tables.own() {
+                return self.with(index, |arena| arena.free(chunk));
             }
             chunk.set_state(CACHED);
-            self.send(pages, self.own(), Some((chunk, index)));
+            self.send(self.tables.own(), Some((chunk, index)));
         }
     }
 
@@ -368,34 +375,30 @@ impl<P: Platform> Medium<P> {
     /// # Safety
     /// It is a cached chunk of the arena whose index comes with it, and is in no magazine or outbox.
     #[inline(never)]
-    unsafe fn send(
-        &self,
-        pages: PageSource<'_, P>,
-        from: usize,
-        entry: Option<(SpanChunk, usize)>,
-    ) {
+    unsafe fn send(&self, from: usize, entry: Option<(SpanChunk, usize)>) {
         let mut evicted = EvictedSpans::NONE;
-        self.shards()[from].outbox.with_own(|Outbox(entries, bytes)| {
+        self.tables.shards()[from].outbox.with_own(|Outbox(entries, bytes)| {
             // An outbox is emptied as soon as it is full, so there is room.
             if let Some(entry) = entry.filter(|&entry| entries.push(entry)) {
                 *bytes += entry.0.bytes();
-                if !entries.is_full() && *bytes <= self.slack {
+                if !entries.is_full() && *bytes <= self.tables.slack {
                     return;
                 }
             }
             entries.entries_mut().sort_unstable_by_key(|entry| entry.1);
             for batch in entries.entries().chunk_by(|one, next| one.1 == next.1) {
-                self.arena(batch[0].1).with(|arena| {
+                self.tables.arena(batch[0].1).with(|arena| {
                     core::mem::swap(&mut arena.evicted, &mut evicted);
                     // SAFETY: the chunks are that arena's, and the outbox forgets them.
                     batch.iter().for_each(|&(chunk, _)| unsafe { arena.free(chunk) });
-                    evicted = self.settle(arena);
+                    evicted = self.tables.settle(arena);
                 });
             }
             entries.remove_oldest(OUTBOX);
             *bytes = 0;
         });
-        Self::release(pages, evicted);
+        // SAFETY: they left one of this tier's arenas.
+        unsafe { self.release(evicted) };
     }
 
     /// Makes a chunk `len` granules long where it is. With `insist`, cached chunks count as free.
@@ -405,7 +408,6 @@ impl<P: Platform> Medium<P> {
     #[inline]
     pub(super) unsafe fn resize(
         &self,
-        pages: PageSource<'_, P>,
         (chunk, index): (SpanChunk, usize),
         len: usize,
         insist: bool,
@@ -414,37 +416,38 @@ impl<P: Platform> Medium<P> {
         unsafe {
             let lost = chunk.split(len).1;
             poison::fill(lost.block().cast(), lost.bytes());
-            let resize = || self.with(pages, index, |arena| arena.lists.resize(chunk, len));
+            let resize = || self.with(index, |arena| arena.lists.resize(chunk, len));
             let resized = resize().or_else(|| {
-                insist.then(|| self.flush(pages, index..index + 1, false)).and_then(|()| resize())
+                insist.then(|| self.flush(index..index + 1, false)).and_then(|()| resize())
             })?;
-            Self::hand_out(pages, Some(resized.split(chunk.len()).1));
+            self.hand_out(Some(resized.split(chunk.len()).1));
             Some(resized)
         }
     }
 
     /// Sends every outbox home, and then empties or decays the magazines of some arenas.
-    fn flush(&self, pages: PageSource<'_, P>, arenas: impl Iterator<Item = usize>, is_tick: bool) {
+    fn flush(&self, arenas: impl Iterator<Item = usize>, is_tick: bool) {
         // SAFETY: no chunk is added.
-        (0..self.shards.len()).for_each(|index| unsafe { self.send(pages, index, None) });
+        (0..self.tables.shards.len()).for_each(|index| unsafe { self.send(index, None) });
         for index in arenas {
-            let flush =
-                |class| self.with(pages, index, |it| (it.flush(class, is_tick), it.cached).1);
+            let flush = |class| self.with(index, |it| (it.flush(class, is_tick), it.cached).1);
             (0..CHUNK_CLASSES).map(flush).find(|&cached| cached == 0);
         }
     }
 
-    pub(super) fn shrink(&self, pages: PageSource<'_, P>, request: ShrinkRequest) {
+    pub(super) fn shrink(&self, request: ShrinkRequest) {
         let is_tick = matches!(request, ShrinkRequest::Tick);
-        let arenas = (0..self.shards.len()).filter(|index| match request {
-            ShrinkRequest::DrainCpu(cpu) => index % self.cpus == cpu.slot(self.cpus - 1),
+        let arenas = (0..self.tables.shards.len()).filter(|index| match request {
+            ShrinkRequest::DrainCpu(cpu) => {
+                index % self.tables.cpus == cpu.slot(self.tables.cpus - 1)
+            }
             _ => true,
         });
-        self.flush(pages, arenas.clone(), is_tick);
+        self.flush(arenas.clone(), is_tick);
         for index in arenas {
-            self.with(pages, index, |arena| {
+            self.with(index, |arena| {
                 arena.drop_spare(is_tick);
-                self.recount(arena, arena.taken().wrapping_add(arena.run_bytes));
+                self.tables.recount(arena, arena.taken().wrapping_add(arena.run_bytes));
             });
         }
     }
@@ -452,7 +455,7 @@ impl<P: Platform> Medium<P> {
     /// This tier's figures, and the bytes in large blocks.
     pub(super) fn stats(&self) -> (TierStats, Bytes) {
         let (mut held, mut capacity, mut used, mut runs) = (0, 0, 0isize, 0isize);
-        for shard in self.shards() {
+        for shard in self.tables.shards() {
             used -= shard.outbox.with_own(|outbox| outbox.1) as isize;
             shard.arena.with(|arena| {
                 used += (arena.taken() - arena.cached) as isize;
@@ -467,12 +470,12 @@ impl<P: Platform> Medium<P> {
         (TierStats { used, free, overhead }, Bytes::from_usize(runs))
     }
 
-    pub(super) fn validate(&self, pages: PageSource<'_, P>) -> Result<(), Corruption> {
-        (0..self.shards.len()).try_for_each(|index| {
+    pub(super) fn validate(&self) -> Result<(), Corruption> {
+        (0..self.tables.shards.len()).try_for_each(|index| {
             let is_ours = |tag: FrameUse| tag.role() == Role::Span && tag.arena() == index;
-            let is_ours = |address| FrameUse::at(pages, address).is_some_and(is_ours);
+            let is_ours = |address| FrameUse::at(self.pages, address).is_some_and(is_ours);
             // SAFETY: only this arena's spans have such tags.
-            self.with(pages, index, |arena| unsafe { arena.validate(is_ours) })
+            self.with(index, |arena| unsafe { arena.validate(is_ours) })
         })
     }
 }

@@ -32,7 +32,7 @@ fn capacity(budget: Budget) -> usize {
 
 impl<P: Platform> Small<P> {
     /// # Safety
-    /// As for `Medium::new`.
+    /// As for `MediumTables::new`.
     pub(super) unsafe fn new(
         budget: Budget,
         nodes: NodeSet,
@@ -74,8 +74,8 @@ impl<P: Platform> Small<P> {
 
     /// All that the fast paths need of a class.
     #[inline(always)]
-    pub(super) fn cpus(&self, class: Class) -> CpuTable<'_, P> {
-        CpuTable::Class(&self.cpus, class)
+    pub(super) fn cpus<'a>(&'a self, pages: PageSource<'a, P>, class: Class) -> CpuTable<'a, P> {
+        CpuTable::of_class(pages, &self.cpus, class)
     }
 
     /// # Safety
@@ -87,11 +87,11 @@ impl<P: Platform> Small<P> {
         class: Class,
         counter: &'a PeakCounter,
     ) -> SlabCache<'a, P> {
-        let (nodes, setting) = (self.depots.len() / Class::COUNT, (self.nodes, self.budget));
+        let (nodes, cpus) = (self.depots.len() / Class::COUNT, self.cpus(pages, class));
         // SAFETY: the depots were written by `new`, and this row is the class's alone.
         unsafe {
             let depots = &self.depots.as_ref()[class.index() * nodes..][..nodes];
-            SlabCache::new(pages, geometry(class), (self.cpus(class), depots), setting, counter)
+            SlabCache::new(geometry(class), cpus, depots, self.nodes, self.budget, counter)
         }
     }
 

@@ -146,7 +146,7 @@ impl Span {
     #[inline]
     pub(super) unsafe fn chunk(self, start: usize, len: usize) -> SpanChunk {
         debug_assert!((start + len) * GRANULE <= self.size());
-        SpanChunk { span: self, granules: 0 }.with(start, len)
+        SpanChunk { span: self, granules: (start | len << 16) as u32 }
     }
 
     /// # Safety
@@ -236,12 +236,6 @@ impl Span {
 }
 
 impl SpanChunk {
-    /// Other granules of the same span. Only this file may say which.
-    #[inline]
-    fn with(self, start: usize, len: usize) -> Self {
-        Self { granules: (start | len << 16) as u32, ..self }
-    }
-
     #[inline]
     pub(super) fn span(self) -> Span {
         self.span
@@ -278,7 +272,9 @@ impl SpanChunk {
     #[inline]
     pub(super) fn split(self, len: usize) -> (Self, Self) {
         let len = len.min(self.len());
-        (self.with(self.start(), len), self.with(self.start() + len, self.len() - len))
+        let (span, start) = (self.span, self.start());
+        // SAFETY: both are parts of this chunk.
+        unsafe { (span.chunk(start, len), span.chunk(start + len, self.len() - len)) }
     }
 
     /// Changes the state of a chunk between held and cached.
@@ -312,8 +308,10 @@ impl SpanChunk {
     #[inline]
     pub(super) unsafe fn next(self, state: u16) -> Option<Self> {
         // SAFETY: a chunk or the guard follows.
-        let mark = unsafe { self.span.get(self.end()) };
-        (mark & CACHED == state).then(|| self.with(self.end(), (mark & LENGTH).into()))
+        unsafe {
+            let mark = self.span.get(self.end());
+            (mark & CACHED == state).then(|| self.span.chunk(self.end(), (mark & LENGTH).into()))
+        }
     }
 
     /// The free chunk before this one, if there is one.
@@ -323,9 +321,11 @@ impl SpanChunk {
     #[inline]
     pub(super) unsafe fn previous_free(self) -> Option<Self> {
         // SAFETY: a chunk or the guard comes before.
-        let mark = unsafe { self.span.get(self.start() - 1) };
-        let len = usize::from(mark & LENGTH);
-        (mark & CACHED == FREE).then(|| self.with(self.start() - len, len))
+        unsafe {
+            let mark = self.span.get(self.start() - 1);
+            let len = usize::from(mark & LENGTH);
+            (mark & CACHED == FREE).then(|| self.span.chunk(self.start() - len, len))
+        }
     }
 
     /// Joins this chunk to the one after it. The result must then be defined.
@@ -336,8 +336,10 @@ impl SpanChunk {
     pub(super) unsafe fn join(self, next: Self) -> Self {
         debug_assert!(self.span == next.span && self.end() == next.start());
         // SAFETY: the caller's promise.
-        unsafe { self.span.set(next.start(), 0) };
-        self.with(self.start(), self.len() + next.len())
+        unsafe {
+            self.span.set(next.start(), 0);
+            self.span.chunk(self.start(), self.len() + next.len())
+        }
     }
 
     /// Whether the chunk is all of its span's body.

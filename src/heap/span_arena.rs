@@ -153,13 +153,15 @@ impl SpanArena {
             let unkept =
                 if span.size() <= self.spare_limit { self.spare.replace(span) } else { Some(span) };
             self.spare_is_idle = false;
-            self.evict_if_empty(unkept.filter(|&it| Some(it) != self.spare));
+            // SAFETY: the spare and the chunk's span are this arena's.
+            unsafe { self.evict_if_empty(unkept.filter(|&it| Some(it) != self.spare)) };
         }
     }
 
+    /// # Safety
     /// `span` is one of this arena's.
     #[cold]
-    fn evict_if_empty(&mut self, span: Option<Span>) {
+    unsafe fn evict_if_empty(&mut self, span: Option<Span>) {
         // SAFETY: `&mut self` is the lock, and the chunk after none at all is the body's first.
         let is_empty =
             |span: &Span| unsafe { span.body().split(0).0.next(FREE) == Some(span.body()) };
@@ -190,7 +192,8 @@ impl SpanArena {
     pub(super) fn drop_spare(&mut self, is_tick: bool) {
         let is_idle = core::mem::replace(&mut self.spare_is_idle, true);
         let spare = self.spare.take_if(|_| is_idle || !is_tick);
-        self.evict_if_empty(spare);
+        // SAFETY: the spare is this arena's.
+        unsafe { self.evict_if_empty(spare) };
     }
 
     /// Checks the marks, the lists and the figures against each other. `is_ours` accepts the addresses

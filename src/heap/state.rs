@@ -4,13 +4,15 @@
 use core::ptr::NonNull;
 
 use super::large::Large;
-use super::medium::Medium;
+use super::medium::{Medium, MediumTables};
 use super::small::Small;
 use super::{HeapStats, TierStats};
 use crate::base::carver::Carver;
 use crate::frames::{Effort, PageSource, ShrinkRequest, Shrinker, ShrinkerKind};
 use crate::platform::Platform;
-use crate::slab::{Budget, Class, FrameUse, NodeSet, PeakCounter, Role, SlabCache, SlabStats};
+use crate::slab::{
+    Budget, Class, CpuTable, FrameUse, NodeSet, PeakCounter, Role, SlabCache, SlabStats,
+};
 use crate::sync::Lock;
 use crate::{Bytes, Corruption};
 
@@ -22,7 +24,7 @@ struct HeapState<P: Platform> {
     /// First, so that a pointer to it is a pointer to the state.
     shrinker: Shrinker<P>,
     small: Small<P>,
-    medium: Medium<P>,
+    medium: MediumTables<P>,
     large: Large<P>,
     failures: Lock<u64, P>,
     size: Bytes,
@@ -74,7 +76,7 @@ impl HeapPlacement {
     /// Lays out the state. Given the `size` of real memory behind the carver, also writes it.
     ///
     /// # Safety
-    /// As for `Medium::new`.
+    /// As for `MediumTables::new`.
     unsafe fn carve<P: Platform>(
         budget: Budget,
         nodes: NodeSet,
@@ -85,7 +87,7 @@ impl HeapPlacement {
         // SAFETY: the caller's promise.
         unsafe {
             let small = Small::new(budget, nodes, carver, size.is_some());
-            let medium = Medium::new(budget, nodes, carver, size.is_some());
+            let medium = MediumTables::new(budget, nodes, carver, size.is_some());
             if let Some(size) = size {
                 let shrinker = Shrinker::new(ShrinkerKind::Heap, KernelHeap::on_shrink);
                 let (large, failures) = (Large::new(), Lock::new(0));
@@ -128,13 +130,14 @@ impl<'a, P: Platform> KernelHeap<'a, P> {
     }
 
     #[inline(always)]
-    pub(super) fn small(self) -> &'a Small<P> {
-        &self.state.small
+    pub(super) fn cpus(self, class: Class) -> CpuTable<'a, P> {
+        self.state.small.cpus(self.pages, class)
     }
 
     #[inline(always)]
-    pub(super) fn medium(self) -> &'a Medium<P> {
-        &self.state.medium
+    pub(super) fn medium(self) -> Medium<'a, P> {
+        // SAFETY: the heap is only ever used with these frames.
+        unsafe { Medium::new(&self.state.medium, self.pages) }
     }
 
     #[inline(always)]
@@ -145,7 +148,7 @@ impl<'a, P: Platform> KernelHeap<'a, P> {
     #[inline]
     pub(super) fn class(self, class: Class) -> SlabCache<'a, P> {
         // SAFETY: the heap is only ever used with these frames.
-        unsafe { self.small().class(self.pages, class, self.counter()) }
+        unsafe { self.state.small.class(self.pages, class, self.counter()) }
     }
 
     /// # Safety
@@ -158,8 +161,9 @@ impl<'a, P: Platform> KernelHeap<'a, P> {
         // SAFETY: the caller's promise.
         let heap = unsafe { KernelHeap::at(shrinker.cast(), pages) };
         Class::all().for_each(|class| _ = heap.class(class).shrink(request));
-        heap.medium().shrink(pages, request);
-        heap.large().shrink(pages, request);
+        heap.medium().shrink(request);
+        // SAFETY: the runs are from these frames.
+        unsafe { heap.large().shrink(pages, request) };
     }
 
     /// Counts a failed request.
@@ -183,7 +187,7 @@ impl<'a, P: Platform> KernelHeap<'a, P> {
         }
         let ((spans, used), free) =
             (self.medium().stats(), Bytes::from_usize(self.large().waiting()));
-        let capacity = self.small().cache_capacity() + self.medium().cache_capacity();
+        let capacity = self.state.small.cache_capacity() + self.state.medium.cache_capacity();
         HeapStats {
             slabs,
             spans,
@@ -196,11 +200,11 @@ impl<'a, P: Platform> KernelHeap<'a, P> {
     }
 
     pub(crate) fn counter(self) -> &'a PeakCounter {
-        &self.medium().counter
+        &self.state.medium.counter
     }
 
     pub(crate) fn validate(self) -> Result<(), Corruption> {
         Class::all().try_for_each(|class| self.class(class).validate())?;
-        self.medium().validate(self.pages)
+        self.medium().validate()
     }
 }

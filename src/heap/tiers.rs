@@ -43,16 +43,13 @@ impl<P: Platform> KernelHeap<'_, P> {
     pub(crate) fn alloc_cached(self, layout: Layout) -> Option<NonNull<[u8]>> {
         let class = Class::of(layout)?;
         // SAFETY: a class has slabs of its size.
-        Some(slot_block(
-            unsafe { self.small().cpus(class).alloc(self.pages, class.size()) }?,
-            class,
-        ))
+        Some(slot_block(unsafe { self.cpus(class).alloc(class.size()) }?, class))
     }
 
     /// The second fast path: a chunk from this CPU's magazine.
     #[inline(always)]
     pub(crate) fn alloc_cached_chunk(self, layout: Layout) -> Option<NonNull<[u8]>> {
-        self.medium().alloc_cached(self.pages, cached_len::<P>(layout)?)
+        self.medium().alloc_cached(cached_len::<P>(layout)?)
     }
 
     /// A block from the request's own tier, if the frames that it needs are at hand. `layout` is not
@@ -78,14 +75,14 @@ impl<P: Platform> KernelHeap<'_, P> {
     fn alloc_chunk(self, layout: Layout, growth: usize) -> Option<NonNull<[u8]>> {
         let len = round_up(chunk_len(layout));
         let request = ChunkRequest { len, align: layout.align(), room: growth * len };
-        self.medium().alloc(self.pages, request)
+        self.medium().alloc(request)
     }
 
     #[inline(never)]
     fn alloc_run(self, layout: Layout, zeroed: bool, effort: Effort) -> Option<NonNull<[u8]>> {
         let frames = frames_for::<P>(layout.size());
         let start = self.pages.alloc_run(frames, layout.align(), zeroed, effort)?;
-        self.medium().count_run(self.pages, frames * P::FRAME_SIZE, 0);
+        self.medium().count_run(frames * P::FRAME_SIZE, 0);
         Some(NonNull::slice_from_raw_parts(start, frames * P::FRAME_SIZE))
     }
 
@@ -130,11 +127,7 @@ impl<P: Platform> KernelHeap<'_, P> {
         let (len, align) = (round_up(chunk_len(layout)), layout.align());
         // A block must be as long in a span as it would be in its own tier.
         (len * GRANULE >= usable_size_for::<P>(layout)).then_some(())?;
-        let block = self.medium().alloc_anywhere(
-            self.pages,
-            ChunkRequest { len, align, room: len },
-            search,
-        )?;
+        let block = self.medium().alloc_anywhere(ChunkRequest { len, align, room: len }, search)?;
         // SAFETY: the block is new.
         Some(unsafe { zero_if(zeroed, block) })
     }
@@ -151,7 +144,7 @@ impl<P: Platform> KernelHeap<'_, P> {
         match Class::of(new).map(|asked| (asked, if doubles { roomy() } else { Some(asked) })) {
             Some((asked, Some(class))) => {
                 // SAFETY: a class has slabs of its size.
-                let slot = unsafe { self.small().cpus(class).alloc(self.pages, class.size()) };
+                let slot = unsafe { self.cpus(class).alloc(class.size()) };
                 let slot = slot.or_else(|| self.alloc_slot(class))?;
                 slot.hold_as(asked, class);
                 Some(slot_block(slot, class))
@@ -169,7 +162,7 @@ impl<P: Platform> KernelHeap<'_, P> {
     pub(crate) unsafe fn free_cached(self, address: usize, layout: Layout) -> bool {
         let Some(class) = Class::of(layout) else { return false };
         // SAFETY: the caller's promise.
-        unsafe { self.small().cpus(class).free(self.pages, 0, address) }
+        unsafe { self.cpus(class).free(address) }
     }
 
     /// The second fast path: frees a chunk into this CPU's magazine. `false` means that nothing happened.
@@ -247,13 +240,13 @@ impl<P: Platform> KernelHeap<'_, P> {
         unsafe {
             match block {
                 LiveBlock::Slot { slot, class, node } => {
-                    if !self.small().cpus(class).free_found(self.pages, slot, node) {
+                    if !self.cpus(class).free_found(slot, node) {
                         self.free_slot(slot, class, node);
                     }
                 }
-                LiveBlock::Chunk { chunk, arena } => self.medium().free(self.pages, chunk, arena),
+                LiveBlock::Chunk { chunk, arena } => self.medium().free(chunk, arena),
                 LiveBlock::Run { address, frames } => {
-                    self.medium().count_run(self.pages, 0, frames * P::FRAME_SIZE);
+                    self.medium().count_run(0, frames * P::FRAME_SIZE);
                     self.large().free(self.pages, address, frames);
                 }
             }
@@ -301,7 +294,7 @@ impl<P: Platform> KernelHeap<'_, P> {
             LiveBlock::Chunk { chunk, .. } if Self::chunk_takes(chunk, new) => Some(chunk.bytes()),
             LiveBlock::Chunk { chunk, arena } => {
                 // SAFETY: the caller's promise.
-                unsafe { self.medium().resize(self.pages, (chunk, arena), chunk_len(new), insist) }
+                unsafe { self.medium().resize((chunk, arena), chunk_len(new), insist) }
                     .map(SpanChunk::bytes)
             }
             LiveBlock::Run { address, frames } => {
@@ -309,11 +302,7 @@ impl<P: Platform> KernelHeap<'_, P> {
                 // SAFETY: the caller's promise.
                 (new == frames || unsafe { self.pages.resize_run(address, frames, new) }).then(
                     || {
-                        self.medium().count_run(
-                            self.pages,
-                            new * P::FRAME_SIZE,
-                            frames * P::FRAME_SIZE,
-                        );
+                        self.medium().count_run(new * P::FRAME_SIZE, frames * P::FRAME_SIZE);
                         new * P::FRAME_SIZE
                     },
                 )

@@ -33,7 +33,7 @@ impl CpuSlots {
         magazine: Magazine::NONE,
         claim: None,
         requests: 0,
-        depot: FrameUse::new(Role::Span, 63),
+        depot: FrameUse::new(Role::Tables, 63),
         size: 0,
         reciprocal: 0,
     };
@@ -59,70 +59,73 @@ impl CpuSlots {
 }
 
 /// Where the [`CpuSlots`] of one cache are.
-#[derive(Clone, Copy)]
-pub(crate) enum CpuTable<'a, P> {
-    /// In the heap's table, where one lock guards all classes of a CPU.
-    Class(&'a PerCpu<[CpuSlots; Class::COUNT], P>, Class),
-    /// In frames that a typed cache takes and gives back, so the locks cannot be there too: each entry
-    /// is guarded by the lock of the same index in `PageSource::cpu_locks`.
-    Typed(&'a TypedTable),
+pub(crate) struct CpuTable<'a, P: Platform> {
+    pub(super) pages: PageSource<'a, P>,
+    storage: CpuStorage<'a, P>,
 }
 
-/// The entries of [`CpuTable::Typed`].
-pub(crate) struct TypedTable(AtomicPtr<Padded<CpuSlots>>);
+enum CpuStorage<'a, P> {
+    /// In the heap's table, where one lock guards all classes of a CPU.
+    Class(&'a PerCpu<[CpuSlots; Class::COUNT], P>, Class),
+    /// In frames that a typed cache takes and gives back, so the locks cannot be there too. Each entry is
+    /// guarded by the lock of the same index in `PageSource::cpu_locks`. With it, the cache's address.
+    Typed(&'a AtomicPtr<Padded<CpuSlots>>, usize),
+}
 
-impl TypedTable {
-    pub(super) const fn new() -> Self {
-        Self(AtomicPtr::new(core::ptr::null_mut()))
-    }
-
-    #[inline]
-    pub(super) fn get(&self) -> Option<NonNull<Padded<CpuSlots>>> {
-        // Pairs with the store in `set`.
-        NonNull::new(self.0.load(Ordering::Acquire))
+impl<'a, P: Platform> CpuTable<'a, P> {
+    #[inline(always)]
+    pub(crate) fn of_class(
+        pages: PageSource<'a, P>,
+        table: &'a PerCpu<[CpuSlots; Class::COUNT], P>,
+        class: Class,
+    ) -> Self {
+        Self { pages, storage: CpuStorage::Class(table, class) }
     }
 
     /// # Safety
-    /// `first` is null, or leads to a written entry for each CPU. Those stay valid until the pointer
-    /// has been replaced, and each CPU's lock has been taken after that.
-    pub(super) unsafe fn set(&self, first: *mut Padded<CpuSlots>) {
-        self.0.store(first, Ordering::Release);
+    /// `first` is null, or leads to an entry for each of the CPU locks of `pages`, and was stored with
+    /// `Release`. The entries stay until it has been replaced and each lock has been taken after that.
+    #[inline(always)]
+    pub(super) unsafe fn of_typed(
+        pages: PageSource<'a, P>,
+        first: &'a AtomicPtr<Padded<CpuSlots>>,
+        owner: usize,
+    ) -> Self {
+        Self { pages, storage: CpuStorage::Typed(first, owner) }
     }
-}
 
-impl<P: Platform> CpuTable<'_, P> {
     /// Every CPU that has an entry.
-    pub(super) fn cpus(&self, pages: PageSource<'_, P>) -> impl Iterator<Item = CpuId> + use<P> {
-        let count = match self {
+    pub(super) fn cpus(&self) -> impl Iterator<Item = CpuId> + use<P> {
+        let count = match self.storage {
             _ if !P::CPU_CACHES => 0,
-            Self::Class(table, _) => table.slots().len(),
-            Self::Typed(table) => table.get().map_or(0, |_| pages.cpu_locks().len()),
+            CpuStorage::Class(table, _) => table.slots().len(),
+            CpuStorage::Typed(first, _) if first.load(Ordering::Relaxed).is_null() => 0,
+            CpuStorage::Typed(..) => self.pages.cpu_locks().len(),
         };
         (0..count).map(CpuId::new)
     }
 
     /// Runs `work` on a CPU's entry, under its lock. `None` if the cache has no magazines.
     #[inline(always)]
-    pub(super) fn with<R>(
-        &self,
-        pages: PageSource<'_, P>,
-        cpu: CpuId,
-        work: impl FnOnce(&mut CpuSlots) -> R,
-    ) -> Option<R> {
-        match *self {
+    pub(super) fn with<R>(&self, cpu: CpuId, work: impl FnOnce(&mut CpuSlots) -> R) -> Option<R> {
+        match self.storage {
             _ if !P::CPU_CACHES => None,
-            Self::Class(table, class) => Some(table.of(cpu)?.with_own(
+            CpuStorage::Class(table, class) => Some(table.of(cpu)?.with_own(
                 #[inline(always)]
                 // SAFETY: a class's index is below the count.
                 |classes| work(unsafe { classes.get_unchecked_mut(class.index()) }),
             )),
-            Self::Typed(table) => {
-                let locks = pages.cpu_locks();
+            CpuStorage::Typed(first, _) => {
+                let locks = self.pages.cpu_locks();
                 let index = cpu.slot(locks.len().checked_sub(1)?);
                 locks.get(index)?.with_own(
                     #[inline(always)]
-                    // SAFETY: promised to `TypedTable::set`, and the entry's lock is held.
-                    |()| Some(work(unsafe { &mut table.get()?.add(index).as_mut().0 })),
+                    // SAFETY: promised to `of_typed`, and the entry's lock is held.
+                    |()| {
+                        Some(work(unsafe {
+                            &mut NonNull::new(first.load(Ordering::Acquire))?.add(index).as_mut().0
+                        }))
+                    },
                 )
             }
         }
@@ -133,10 +136,10 @@ impl<P: Platform> CpuTable<'_, P> {
     /// # Safety
     /// The cache has slabs, not runs, and its slots are `size` bytes long.
     #[inline(always)]
-    pub(crate) unsafe fn alloc(&self, pages: PageSource<'_, P>, size: usize) -> Option<Slot> {
-        let slot = self.with(pages, P::Cpus::id(), CpuSlots::pop)??;
+    pub(crate) unsafe fn alloc(&self, size: usize) -> Option<Slot> {
+        let slot = self.with(P::Cpus::id(), CpuSlots::pop)??;
         // SAFETY: the slot has left the magazine.
-        unsafe { slot.mark_held(pages, size) };
+        unsafe { slot.mark_held(self.pages, size) };
         Some(slot)
     }
 
@@ -145,24 +148,18 @@ impl<P: Platform> CpuTable<'_, P> {
     /// division and without the reason.
     ///
     /// # Safety
-    /// The cache has slabs, not runs, and `owner` is that of its geometry. The user has finished with
+    /// The cache has slabs, not runs. The user has finished with
     /// the block, and no other CPU frees a slab at `address` meanwhile. None can if the block is live.
     #[inline(always)]
-    pub(crate) unsafe fn free(
-        &self,
-        pages: PageSource<'_, P>,
-        owner: usize,
-        address: usize,
-    ) -> bool {
+    pub(crate) unsafe fn free(&self, address: usize) -> bool {
         // Poison must be written with no lock held.
         if poison::ENABLED || !P::CPU_CACHES {
             return false;
         }
         prefetch(address);
-        let Some(tag) = FrameUse::at(pages, address) else { return false };
+        let Some(tag) = FrameUse::at(self.pages, address) else { return false };
         let offset = tag.offset_in_slab::<P>(address);
         let push = self.with(
-            pages,
             P::Cpus::id(),
             #[inline(always)]
             |cpu| {
@@ -172,11 +169,15 @@ impl<P: Platform> CpuTable<'_, P> {
                 }
                 // SAFETY: the tag is a slab's, and each offset in a slab of this cache has a state byte.
                 let slot = unsafe {
-                    let slab = Slab::at(pages, tag, address);
-                    if matches!(self, Self::Typed(_)) && slab.header().owner != owner {
+                    let slab = Slab::at(self.pages, tag, address);
+                    if matches!(self.storage, CpuStorage::Typed(_, it) if it != slab.header().owner)
+                    {
                         return false;
                     }
-                    Slot::new(NonNull::new_unchecked(pages.pointer(address)), slab.state(index))
+                    Slot::new(
+                        NonNull::new_unchecked(self.pages.pointer(address)),
+                        slab.state(index),
+                    )
                 };
                 let pushed = slot.get() == HELD && cpu.magazine.push(slot);
                 if pushed {
@@ -193,15 +194,10 @@ impl<P: Platform> CpuTable<'_, P> {
     /// # Safety
     /// It is a held slot of this cache on that node, and the user has finished with it.
     #[inline]
-    pub(crate) unsafe fn free_found(
-        &self,
-        pages: PageSource<'_, P>,
-        slot: Slot,
-        node: usize,
-    ) -> bool {
+    pub(crate) unsafe fn free_found(&self, slot: Slot, node: usize) -> bool {
         let push = |cpu: &mut CpuSlots| {
             (cpu.depot.node() == node && cpu.magazine.push(slot)).then(|| slot.set(FREE))
         };
-        !poison::ENABLED && self.with(pages, P::Cpus::id(), push).flatten().is_some()
+        !poison::ENABLED && self.with(P::Cpus::id(), push).flatten().is_some()
     }
 }

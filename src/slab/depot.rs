@@ -2,7 +2,7 @@
 //!
 //! A slab in a depot is on one of its lists, or full, or claimed by one CPU. `&mut Depot` stands for
 //! the lock that guards those slabs' headers and free maps. Each method but `validate` takes constant
-//! time for each slot that it moves.
+//! time for each slot that it moves. A private `unsafe fn` that takes a slab needs one of this depot's.
 
 use super::header::{Slab, SlabLinks};
 use super::shape::SlabShape;
@@ -77,9 +77,13 @@ impl Depot {
         self.slabs += 1;
         self.frames += slab.header().frames as usize;
         self.slots += usize::from(slab.header().slots);
-        match self.fullest() {
-            Some(_) => self.evict(slab, evicted),
-            None => self.link(slab, EMPTY),
+        // SAFETY: the slab is now this depot's.
+        unsafe {
+            if self.fullest().is_some() {
+                self.evict(slab, evicted)
+            } else {
+                self.link(slab, EMPTY)
+            }
         }
     }
 
@@ -110,16 +114,18 @@ impl Depot {
         }
         while left != 0 {
             let Some(slab) = claim.take().or_else(|| self.fullest()) else { break };
-            self.unlink(slab);
             let (header, free) = (slab.header(), usize::from(slab.header().free.get()));
             let share = left.min(free);
-            // SAFETY: the slab is this depot's, and has that many free.
-            unsafe { slab.alloc(share, &mut each) };
             left -= share;
             *claim = (1..=claim_limit)
                 .contains(&((free - share) * header.size as usize))
                 .then_some(slab);
-            self.link(slab, if claim.is_some() { CLAIMED } else { list_for(slab) });
+            // SAFETY: the slab is this depot's, and has that many free.
+            unsafe {
+                self.unlink(slab);
+                slab.alloc(share, &mut each);
+                self.link(slab, if claim.is_some() { CLAIMED } else { list_for(slab) });
+            }
         }
         self.taken += count - left;
     }
@@ -168,11 +174,15 @@ impl Depot {
         empty_limit: usize,
         evicted: &mut Evicted,
     ) {
-        self.unlink(slab);
-        let kept = usize::from(self.empties + 1) * slab.header().frames as usize * P::FRAME_SIZE;
-        match list_for(slab) {
-            EMPTY if self.empties != 0 && kept > empty_limit => self.evict(slab, evicted),
-            list => self.link(slab, list),
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.unlink(slab);
+            let kept =
+                usize::from(self.empties + 1) * slab.header().frames as usize * P::FRAME_SIZE;
+            match list_for(slab) {
+                EMPTY if self.empties != 0 && kept > empty_limit => self.evict(slab, evicted),
+                list => self.link(slab, list),
+            }
         }
     }
 
@@ -196,14 +206,14 @@ impl Depot {
         evicted: &mut Evicted,
     ) {
         let listed = self.lists[usize::from(EMPTY)].first();
-        let slab = match self.take_spare(pages) {
-            // SAFETY: the run is ours, and unused.
-            Some(run) => SlabShape::find(geometry, P::FRAME_SIZE, 1, 0)
-                .map(|shape| unsafe { Slab::format(run.block(), geometry, &shape, 0) }),
-            None => listed.inspect(|&slab| self.unlink(slab)),
-        };
-        if let Some(slab) = slab {
-            self.evict(slab, evicted);
+        // SAFETY: a listed slab is this depot's, and so is the spare, which is unused.
+        unsafe {
+            let slab = match self.take_spare(pages) {
+                Some(run) => SlabShape::find(geometry, P::FRAME_SIZE, 1, 0)
+                    .map(|shape| Slab::format(run.block(), geometry, &shape, 0)),
+                None => listed.inspect(|&slab| self.unlink(slab)),
+            };
+            slab.inspect(|&slab| self.evict(slab, evicted));
         }
     }
 
@@ -215,7 +225,7 @@ impl Depot {
         Some(unsafe { Slot::new(block, block.cast()) })
     }
 
-    fn evict(&mut self, slab: Slab, evicted: &mut Evicted) {
+    unsafe fn evict(&mut self, slab: Slab, evicted: &mut Evicted) {
         self.slabs -= 1;
         self.frames -= slab.header().frames as usize;
         self.slots -= usize::from(slab.header().slots);
@@ -223,7 +233,7 @@ impl Depot {
     }
 
     #[inline]
-    fn link(&mut self, slab: Slab, list: u8) {
+    unsafe fn link(&mut self, slab: Slab, list: u8) {
         slab.header().list.set(list);
         if let Some(slabs) = self.lists.get_mut(usize::from(list)) {
             slabs.push(&mut self.links, slab);
@@ -232,7 +242,7 @@ impl Depot {
     }
 
     #[inline]
-    fn unlink(&mut self, slab: Slab) {
+    unsafe fn unlink(&mut self, slab: Slab) {
         let list = slab.header().list.get();
         if let Some(slabs) = self.lists.get_mut(usize::from(list)) {
             slabs.remove(&mut self.links, slab);
@@ -281,9 +291,8 @@ impl Depot {
                 last = slab.address();
                 let found = FrameUse::at(pages, last).map(FrameUse::depot);
                 found.is_some_and(|found| tag.is_none_or(|tag| tag == found))
-                    && (slab.header().list.get(), list_for(slab)) == (list, list)
                     // SAFETY: `&mut self` is the lock.
-                    && unsafe { slab.is_consistent() }
+                    && unsafe { list_for(slab) == list && slab.header().list.get() == list && slab.is_consistent() }
                     && { free += usize::from(slab.header().free.get()); true }
             });
             let damaged = Corruption::new("a slab's links or free map are damaged", last as u64);
@@ -299,7 +308,7 @@ impl Depot {
 }
 
 #[inline]
-fn list_for(slab: Slab) -> u8 {
+unsafe fn list_for(slab: Slab) -> u8 {
     match (u32::from(slab.header().free.get()), u32::from(slab.header().slots)) {
         (0, _) => FULL,
         (free, all) if free == all => EMPTY,

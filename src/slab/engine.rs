@@ -32,14 +32,15 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     /// `cpus` and `depots` are only ever used together, with these frames and this geometry.
     #[inline]
     pub(crate) unsafe fn new(
-        pages: PageSource<'a, P>,
         geometry: Geometry,
-        (cpus, depots): (CpuTable<'a, P>, &'a [DepotLock<P>]),
-        (nodes, budget): (NodeSet, Budget),
+        cpus: CpuTable<'a, P>,
+        depots: &'a [DepotLock<P>],
+        nodes: NodeSet,
+        budget: Budget,
         counter: &'a PeakCounter,
     ) -> Self {
         debug_assert!(!depots.is_empty() && geometry.size.is_multiple_of(geometry.align));
-        Self { pages, geometry, cpus, depots, nodes, budget, counter }
+        Self { pages: cpus.pages, geometry, cpus, depots, nodes, budget, counter }
     }
 
     #[inline]
@@ -66,64 +67,73 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     pub(crate) fn alloc(&self, effort: Option<Effort>) -> Option<Slot> {
         let home = self.home();
         let mut others = (0..self.depots.len()).filter(|&node| node != home);
-        let slot = (self.alloc_on(home, None))
-            .or_else(|| self.grow(home, effort?))
-            .or_else(|| others.find_map(|node| self.alloc_on(node, None)))?;
-        // SAFETY: the slot is ours. A freed run was filled with the pattern.
+        // SAFETY: no slab is added. The slot is then ours, and a freed run was filled with the pattern.
         unsafe {
+            let slot = (self.alloc_on(home, None))
+                .or_else(|| self.grow(home, effort?))
+                .or_else(|| others.find_map(|node| self.alloc_on(node, None)))?;
             if self.geometry.role != Role::Run {
                 slot.mark_held(self.pages, self.geometry.size);
             } else {
                 self.check_run(slot.block(), 0);
                 self.pages.retag(slot.block(), self.geometry.run_tag(Role::HeldRun).tag());
             }
+            Some(slot)
         }
-        Some(slot)
     }
 
-    /// Takes a slot of one node, through this CPU's magazine if that is its node. `new` is a slab to
-    /// add to the depot first.
-    fn alloc_on(&self, node: usize, mut new: Option<Slab>) -> Option<Slot> {
-        let mut evicted = Evicted::NONE;
-        let refill = |cpu: &mut CpuSlots| {
-            self.refill(cpu, node, new.take(), &mut evicted);
-            cpu.pop()
-        };
-        let cached = if node == self.home() { self.with_cpu(P::Cpus::id(), refill) } else { None };
-        let slot = cached.unwrap_or_else(|| {
-            self.with_depot(node, |depot| {
-                let mut taken = None;
-                // SAFETY: `grow` made the slab for this depot.
-                unsafe {
+    /// Takes a slot of one node, through this CPU's magazine if that is its node.
+    ///
+    /// # Safety
+    /// `new`, which is added to the depot first, is newly formatted and tagged for it.
+    unsafe fn alloc_on(&self, node: usize, mut new: Option<Slab>) -> Option<Slot> {
+        let (mut evicted, mut slot) = (Evicted::NONE, None);
+        // SAFETY: the caller's promise, and the entry and the evicted slabs are this cache's.
+        unsafe {
+            let refill = |cpu: &mut CpuSlots| {
+                self.refill(cpu, node, new.take(), &mut evicted);
+                slot = cpu.pop();
+            };
+            if node != self.home() || self.cpus.with(P::Cpus::id(), refill).is_none() {
+                self.with_depot(node, |depot| {
                     new.inspect(|&slab| depot.add(slab, &mut evicted));
-                    depot.alloc(self.pages, (&mut None, 0), 1, |slot| taken = Some(slot));
-                }
-                taken.inspect(|_| depot.requests += 1)
-            })
-        });
-        self.release(evicted);
+                    depot.alloc(self.pages, (&mut None, 0), 1, |taken| slot = Some(taken));
+                    depot.requests += u64::from(slot.is_some());
+                });
+            }
+            self.release(evicted);
+        }
         slot
-    }
-
-    #[inline]
-    fn with_cpu<R>(&self, cpu: CpuId, work: impl FnOnce(&mut CpuSlots) -> R) -> Option<R> {
-        self.cpus.with(self.pages, cpu, work)
     }
 
     /// Gives a CPU a batch from this node, if its magazine is empty.
     pub(super) fn prime(&self, cpu: CpuId) {
         let mut evicted = Evicted::NONE;
-        self.with_cpu(cpu, |cpu| self.refill(cpu, self.home(), None, &mut evicted));
-        self.release(evicted);
+        // SAFETY: the entry and the evicted slabs are this cache's.
+        unsafe {
+            self.cpus.with(cpu, |cpu| self.refill(cpu, self.home(), None, &mut evicted));
+            self.release(evicted);
+        }
     }
 
-    fn refill(&self, cpu: &mut CpuSlots, node: usize, new: Option<Slab>, evicted: &mut Evicted) {
-        self.move_to(cpu, node, evicted);
+    /// Takes a batch from a node's depot, if the magazine is empty.
+    ///
+    /// # Safety
+    /// `cpu` is an entry of this cache, and `new` is as for [`alloc_on`](Self::alloc_on).
+    unsafe fn refill(
+        &self,
+        cpu: &mut CpuSlots,
+        node: usize,
+        new: Option<Slab>,
+        evicted: &mut Evicted,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { self.move_to(cpu, node, evicted) };
         let CpuSlots { magazine, claim, .. } = cpu;
         if !magazine.is_empty() && new.is_none() {
             return;
         }
-        // SAFETY: `grow` made the slab for this depot, and the claim is this depot's.
+        // SAFETY: the caller's promise, and the claim is this depot's.
         self.with_depot(node, |depot| unsafe {
             new.inspect(|&slab| depot.add(slab, evicted));
             if magazine.is_empty() {
@@ -162,13 +172,12 @@ impl<'a, P: Platform> SlabCache<'a, P> {
             let Some(start) = start else { continue };
             let node = self.node_at(start.addr().get());
             // SAFETY: the frames were just taken for this shape.
-            let slab = unsafe {
+            return unsafe {
                 for frame in 0..if node == home { 0 } else { count } {
                     self.pages.retag(start.add(frame * P::FRAME_SIZE), tag(node, frame));
                 }
-                Slab::format(start, geometry, &shape, seed)
+                self.alloc_on(node, Some(Slab::format(start, geometry, &shape, seed)))
             };
-            return self.alloc_on(node, Some(slab));
         }
         None
     }
@@ -238,34 +247,40 @@ impl<'a, P: Platform> SlabCache<'a, P> {
                 self.pages.retag(slot.block(), self.geometry.run_tag(Role::FreedRun).tag());
                 poison::fill(slot.block(), self.geometry.size);
             }
-        }
-        let mut evicted = Evicted::NONE;
-        let push = |cpu: &mut CpuSlots| {
-            self.move_to(cpu, node, &mut evicted);
-            if cpu.magazine.is_full() {
-                self.flush(cpu, cpu.magazine.batch(), &mut evicted);
+            let mut evicted = Evicted::NONE;
+            let push = |cpu: &mut CpuSlots| {
+                self.move_to(cpu, node, &mut evicted);
+                if cpu.magazine.is_full() {
+                    self.flush(cpu, cpu.magazine.batch(), &mut evicted);
+                }
+                cpu.magazine.push(slot)
+            };
+            if node != self.home() || self.cpus.with(P::Cpus::id(), push) != Some(true) {
+                let limits = (&self.geometry, self.budget.empty_limit());
+                self.with_depot(node, |depot| depot.free(self.pages, limits, slot, &mut evicted));
             }
-            cpu.magazine.push(slot)
-        };
-        if node != self.home() || self.with_cpu(P::Cpus::id(), push) != Some(true) {
-            let limits = (&self.geometry, self.budget.empty_limit());
-            // SAFETY: that is the slot's depot.
-            self.with_depot(node, |it| unsafe { it.free(self.pages, limits, slot, &mut evicted) });
+            self.release(evicted);
         }
-        self.release(evicted);
     }
 
     /// Makes a CPU's entry draw on that node's depot.
+    ///
+    /// # Safety
+    /// `cpu` is an entry of this cache.
     #[inline]
-    fn move_to(&self, cpu: &mut CpuSlots, node: usize, evicted: &mut Evicted) {
+    unsafe fn move_to(&self, cpu: &mut CpuSlots, node: usize, evicted: &mut Evicted) {
         if cpu.depot.node() != node {
-            self.flush(cpu, cpu.magazine.len(), evicted);
+            // SAFETY: the caller's promise.
+            unsafe { self.flush(cpu, cpu.magazine.len(), evicted) };
             cpu.depot = FrameUse::new(self.geometry.role, node);
         }
     }
 
     /// Returns the oldest `count` slots of a magazine to their depot, and with the last one the claim.
-    fn flush(&self, cpu: &mut CpuSlots, count: usize, evicted: &mut Evicted) {
+    ///
+    /// # Safety
+    /// `cpu` is an entry of this cache.
+    unsafe fn flush(&self, cpu: &mut CpuSlots, count: usize, evicted: &mut Evicted) {
         if count == 0 && cpu.claim.is_none() && cpu.requests == 0 {
             return;
         }
@@ -284,28 +299,24 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     }
 
     /// Frees the frames of evicted slabs. Call it with no lock held.
-    #[inline]
-    fn release(&self, mut evicted: Evicted) {
-        while let Some(slab) = evicted.pop() {
-            // SAFETY: the slab is empty, and has left its depot.
-            unsafe { self.release_slab(slab) };
-        }
-    }
-
+    ///
     /// # Safety
-    /// The slab is this cache's, and nothing else refers to it.
-    unsafe fn release_slab(&self, slab: Slab) {
-        let (start, frames) = (slab.header().start, slab.header().frames as usize);
-        // SAFETY: the caller's promise. Marking a slot as held checks its poison.
-        unsafe {
-            if self.geometry.role == Role::Run {
-                self.check_run(start, header_size(1));
-            } else if poison::ENABLED {
-                for index in 0..slab.header().positions.into() {
-                    slab.slot(index).mark_held(self.pages, self.geometry.size);
+    /// They are this cache's.
+    #[inline]
+    unsafe fn release(&self, mut evicted: Evicted) {
+        while let Some(slab) = evicted.pop() {
+            let (start, frames) = (slab.header().start, slab.header().frames as usize);
+            // SAFETY: the slab is empty, and has left its depot. Marking a slot as held checks its poison.
+            unsafe {
+                if self.geometry.role == Role::Run {
+                    self.check_run(start, header_size(1));
+                } else if poison::ENABLED {
+                    for index in 0..slab.header().positions.into() {
+                        slab.slot(index).mark_held(self.pages, self.geometry.size);
+                    }
                 }
+                self.pages.free_tagged(start, frames);
             }
-            self.pages.free_tagged(start, frames);
         }
     }
 
@@ -329,15 +340,17 @@ impl<'a, P: Platform> SlabCache<'a, P> {
             return true;
         }
         let is_tick = matches!(request, ShrinkRequest::Tick);
-        let kept = self.cpus.cpus(self.pages).filter(|&cpu| self.shrink_cpu(cpu, is_tick)).count();
+        let kept = self.cpus.cpus().filter(|&cpu| self.shrink_cpu(cpu, is_tick)).count();
         for node in 0..self.depots.len() {
             for _ in 0..self.with_depot(node, |depot| depot.surplus(is_tick)) {
                 let mut evicted = Evicted::NONE;
                 // SAFETY: the geometry is the depot's.
-                self.with_depot(node, |depot| unsafe {
-                    depot.evict_empty(self.pages, &self.geometry, &mut evicted);
-                });
-                self.release(evicted);
+                unsafe {
+                    self.with_depot(node, |it| {
+                        it.evict_empty(self.pages, &self.geometry, &mut evicted)
+                    });
+                    self.release(evicted);
+                }
             }
         }
         kept != 0
@@ -347,20 +360,23 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     /// Returns whether it keeps any slots.
     fn shrink_cpu(&self, cpu: CpuId, is_tick: bool) -> bool {
         let mut evicted = Evicted::NONE;
-        let keeps = self.with_cpu(cpu, |cpu| {
-            let count = if is_tick { cpu.magazine.tick() } else { cpu.magazine.len() };
-            self.flush(cpu, if is_tick && cpu.requests != 0 { 0 } else { count }, &mut evicted);
-            !cpu.magazine.is_empty()
-        });
-        self.release(evicted);
-        keeps == Some(true)
+        // SAFETY: the entry and the evicted slabs are this cache's.
+        unsafe {
+            let keeps = self.cpus.with(cpu, |cpu| {
+                let count = if is_tick { cpu.magazine.tick() } else { cpu.magazine.len() };
+                self.flush(cpu, if is_tick && cpu.requests != 0 { 0 } else { count }, &mut evicted);
+                !cpu.magazine.is_empty()
+            });
+            self.release(evicted);
+            keeps == Some(true)
+        }
     }
 
     pub(crate) fn stats(&self, name: Option<&'static str>) -> SlabStats {
         let mut stats = SlabStats::new(name, self.geometry.size);
         self.depots.iter().for_each(|depot| depot.with(|depot| depot.count(&mut stats)));
-        for cpu in self.cpus.cpus(self.pages) {
-            self.with_cpu(cpu, |cpu| {
+        for cpu in self.cpus.cpus() {
+            self.cpus.with(cpu, |cpu| {
                 stats.cached += cpu.magazine.len() as u64;
                 stats.requests += cpu.requests;
             });
@@ -373,11 +389,12 @@ impl<'a, P: Platform> SlabCache<'a, P> {
 
     pub(crate) fn validate(&self) -> Result<(), Corruption> {
         let (role, mut has_claims) = (self.geometry.role, false);
-        for cpu in self.cpus.cpus(self.pages) {
+        for cpu in self.cpus.cpus() {
             has_claims = true;
-            let unsound = self.with_cpu(cpu, |cpu| {
+            let unsound = self.cpus.with(cpu, |cpu| {
                 let mut slots = cpu.magazine.entries().iter();
-                slots.find(|&&slot| !self.is_cached(slot, cpu.depot)).copied()
+                // SAFETY: the slots are this cache's, and the magazine keeps their slabs alive.
+                slots.find(|&&slot| !unsafe { self.is_cached(slot, cpu.depot) }).copied()
             });
             if let Some(address) = unsound.flatten().map(Slot::address) {
                 return Err(Corruption::new("a cached slot is also held or free", address as u64));
@@ -390,7 +407,10 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     }
 
     /// Whether a slot in a magazine is of that depot, and neither held nor in a free map.
-    fn is_cached(&self, slot: Slot, depot: FrameUse) -> bool {
+    ///
+    /// # Safety
+    /// The slot is in one of this cache's magazines, whose lock is held.
+    unsafe fn is_cached(&self, slot: Slot, depot: FrameUse) -> bool {
         let Some(tag) = FrameUse::at(self.pages, slot.address()) else { return false };
         if self.geometry.role == Role::Run {
             return tag.role() != Role::HeldRun;

@@ -25,6 +25,7 @@ mod raw_cache;
 mod shape;
 mod slot;
 mod stats;
+mod typed_magazines;
 
 pub(crate) use budget::Budget;
 pub use cache::Cache;

@@ -1,24 +1,18 @@
 //! A cache without a type, so that a program has one copy of this code, and C can use it.
-//!
-//! It stores a depot for each node in itself. Its magazines lie in frames, which it takes once it is
-//! in steady use and gives back when it is drained or idle.
 
 use core::alloc::Layout;
 use core::fmt;
 use core::ptr::{self, NonNull};
 
-use super::cpu_table::TypedTable;
-use super::{Budget, CpuSlots, CpuTable, Depot, DepotLock, FrameUse, Geometry, NodeSet, Role};
-use super::{PeakCounter, SlabCache, SlabStats, Slot};
-use crate::base::carver::Carver;
+use super::typed_magazines::TypedMagazines;
+use super::{Budget, CpuTable, Depot, DepotLock, FrameUse, Geometry, NodeSet, PeakCounter, Role};
+use super::{SlabCache, SlabStats, Slot};
 use crate::frames::{Effort, Frames, PageSource, ShrinkRequest, Shrinker, ShrinkerKind};
-use crate::platform::{Cpus, Platform};
-use crate::sync::{AtomicUsize, Lock, Ordering::Relaxed, Padded};
-use crate::{Corruption, CpuId, FrameCount, Misuse, MisuseKind, Refused};
+use crate::platform::Platform;
+use crate::sync::{AtomicUsize, Ordering, compare_and_swap};
+use crate::{Corruption, FrameCount, Misuse, MisuseKind, Refused};
 
 const DEPOTS: usize = if cfg!(target_pointer_width = "64") { 8 } else { 1 };
-/// A cache that only one CPU uses takes magazines after this many requests.
-const WARM_UP: usize = 32;
 
 /// A named cache of objects whose size and alignment are given at run time. It is a
 /// [`Cache`](crate::Cache) without the type, and unlike that it can be destroyed.
@@ -51,14 +45,9 @@ pub struct RawCache<P: Platform> {
     size: usize,
     align: usize,
     role: Role,
-    magazines: TypedTable,
+    magazines: TypedMagazines<P>,
     /// The bits of a `NodeSet`; 0 until the cache is registered with the frames.
     nodes: AtomicUsize,
-    /// Requests since the cache last had magazines, and the CPU that made the latest. Only hints.
-    requests: AtomicUsize,
-    last_cpu: AtomicUsize,
-    /// The frames of the magazines. Whoever sets `magazines` holds this lock.
-    magazine_frames: Lock<usize, P>,
     counter: PeakCounter,
     depots: [DepotLock<P>; DEPOTS],
 }
@@ -80,11 +69,8 @@ impl<P: Platform> RawCache<P> {
             size: layout.size(),
             align: layout.align(),
             role: Role::Typed,
-            magazines: TypedTable::new(),
+            magazines: TypedMagazines::new(),
             nodes: AtomicUsize::new(0),
-            requests: AtomicUsize::new(0),
-            last_cpu: AtomicUsize::new(0),
-            magazine_frames: Lock::new(0),
             counter: PeakCounter::new(),
             depots: [const { Depot::locked() }; DEPOTS],
         };
@@ -108,25 +94,33 @@ impl<P: Platform> RawCache<P> {
         Geometry { size: self.size, align: self.align, role: self.role, owner }
     }
 
-    fn engine(&self) -> SlabCache<'_, P> {
-        self.engine_with(&self.magazines)
+    #[inline(always)]
+    fn cpus(&self) -> CpuTable<'_, P> {
+        // SAFETY: a cache keeps its frames, and stays where it is while it has magazines.
+        unsafe { self.magazines.table(self.frames.pages(), self.geometry().owner) }
     }
 
-    /// `magazines` are, or were, this cache's.
-    fn engine_with<'a>(&'a self, magazines: &'a TypedTable) -> SlabCache<'a, P> {
-        let (pages, nodes) = (self.frames.pages(), NodeSet(self.nodes.load(Relaxed)));
+    fn engine(&self) -> SlabCache<'_, P> {
+        // SAFETY: the table is this cache's.
+        unsafe { self.engine_on(self.cpus()) }
+    }
+
+    /// # Safety
+    /// `cpus` is, or was, this cache's table.
+    unsafe fn engine_on<'a>(&'a self, cpus: CpuTable<'a, P>) -> SlabCache<'a, P> {
+        let (nodes, budget) = (self.nodes(), Budget::of(cpus.pages));
         let depots = &self.depots[..if P::CPU_CACHES { nodes.len().clamp(1, DEPOTS) } else { 1 }];
-        let tables = (CpuTable::Typed(magazines), depots);
         // SAFETY: the geometry stays the same from the cache's first use.
-        unsafe {
-            SlabCache::new(
-                pages,
-                self.geometry(),
-                tables,
-                (nodes, Budget::of(pages)),
-                &self.counter,
-            )
-        }
+        unsafe { SlabCache::new(self.geometry(), cpus, depots, nodes, budget, &self.counter) }
+    }
+
+    fn nodes(&self) -> NodeSet {
+        // The value is all that is passed on, so this orders nothing.
+        NodeSet(self.nodes.load(Ordering::Relaxed))
+    }
+
+    fn is_registered(&self) -> bool {
+        self.nodes().0 != 0
     }
 
     /// Takes an object, whose bytes are not initialised.
@@ -139,28 +133,20 @@ impl<P: Platform> RawCache<P> {
     #[inline]
     pub fn alloc(&'static self) -> Result<NonNull<u8>, Refused<()>> {
         // Stress modes must see every request.
-        if self.role == Role::Typed && !cfg!(feature = "stress") {
-            // SAFETY: the cache has slabs of that size.
-            let slot =
-                unsafe { CpuTable::Typed(&self.magazines).alloc(self.frames.pages(), self.size) };
-            if let Some(slot) = slot {
-                return Ok(slot.block());
-            }
-        }
-        self.alloc_uncached().ok_or(Refused(()))
+        let is_cached = self.role == Role::Typed && !cfg!(feature = "stress");
+        // SAFETY: the cache has slabs of that size.
+        let slot = is_cached.then(|| unsafe { self.cpus().alloc(self.size) }).flatten();
+        slot.map(Slot::block).or_else(|| self.alloc_uncached()).ok_or(Refused(()))
     }
 
     #[inline(never)]
     fn alloc_uncached(&'static self) -> Option<NonNull<u8>> {
         let pages = self.frames.pages();
-        if self.nodes.load(Relaxed) == 0 && pages.is_started() {
+        if !self.is_registered() && pages.is_started() {
             // SAFETY: the cache is borrowed until it is destroyed, and `on_shrink` expects this pointer.
             unsafe { pages.register(NonNull::from(self).cast()) };
-            let nodes = NodeSet::of(pages).0;
             // The first set stays, since a node's index must not change.
-            self.magazine_frames.with(|_| {
-                (self.nodes.load(Relaxed) == 0).then(|| self.nodes.store(nodes, Relaxed))
-            });
+            _ = compare_and_swap::<P, _>(&self.nodes, 0, NodeSet::of(pages).0, Ordering::Relaxed);
         }
         let engine = self.engine();
         if self.size == 0 {
@@ -168,9 +154,11 @@ impl<P: Platform> RawCache<P> {
             return NonNull::new(ptr::without_provenance_mut(self.align));
         }
         let mut slot = None;
-        if self.nodes.load(Relaxed) != 0 && !pages.stress_refuses() {
-            if P::CPU_CACHES && self.magazines.get().is_none() {
-                self.warm_up();
+        if self.is_registered() && !pages.stress_refuses() {
+            // SAFETY: as in `cpus`.
+            if let Some(earlier) = unsafe { self.magazines.warm_up(pages, &self.geometry()) } {
+                // The CPU that was using the cache keeps the slab that its objects are in.
+                engine.prime(earlier);
             }
             slot = engine.alloc(Some(Effort::AtHand));
             if slot.is_none() {
@@ -184,54 +172,6 @@ impl<P: Platform> RawCache<P> {
             engine.count_failure();
         }
         slot.map(Slot::block)
-    }
-
-    /// Counts a request, and takes magazines if the cache is busy or a second CPU has come to it.
-    fn warm_up(&self) {
-        let (pages, cpu) = (self.frames.pages(), P::Cpus::id().get());
-        let (requests, last_cpu) = (self.requests.load(Relaxed), self.last_cpu.load(Relaxed));
-        let is_due = requests >= WARM_UP || (requests != 0 && cpu != last_cpu);
-        self.requests.store(if is_due { 0 } else { requests + 1 }, Relaxed);
-        self.last_cpu.store(cpu, Relaxed);
-        let cpus = pages.cpu_locks().len();
-        let capacity = (Budget::of(pages).per_cpu() / 4 / self.size).min(Budget::MOST_SLOTS);
-        if !is_due || capacity < 2 || cpus == 0 {
-            return;
-        }
-        let layout = |carver: &mut Carver, each: &mut dyn FnMut(_, _)| {
-            let entries = carver.table::<Padded<CpuSlots>>(cpus as u64).cast();
-            for index in 0..cpus {
-                each((entries, index), carver.table::<Slot>(capacity as u64));
-            }
-            (carver.used() as usize).div_ceil(P::FRAME_SIZE)
-        };
-        let frames = layout(&mut Carver::measuring(), &mut |_, _| ());
-        let tag = |_| FrameUse::new(Role::Tables, 0).tag();
-        let start = pages.alloc_tagged(frames, Carver::ALIGN, None, Effort::AtHand, &tag);
-        let Some(start) = start else { return };
-        // SAFETY: the frames are ours, and as long as was measured. They are freed here only if they
-        // were never published, and otherwise by `shrink`.
-        unsafe {
-            layout(
-                &mut Carver::new(start.as_ptr()),
-                &mut |(entries, index): (NonNull<_>, _), slots| {
-                    entries.add(index).write(Padded(CpuSlots::new(&self.geometry(), slots)));
-                },
-            );
-            let publish = |held: &mut usize| {
-                let is_first = self.magazines.get().is_none();
-                if is_first {
-                    *held = frames;
-                    self.magazines.set(start.cast().as_ptr());
-                }
-                is_first
-            };
-            if !self.magazine_frames.with(publish) {
-                return pages.free_tagged(start, frames);
-            }
-        }
-        // The CPU that was using the cache keeps the slab that its objects are in.
-        self.engine().prime(CpuId::new(last_cpu));
     }
 
     /// Checks that a live object of this cache starts at `address`, and reports a misuse if not. Gives
@@ -264,15 +204,11 @@ impl<P: Platform> RawCache<P> {
     /// The object is from this cache, and is not used again.
     #[inline]
     pub unsafe fn free(&self, object: NonNull<u8>) -> Result<(), Misuse> {
-        let (address, cpus) = (object.addr().get(), CpuTable::Typed(&self.magazines));
+        let address = object.addr().get();
         // SAFETY: the caller's promise.
         unsafe {
-            if self.role == Role::Typed
-                && cpus.free(self.frames.pages(), self.geometry().owner, address)
-            {
-                return Ok(());
-            }
-            self.free_uncached(address)
+            let is_cached = self.role == Role::Typed && self.cpus().free(address);
+            if is_cached { Ok(()) } else { self.free_uncached(address) }
         }
     }
 
@@ -304,17 +240,17 @@ impl<P: Platform> RawCache<P> {
     pub unsafe fn destroy(&self) -> Result<(), CacheInUse> {
         // A drain on another CPU could move slots between two readings, so count after leaving the list.
         let (pages, this) = (self.frames.pages(), NonNull::from(self).cast());
-        if self.nodes.load(Relaxed) != 0 {
+        if self.is_registered() {
             // SAFETY: the cache is registered.
             unsafe { pages.unregister(this) };
         }
         let objects = self.stats().used;
         if objects == 0 {
             self.shrink(ShrinkRequest::Drain);
-            self.nodes.store(0, Relaxed);
+            self.nodes.store(0, Ordering::Relaxed);
             return Ok(());
         }
-        if self.nodes.load(Relaxed) != 0 {
+        if self.is_registered() {
             // SAFETY: `alloc` borrowed the cache until it is destroyed, and it was not.
             unsafe { pages.register(this) };
         }
@@ -334,22 +270,13 @@ impl<P: Platform> RawCache<P> {
 
     /// Gives back what the request asks for, and the magazines' own frames once they are all empty.
     fn shrink(&self, request: ShrinkRequest) {
-        if self.engine().shrink(request) || !P::CPU_CACHES {
-            return;
-        }
-        let withdrawn = TypedTable::new();
-        // SAFETY: draining the withdrawn table takes each CPU's lock. After that no CPU is using it, and
-        // none can find it.
-        unsafe {
-            let (start, frames) = self.magazine_frames.with(|frames| {
-                let start = self.magazines.get();
-                self.magazines.set(ptr::null_mut());
-                (start, core::mem::take(frames))
-            });
-            let Some(start) = start else { return };
-            withdrawn.set(start.as_ptr());
-            self.engine_with(&withdrawn).shrink(ShrinkRequest::Drain);
-            self.frames.pages().free_tagged(start.cast(), frames);
+        if !self.engine().shrink(request) && P::CPU_CACHES {
+            // SAFETY: as in `cpus`, and a drain empties every entry.
+            unsafe {
+                let drain =
+                    |cpus: CpuTable<'_, P>| _ = self.engine_on(cpus).shrink(ShrinkRequest::Drain);
+                self.magazines.withdraw(self.frames.pages(), self.geometry().owner, drain);
+            }
         }
     }
 
@@ -357,7 +284,7 @@ impl<P: Platform> RawCache<P> {
     #[must_use]
     pub fn stats(&self) -> SlabStats {
         let stats = self.engine().stats(Some(self.name));
-        let magazines = self.magazine_frames.with(|frames| FrameCount::from_usize(*frames));
+        let magazines = FrameCount::from_usize(self.magazines.frames());
         SlabStats { frames: stats.frames + magazines, ..stats }
     }
 
