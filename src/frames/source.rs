@@ -149,6 +149,14 @@ impl<'a, P: Platform> PageSource<'a, P> {
         }
     }
 
+    /// As [`tag_at`](Self::tag_at), but also `None` where that would have to search. It makes no call, so a
+    /// fast path that uses it need save no registers.
+    #[inline(always)]
+    pub(crate) fn likely_tag_at(self, address: usize) -> Option<Tag> {
+        let frame = self.frame_at(address);
+        self.zones().likely_section(frame)?.descriptor(frame)?.get().tag()
+    }
+
     #[cold]
     #[inline(never)]
     fn search_tag(self, frame: Frame) -> Option<Tag> {

@@ -9,6 +9,7 @@ use super::medium::ChunkRequest;
 use super::route::{Route, cached_len, chunk_len, frames_for, smallest_run, usable_size_for};
 use super::span::{GRANULE, Span, SpanChunk};
 use crate::MisuseKind;
+use crate::base::poison;
 use crate::frames::Effort;
 use crate::platform::Platform;
 use crate::slab::{Class, FrameUse, Role, SlabCache, Slot};
@@ -134,7 +135,7 @@ impl<P: Platform> KernelHeap<'_, P> {
 
     /// A place at hand for a block that has outgrown `old` bytes. One that doubles is likely to do so
     /// again, so it gets room for that: a slot of twice its size, or a chunk with free granules after it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn alloc_growing(self, old: usize, new: Layout) -> Option<NonNull<[u8]>> {
         let (size, align) = (new.size(), new.align());
         let doubles = (old + old / 2..=2 * old).contains(&size)
@@ -149,8 +150,41 @@ impl<P: Platform> KernelHeap<'_, P> {
                 slot.hold_as(asked, class);
                 Some(slot_block(slot, class))
             }
-            _ if doubles => self.alloc_chunk(new, 4),
-            _ => self.alloc_at_hand(new, false),
+            _ => self.alloc_outgrown(new, doubles),
+        }
+    }
+
+    #[inline(never)]
+    fn alloc_outgrown(self, new: Layout, doubles: bool) -> Option<NonNull<[u8]>> {
+        if doubles { self.alloc_chunk(new, 4) } else { self.alloc_at_hand(new, false) }
+    }
+
+    /// The fast path of `realloc`: a slot that stays or grows. `None` means that nothing happened.
+    ///
+    /// # Safety
+    /// The block is the caller's, who uses it only through the result if there is one. The two layouts have
+    /// the same alignment.
+    #[inline(always)]
+    pub(crate) unsafe fn realloc_slot(
+        self,
+        address: usize,
+        old: Layout,
+        new: Layout,
+    ) -> Option<NonNull<u8>> {
+        let tag = FrameUse::likely_at(self.pages, address)?;
+        let Role::Class(class) = tag.role() else { return None };
+        // SAFETY: the tag is a slab's. Two live blocks do not overlap, and each has the bytes copied.
+        unsafe {
+            let slot = SlabCache::find_slot(self.pages, tag, address).ok()?;
+            (Self::slot_takes(slot, class, old) && new.size() >= old.size()).then_some(())?;
+            if let Some(asked) = Class::of(new).filter(|&asked| asked <= class) {
+                slot.hold_as(asked, class);
+                return Some(slot.block());
+            }
+            let moved = self.alloc_growing(old.size(), new)?.cast();
+            slot.block().copy_to_nonoverlapping(moved, old.size());
+            self.free(LiveBlock::Slot { slot, class, node: tag.node() });
+            Some(moved)
         }
     }
 
@@ -172,7 +206,8 @@ impl<P: Platform> KernelHeap<'_, P> {
     #[inline(always)]
     pub(crate) unsafe fn free_cached_chunk(self, address: usize, layout: Layout) -> bool {
         let Some(len) = cached_len::<P>(layout) else { return false };
-        let Some(tag) = FrameUse::at(self.pages, address).filter(|it| it.is(Role::Span)) else {
+        let Some(tag) = FrameUse::likely_at(self.pages, address).filter(|it| it.is(Role::Span))
+        else {
             return false;
         };
         let offset = tag.offset_in_span::<P>(address);
@@ -183,6 +218,20 @@ impl<P: Platform> KernelHeap<'_, P> {
             chunk
                 .is_some_and(|chunk| self.medium().free_cached((chunk, tag.arena()), class_of(len)))
         }
+    }
+
+    /// Frees a block that is the run its layout suggests, which the frames check. `false` means that nothing
+    /// happened.
+    ///
+    /// # Safety
+    /// The user has finished with the block.
+    #[inline(always)]
+    pub(crate) unsafe fn free_run(self, address: usize, layout: Layout) -> bool {
+        let frames = frames_for::<P>(layout.size());
+        let is_run = !poison::ENABLED && matches!(Route::of::<P>(layout), Route::Run);
+        // SAFETY: the caller's promise.
+        let is_freed = is_run && unsafe { self.pages.free_run(address, frames) }.is_ok();
+        is_freed.then(|| self.medium().count_run(0, frames * P::FRAME_SIZE)).is_some()
     }
 
     /// The live block at `address`. Without a layout, the size goes unchecked. Takes no lock.

@@ -51,9 +51,24 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     #[inline(never)]
     unsafe extern "C" fn free_other(&self, block: *mut u8, size: usize, align: usize) {
         // SAFETY: the caller's promise.
-        let _ = unsafe {
-            self.free_uncached(block.addr(), Some(Layout::from_size_align_unchecked(size, align)))
-        };
+        unsafe {
+            let layout = Layout::from_size_align_unchecked(size, align);
+            if !self.heap().is_some_and(|heap| heap.free_run(block.addr(), layout)) {
+                _ = self.free_uncached(block.addr(), Some(layout));
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn realloc_other(&self, block: *mut u8, old: Layout, new_size: usize) -> *mut u8 {
+        // SAFETY: the caller's promise, and `realloc` has checked the new layout.
+        or_null(unsafe {
+            self.realloc_any(
+                block,
+                Some(old),
+                Layout::from_size_align_unchecked(new_size, old.align()),
+            )
+        })
     }
 }
 
@@ -91,9 +106,19 @@ unsafe impl<P: Platform, const BOOT: usize> GlobalAlloc for Memory<P, BOOT> {
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
-        let new = Layout::from_size_align(new_size, layout.align()).ok().filter(|_| new_size != 0);
+        let Ok(new) = Layout::from_size_align(new_size, layout.align()) else {
+            return ptr::null_mut();
+        };
         // SAFETY: the trait's contract.
-        let realloc = |new| unsafe { self.realloc_any(block, Some(layout), new) };
-        without_unwinding(|| or_null(new.and_then(realloc)))
+        without_unwinding(|| unsafe {
+            match self
+                .unstressed_heap()
+                .and_then(|heap| heap.realloc_slot(block.addr(), layout, new))
+            {
+                Some(block) => block.as_ptr(),
+                None if new_size == 0 => ptr::null_mut(),
+                None => self.realloc_other(block, layout, new_size),
+            }
+        })
     }
 }

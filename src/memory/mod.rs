@@ -224,7 +224,8 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// Tables of the zones, the heap's tiers, the size classes and the typed caches, for printing.
     ///
     /// The figures are read as it is printed, with no lock held while the output is written. Time and
-    /// context are as for [`Memory::stats`].
+    /// context are as for [`Memory::stats`], and once a request has named a purpose, as for
+    /// [`Frames::purposes`].
     pub fn report(&self) -> Report<'_, P, BOOT> {
         Report::new(self)
     }

@@ -7,7 +7,7 @@ use super::Memory;
 use crate::platform::Platform;
 use crate::slab::SlabStats;
 
-/// Prints the zones, the heap's tiers, and each size class and typed cache that has been used, through
+/// Prints the zones, the frames held for each purpose, the heap's tiers, and each size class and typed cache that has been used, through
 /// `Display` or `defmt`. Made by [`Memory::report`].
 #[must_use]
 pub struct Report<'a, P: Platform, const BOOT: usize>(&'a Memory<P, BOOT>);
@@ -53,6 +53,9 @@ impl<P: Platform, const BOOT: usize> fmt::Display for Report<'_, P, BOOT> {
             f,
             "{total} frames = {free} free + {heap} heap + {caches} caches + {other} other"
         )?;
+        for (purpose, frames) in self.0.frames().purposes() {
+            writeln!(f, "  of the other, {} for {purpose}", frames.get())?;
+        }
         write!(f, "\n{}\n\n{}", self.0.stats(), SlabStats::HEADING)?;
         self.slabs().try_for_each(|row| write!(f, "\n{row}"))
     }
@@ -70,7 +73,11 @@ impl<P: Platform, const BOOT: usize> defmt::Format for Report<'_, P, BOOT> {
         for zone in self.0.frames().zones() {
             defmt::write!(f, "{}\n", zone);
         }
-        defmt::write!(f, "{}\n{}", self.shares(), self.0.stats());
+        defmt::write!(f, "{}\n", self.shares());
+        for (purpose, frames) in self.0.frames().purposes() {
+            defmt::write!(f, "{}: {}\n", purpose, frames);
+        }
+        defmt::write!(f, "{}", self.0.stats());
         for row in self.slabs() {
             defmt::write!(f, "\n{}", row);
         }

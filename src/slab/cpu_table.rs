@@ -22,9 +22,9 @@ pub(crate) struct CpuSlots {
     pub(super) requests: u64,
     /// The role and the node of that depot.
     pub(super) depot: FrameUse,
-    size: u32,
-    /// `2^32 / size`, rounded up. Times the offset of a slot, it has the slot's index in its high half.
-    reciprocal: u32,
+    /// `2^64 / size`, rounded up. Times an offset, it has the slot's index in its high half, and its low
+    /// half is below the reciprocal only at a slot's first byte.
+    reciprocal: u64,
 }
 
 impl CpuSlots {
@@ -34,7 +34,6 @@ impl CpuSlots {
         claim: None,
         requests: 0,
         depot: FrameUse::new(Role::Tables, 63),
-        size: 0,
         reciprocal: 0,
     };
 
@@ -46,8 +45,7 @@ impl CpuSlots {
             magazine: unsafe { Magazine::new(slots) },
             // No depot until the CPU's node is known.
             depot: FrameUse::new(geometry.role, 63),
-            size: geometry.size as u32,
-            reciprocal: (u32::MAX as usize / geometry.size) as u32 + 1,
+            reciprocal: u64::MAX / geometry.size as u64 + 1,
             ..Self::NONE
         }
     }
@@ -120,11 +118,10 @@ impl<'a, P: Platform> CpuTable<'a, P> {
                 let index = cpu.slot(locks.len().checked_sub(1)?);
                 locks.get(index)?.with_own(
                     #[inline(always)]
-                    // SAFETY: promised to `of_typed`, and the entry's lock is held.
                     |()| {
-                        Some(work(unsafe {
-                            &mut NonNull::new(first.load(Ordering::Acquire))?.add(index).as_mut().0
-                        }))
+                        let first = NonNull::new(first.load(Ordering::Acquire))?;
+                        // SAFETY: promised to `of_typed`, and the entry's lock is held.
+                        Some(work(unsafe { &mut first.add(index).as_mut().0 }))
                     },
                 )
             }
@@ -157,27 +154,24 @@ impl<'a, P: Platform> CpuTable<'a, P> {
             return false;
         }
         prefetch(address);
-        let Some(tag) = FrameUse::at(self.pages, address) else { return false };
-        let offset = tag.offset_in_slab::<P>(address);
+        let Some(tag) = FrameUse::likely_at(self.pages, address) else { return false };
+        let (block, offset) = (self.pages.pointer(address), tag.offset_in_slab::<P>(address));
         let push = self.with(
             P::Cpus::id(),
             #[inline(always)]
             |cpu| {
-                let index = ((offset as u64 * u64::from(cpu.reciprocal)) >> 32) as usize;
-                if tag.depot() != cpu.depot || index * cpu.size as usize != offset {
+                let product = offset as u128 * u128::from(cpu.reciprocal);
+                if tag.depot() != cpu.depot || product as u64 >= cpu.reciprocal {
                     return false;
                 }
                 // SAFETY: the tag is a slab's, and each offset in a slab of this cache has a state byte.
                 let slot = unsafe {
-                    let slab = Slab::at(self.pages, tag, address);
+                    let slab = Slab::at::<P>(block, tag);
                     if matches!(self.storage, CpuStorage::Typed(_, it) if it != slab.header().owner)
                     {
                         return false;
                     }
-                    Slot::new(
-                        NonNull::new_unchecked(self.pages.pointer(address)),
-                        slab.state(index),
-                    )
+                    Slot::new(NonNull::new_unchecked(block), slab.state((product >> 64) as usize))
                 };
                 let pushed = slot.get() == HELD && cpu.magazine.push(slot);
                 if pushed {
@@ -193,7 +187,7 @@ impl<'a, P: Platform> CpuTable<'a, P> {
     ///
     /// # Safety
     /// It is a held slot of this cache on that node, and the user has finished with it.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn free_found(&self, slot: Slot, node: usize) -> bool {
         let push = |cpu: &mut CpuSlots| {
             (cpu.depot.node() == node && cpu.magazine.push(slot)).then(|| slot.set(FREE))

@@ -131,32 +131,36 @@ impl Depot {
     }
 
     /// # Safety
-    /// `slot` came from this depot, whose slabs have that geometry, and no copy of it is used again.
-    #[inline]
+    /// The slots came from this depot, whose slabs have that geometry, and no copy of them is used again.
     pub(super) unsafe fn free<P: Platform>(
         &mut self,
         pages: PageSource<'_, P>,
         (geometry, empty_limit): (&Geometry, usize),
-        slot: Slot,
+        mut slots: &[Slot],
         evicted: &mut Evicted,
     ) {
-        if geometry.role == Role::Run {
-            // SAFETY: the caller's promise.
-            unsafe { self.evict_empty(pages, geometry, evicted) };
-            (self.spare, self.empties) = (Some(slot.address()), self.empties + 1);
-            self.taken -= 1;
-            return;
-        }
-        let Some(tag) = FrameUse::at(pages, slot.address()) else { return };
         // SAFETY: a slot keeps its slab alive, so the tag is that slab's. `&mut self` is its lock.
         unsafe {
-            let slab = Slab::at(pages, tag, slot.address());
-            let (header, (word, bit)) = (slab.header(), slab.bit(slot));
-            // The slot is free already only after two frees of it that raced.
-            if *word & bit == 0 {
-                *word |= bit;
-                header.free.set(header.free.get() + 1);
-                self.taken -= 1;
+            while let [first, rest @ ..] = slots {
+                slots = rest;
+                if geometry.role == Role::Run {
+                    self.evict_empty(pages, geometry, evicted);
+                    (self.spare, self.empties) = (Some(first.address()), self.empties + 1);
+                    self.taken -= 1;
+                    continue;
+                }
+                let Some(tag) = FrameUse::at(pages, first.address()) else { continue };
+                let slab = Slab::at::<P>(first.block().as_ptr(), tag);
+                // Neighbours are often freed together, and then share one lookup.
+                let mut freed = slab.free(*first);
+                while let [next, rest @ ..] = slots
+                    && slab.has(*next)
+                {
+                    (slots, freed) = (rest, freed + slab.free(*next));
+                }
+                let header = slab.header();
+                header.free.set(header.free.get() + freed);
+                self.taken -= usize::from(freed);
                 if header.list.get() != CLAIMED && header.list.get() != list_for(slab) {
                     self.relink::<P>(slab, empty_limit, evicted);
                 }

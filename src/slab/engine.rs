@@ -204,7 +204,8 @@ impl<'a, P: Platform> SlabCache<'a, P> {
         // SAFETY: the tag says what the frame is, and the caller promises that it stays so.
         unsafe {
             if tag.role() == Role::Typed
-                && Slab::at(self.pages, tag, address).header().owner == self.geometry.owner
+                && Slab::at::<P>(self.pages.pointer(address), tag).header().owner
+                    == self.geometry.owner
             {
                 Ok((Self::find_slot(self.pages, tag, address)?, tag.node()))
             } else if is(Role::HeldRun) && address.is_multiple_of(P::FRAME_SIZE) {
@@ -230,7 +231,7 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     ) -> Result<Slot, MisuseKind> {
         // SAFETY: the caller's promise; every offset in a slab has a state byte.
         unsafe {
-            let slab = Slab::at(pages, tag, address);
+            let slab = Slab::at::<P>(pages.pointer(address), tag);
             let index = tag.offset_in_slab::<P>(address) as u32 / slab.header().size;
             slab.slot(index as usize).check(address)
         }
@@ -257,7 +258,9 @@ impl<'a, P: Platform> SlabCache<'a, P> {
             };
             if node != self.home() || self.cpus.with(P::Cpus::id(), push) != Some(true) {
                 let limits = (&self.geometry, self.budget.empty_limit());
-                self.with_depot(node, |depot| depot.free(self.pages, limits, slot, &mut evicted));
+                self.with_depot(node, |depot| {
+                    depot.free(self.pages, limits, &[slot], &mut evicted)
+                });
             }
             self.release(evicted);
         }
@@ -287,9 +290,12 @@ impl<'a, P: Platform> SlabCache<'a, P> {
         let limit = self.budget.empty_limit();
         // SAFETY: the slots and the claim are that depot's, and the entry forgets them.
         self.with_depot(cpu.depot.node(), |depot| unsafe {
-            for &slot in &cpu.magazine.entries()[..count] {
-                depot.free(self.pages, (&self.geometry, limit), slot, evicted);
-            }
+            depot.free(
+                self.pages,
+                (&self.geometry, limit),
+                &cpu.magazine.entries()[..count],
+                evicted,
+            );
             cpu.magazine.remove_oldest(count);
             if let Some(slab) = cpu.claim.take_if(|_| cpu.magazine.is_empty()) {
                 depot.relink::<P>(slab, limit, evicted);
@@ -417,7 +423,7 @@ impl<'a, P: Platform> SlabCache<'a, P> {
         }
         // SAFETY: the tag shows that the slot's slab is in the depot whose lock is held.
         let is_free = |_: &mut Depot| unsafe {
-            let (word, bit) = Slab::at(self.pages, tag, slot.address()).bit(slot);
+            let (word, bit) = Slab::at::<P>(slot.block().as_ptr(), tag).bit(slot);
             *word & bit != 0
         };
         tag.depot() == depot && !slot.is_held() && !self.with_depot(depot.node(), is_free)

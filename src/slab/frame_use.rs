@@ -71,6 +71,12 @@ impl FrameUse {
         pages.tag_at(address).map(|tag| Self(tag.get()))
     }
 
+    /// As [`at`](Self::at), for a fast path: it may miss a tag that is there.
+    #[inline(always)]
+    pub(crate) fn likely_at<P: Platform>(pages: PageSource<'_, P>, address: usize) -> Option<Self> {
+        pages.likely_tag_at(address).map(|tag| Self(tag.get()))
+    }
+
     pub(crate) fn tag(self) -> Tag {
         Tag::new(self.0)
     }

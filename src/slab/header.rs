@@ -6,7 +6,6 @@ use core::ptr::NonNull;
 use super::shape::{FIXED_HEADER, SlabShape, map_offset};
 use super::slot::{FREE, RESERVED};
 use super::{FrameUse, Geometry, Slot};
-use crate::frames::PageSource;
 use crate::platform::Platform;
 use crate::sync::{AtomicU8, Links, Nodes};
 
@@ -99,14 +98,11 @@ impl Slab {
     }
 
     /// # Safety
-    /// `tag` is that of the slab frame at `address`.
+    /// `tag` is that of the slab frame around `inside`, which may reach all of the slab.
     #[inline(always)]
-    pub(super) unsafe fn at<P: Platform>(
-        pages: PageSource<'_, P>,
-        tag: FrameUse,
-        address: usize,
-    ) -> Self {
-        let header = pages.pointer(address - tag.offset_in_slab::<P>(address) + tag.header());
+    pub(super) unsafe fn at<P: Platform>(inside: *mut u8, tag: FrameUse) -> Self {
+        let header =
+            inside.wrapping_sub(tag.offset_in_slab::<P>(inside.addr())).wrapping_add(tag.header());
         // SAFETY: the header is inside a tagged run, and none of those holds address 0.
         Self(unsafe { NonNull::new_unchecked(header.cast()) })
     }
@@ -149,6 +145,13 @@ impl Slab {
         unsafe { self.0.byte_add(map_offset(positions)).cast::<usize>().add(index) }
     }
 
+    /// Whether `slot` is one of this slab's.
+    #[inline]
+    pub(super) fn has(self, slot: Slot) -> bool {
+        let index = slot.state().addr().get().wrapping_sub(self.address() + FIXED_HEADER);
+        index < usize::from(self.header().positions) * size_of::<AtomicU8>()
+    }
+
     /// The word of the free map that has `slot`, and its bit there.
     ///
     /// # Safety
@@ -159,6 +162,20 @@ impl Slab {
         unsafe {
             let index = slot.state().offset_from_unsigned(self.state(0));
             (self.word(index / WORD).as_ptr(), 1 << (index % WORD))
+        }
+    }
+
+    /// Puts a slot in the free map. Returns 1 for the caller to add to the count of free slots, or 0 if it
+    /// was there already, which takes two frees that raced.
+    ///
+    /// # Safety
+    /// The caller holds the depot's lock, and `slot` is one of this slab's.
+    #[inline]
+    pub(super) unsafe fn free(self, slot: Slot) -> u16 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (word, bit) = self.bit(slot);
+            u16::from(word.replace(*word | bit) & bit == 0)
         }
     }
 

@@ -66,6 +66,7 @@ impl Slot {
         unsafe { self.state.as_ref() }.store(state, Ordering::Relaxed);
     }
 
+    #[inline]
     pub(super) fn is_held(self) -> bool {
         self.get() >= HELD
     }

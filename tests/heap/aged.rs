@@ -9,6 +9,22 @@ use framewright::{FrameCount, Memory};
 use crate::machine::*;
 
 #[test]
+#[cfg_attr(miri, ignore = "too much memory")]
+fn with_every_second_frame_free_a_block_takes_the_same_steps_on_any_machine() {
+    let steps = |ram, size| {
+        let memory = machine::<Counted>(ram, 1);
+        let mut frames: Vec<_> = iter::from_fn(|| memory.frames().alloc().ok()).collect();
+        frames.retain(|frame| frame.start().get() % 8192 == 0);
+        memory.frames().drain();
+        count(|| (0..200).for_each(|_| _ = Block::new(memory, size))).stretches
+    };
+    for size in [64, 1000, 1900] {
+        let (small, large) = (steps(64 * MIB, size), steps(512 * MIB, size));
+        assert!(large <= small + 10 && large < 200 * 12, "{size} bytes: {small} and {large} steps");
+    }
+}
+
+#[test]
 #[cfg_attr(miri, ignore = "fills memory many times")]
 fn many_cpus_fill_a_small_machine_before_a_request_fails() {
     for (ram, cpus) in [(8, 16), (32, 64), (16, 4), (8, 2), (4, 64), (32, 8)] {

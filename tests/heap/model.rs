@@ -110,8 +110,8 @@ fn play<P: Platform>(ram: usize, calls: &[Call]) {
 }
 
 fn check<P: Platform>(cases: u32) {
-    // The smaller machine runs out of memory in most cases.
-    let ram = prop_oneof![Just(768 * KIB), Just(6 * MIB)];
+    // The smallest machine runs out of memory in most cases. Only the largest caches medium blocks.
+    let ram = prop_oneof![Just(768 * KIB), Just(6 * MIB), Just(48 * MIB)];
     let case = (ram, prop::collection::vec(call(), 0..rounds(400)));
     let outcome = TestRunner::new(crate::seeded::config(cases)).run(&case, |(ram, calls)| {
         run_on(0, 0);

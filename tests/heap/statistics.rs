@@ -116,6 +116,14 @@ fn the_parts_add_up_to_the_whole_before_the_start_when_full_and_when_empty() {
 }
 
 #[test]
+fn the_report_says_how_many_frames_each_purpose_has() {
+    let memory = smp(4 * MIB);
+    assert!(!memory.report().to_string().contains("of the other"));
+    let _stack = memory.frames().request(4).purpose(framewright::Purpose::STACKS).alloc().unwrap();
+    assert!(memory.report().to_string().contains("4 other\n  of the other, 4 for stacks\n"));
+}
+
+#[test]
 fn the_report_has_a_row_for_each_zone_tier_class_and_cache_in_use() {
     let memory = smp(4 * MIB);
     let tasks = Box::leak(Box::new(Cache::new("task", memory.frames())));
