@@ -221,25 +221,33 @@ impl FreeLists {
         }
     }
 
-    /// Counts the listed chunks, for `validate`. `None` if a link or a bin is wrong. A node is read only
-    /// once `in_span` has accepted its address.
+    /// Counts the listed chunks, for `validate`. `None` if a link, a length or a bin is wrong. A node is read
+    /// only once `span_at` has given the span around its address.
     ///
     /// # Safety
-    /// `in_span` accepts only addresses in spans that stay while this runs.
-    pub(super) unsafe fn count_checked(&self, in_span: impl Fn(usize) -> bool) -> Option<usize> {
+    /// `span_at` gives only spans of this arena, and each for its own addresses alone.
+    pub(super) unsafe fn count_checked(
+        &self,
+        span_at: impl Fn(usize) -> Option<Span>,
+    ) -> Option<usize> {
         let mut count = 0;
         for bin in 0..BINS {
             let (head, mut node) = (self.head(bin), self.head(bin));
-            // SAFETY: each node that is read is the head, or is aligned and in a span.
+            // SAFETY: each node that is read is the head, or is aligned and among a span's marks.
             unsafe {
-                (self.occupied >> bin & 1 == u64::from(self.decode((*head).next) != head))
-                    .then_some(())?;
+                let is_occupied = self.decode((*head).next) != head;
+                (self.occupied >> bin & 1 == u64::from(is_occupied)).then_some(())?;
                 while let next = self.decode((*node).next)
                     && next != head
                 {
-                    let is_sound = (next.is_aligned() && in_span(next.addr()))
-                        && self.decode((*next).previous) == node
-                        && bin_of((*next).len.into()) == bin;
+                    let span = span_at(next.addr()).filter(|_| next.is_aligned())?;
+                    let offset = next.addr() - span.start().addr().get();
+                    (offset < span.body().start() * GRANULE).then_some(())?;
+                    let (start, len) = (usize::from((*next).start), usize::from((*next).len));
+                    let is_sound = (offset == node_offset(start) && bin_of(len) == bin)
+                        && (span.body().start()..span.body().end()).contains(&start)
+                        && span.chunk(start, 0).next(FREE).map(SpanChunk::len) == Some(len)
+                        && self.decode((*next).previous) == node;
                     (node, count) = is_sound.then_some((next, count + 1))?;
                 }
             }

@@ -472,10 +472,14 @@ impl<'a, P: Platform> Medium<'a, P> {
 
     pub(super) fn validate(&self) -> Result<(), Corruption> {
         (0..self.tables.shards.len()).try_for_each(|index| {
-            let is_ours = |tag: FrameUse| tag.role() == Role::Span && tag.arena() == index;
-            let is_ours = |address| FrameUse::at(self.pages, address).is_some_and(is_ours);
+            let is_ours = |tag: &FrameUse| tag.is(Role::Span) && tag.arena() == index;
             // SAFETY: only this arena's spans have such tags.
-            self.with(index, |arena| unsafe { arena.validate(is_ours) })
+            self.with(index, |arena| unsafe {
+                arena.validate(|address| {
+                    let tag = FrameUse::at(self.pages, address).filter(is_ours)?;
+                    Some(Span::at(self.pages.pointer(address - tag.offset_in_span::<P>(address))))
+                })
+            })
         })
     }
 }

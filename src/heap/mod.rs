@@ -19,6 +19,8 @@ mod route;
 mod small;
 mod span;
 mod span_arena;
+#[cfg(test)]
+mod span_tests;
 mod state;
 mod stats;
 mod tiers;

@@ -196,41 +196,38 @@ impl SpanArena {
         unsafe { self.evict_if_empty(spare) };
     }
 
-    /// Checks the marks, the lists and the figures against each other. `is_ours` accepts the addresses
-    /// in this arena's spans.
+    /// Checks the marks, the lists and the figures against each other.
     ///
     /// # Safety
-    /// It accepts no other.
+    /// `span_at` gives the span around each address in this arena's spans, and nothing for any other.
     pub(super) unsafe fn validate(
         &mut self,
-        is_ours: impl Fn(usize) -> bool,
+        span_at: impl Fn(usize) -> Option<Span>,
     ) -> Result<(), Corruption> {
         let (mut held, mut free, mut listed, mut at) = (0, 0, 0, 0);
-        let spans = self.spans.count_checked(&mut self.evicted.1, |_, span| {
+        // SAFETY: the span is ours, and `&mut self` is the lock. Free chunks hold the pattern.
+        let spans = self.spans.count_checked(&mut self.evicted.1, |_, span| unsafe {
             let mut after_free = false;
             at = span.start().addr().get();
-            // SAFETY: the span is ours, and `&mut self` is the lock. Free chunks hold the pattern.
-            is_ours(at)
-                && unsafe { span.chunks() }.all(|(chunk, state)| {
+            held += span_at(at).map_or(0, Span::size);
+            span_at(at) == Some(span)
+                && span.chunks().all(|(chunk, state)| {
                     let (is_free, block) = (state == Some(FREE), chunk.block());
-                    held += if chunk.end() == span.body().end() { span.size() } else { 0 };
                     free += if is_free { chunk.len() } else { 0 };
                     listed += usize::from(is_free && chunk.len() >= SHORTEST);
                     at = block.addr().get();
-                    // SAFETY: as above.
-                    let is_damaged =
-                        || unsafe { poison::first_damage(block.cast(), block.len()) }.is_some();
+                    let is_damaged = || poison::first_damage(block.cast(), block.len()).is_some();
                     let touches = core::mem::replace(&mut after_free, is_free);
                     state.is_some() && !(is_free && (touches || is_damaged()))
                 })
         });
-        // SAFETY: the caller's promise.
-        let is_sound = (spans.is_some() && (held, free) == (self.held, self.lists.free))
-            && unsafe { self.lists.count_checked(is_ours) } == Some(listed);
-        if is_sound {
-            Ok(())
-        } else {
-            Err(Corruption::new("a span's chunks and lists disagree", at as u64))
-        }
+        let cached = self.magazines.iter().flat_map(Magazine::entries).map(|it| it.bytes()).sum();
+        let figures = (self.held, self.lists.free, self.cached);
+        // SAFETY: the caller's promise, and the marks have been checked.
+        let is_sound = (spans.is_some() && (held, free, cached) == figures)
+            && unsafe { self.lists.count_checked(span_at) } == Some(listed);
+        is_sound
+            .then_some(())
+            .ok_or(Corruption::new("a span's chunks and lists disagree", at as u64))
     }
 }

@@ -319,3 +319,47 @@ unsafe fn list_for(slab: Slab) -> u8 {
         (free, all) => (1..4).map(|quarters| u8::from(4 * free >= quarters * all)).sum(),
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use core::alloc::Layout;
+    use std::boxed::Box;
+    use std::string::ToString;
+
+    use super::*;
+    use crate::map::Region;
+    use crate::platform::Hosted;
+    use crate::sync::Nodes;
+    use crate::{Config, Frames, PhysRange, RawCache};
+
+    #[test]
+    fn each_kind_of_damage_to_a_slab_is_found() {
+        type Damage = fn(&mut Depot, Slab);
+        let damages: [(&str, Damage); 7] = [
+            ("links", |depot, slab| depot.links.links(slab).next = Some(slab)),
+            ("links", |depot, slab| depot.links.links(slab).previous = Some(slab)),
+            ("links", |_, slab| slab.header().list.update(|list| list - 1)),
+            ("free map", |_, slab| slab.header().free.update(|free| free - 1)),
+            // SAFETY: the slab has slots, and the test does not use it again.
+            ("free map", |_, slab| (0..4).for_each(|it| unsafe { slab.slot(it) }.set(u8::MAX))),
+            ("totals", |depot, _| depot.taken += 1),
+            ("totals", |depot, _| depot.empties += 1),
+        ];
+        for (finding, damage) in damages {
+            let frames = Box::leak(Box::new(Frames::<Hosted>::new()));
+            let map = &mut [Region::usable(PhysRange::at(0, 1 << 16))];
+            // SAFETY: the RAM is new, and never freed.
+            unsafe {
+                let ram = std::alloc::alloc(Layout::from_size_align(1 << 16, 4096).unwrap());
+                frames.init(map, Config::new(ram)).unwrap();
+            }
+            let cache =
+                Box::leak(Box::new(RawCache::new("test", frames, Layout::new::<[u8; 200]>())));
+            cache.alloc().unwrap();
+            cache.validate().unwrap();
+            cache.engine().with_depot(0, |depot| damage(depot, depot.fullest().unwrap()));
+            let found = cache.validate().unwrap_err().to_string();
+            assert!(found.contains(finding), "{found}");
+        }
+    }
+}

@@ -100,7 +100,7 @@ impl<P: Platform> RawCache<P> {
         unsafe { self.magazines.table(self.frames.pages(), self.geometry().owner) }
     }
 
-    fn engine(&self) -> SlabCache<'_, P> {
+    pub(super) fn engine(&self) -> SlabCache<'_, P> {
         // SAFETY: the table is this cache's.
         unsafe { self.engine_on(self.cpus()) }
     }
