@@ -12,6 +12,8 @@ mod allocator;
 mod blocks;
 mod c_calls;
 mod global_alloc;
+#[cfg(all(test, loom))]
+mod models;
 mod report;
 
 use core::fmt;

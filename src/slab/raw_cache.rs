@@ -269,7 +269,7 @@ impl<P: Platform> RawCache<P> {
     }
 
     /// Gives back what the request asks for, and the magazines' own frames once they are all empty.
-    fn shrink(&self, request: ShrinkRequest) {
+    pub(crate) fn shrink(&self, request: ShrinkRequest) {
         if !self.engine().shrink(request) && P::CPU_CACHES {
             // SAFETY: as in `cpus`, and a drain empties every entry.
             unsafe {
