@@ -1,8 +1,9 @@
-//! `cargo lab fit`: the smallest firmware heap that serves a trace.
+//! `cargo lab fit`: the firmware heap to use for a trace, and the smallest that serves it.
 //!
 //! A larger heap has other bins and another start for its blocks, so it may fail where a smaller one
 //! did not. The search therefore goes up from the peak of live bytes and does not bisect, and it
-//! goes on until a margin above the last failure is clean.
+//! goes on until a margin above the last failure is clean. The top of that margin is the size to use: the
+//! smallest holds only for the recorded order of calls, which interrupts change from run to run.
 #![forbid(unsafe_code)]
 
 use std::io::{self, Write};
@@ -50,9 +51,24 @@ struct Demand {
     /// The peak of the blocks' real sizes; no smaller heap can serve.
     floor: u64,
     align: u64,
+    /// The live bytes after each event.
+    live: Vec<u64>,
 }
 
 impl Demand {
+    /// Whether a longer run would probably have needed more. Either the least and the most live bytes
+    /// both rose over each of the last three quarters, or the trace ends on a late climb.
+    fn is_growing(&self) -> bool {
+        let part = |from: usize, to: usize| {
+            let live = self.live[self.live.len() * from / 20..self.live.len() * to / 20].iter();
+            live.clone().min().copied().zip(live.max().copied())
+        };
+        let rises = |pair: &[Option<(u64, u64)>]| matches!(*pair, [Some(before), Some(after)] if after.0 > before.0 && after.1 > before.1);
+        let (last, earlier_peak) = (self.live.last().copied(), part(0, 18).map(|(_, most)| most));
+        [part(5, 10), part(10, 15), part(15, 20)].windows(2).all(rises)
+            || last.zip(earlier_peak).is_some_and(|(last, peak)| last > peak + peak / 20)
+    }
+
     fn of(trace: &Trace) -> Result<Self> {
         let mut demand = Self { align: GRANULE, ..Self::default() };
         let mut slots = vec![(0, 0); trace.slots];
@@ -75,6 +91,7 @@ impl Demand {
             }
             let old = std::mem::replace(&mut slots[slot.index()], sizes);
             (asked, taken) = (asked - old.0 + sizes.0, taken - old.1 + sizes.1);
+            demand.live.push(asked);
             demand.floor = demand.floor.max(taken);
             if asked > demand.peak_bytes {
                 (demand.peak_bytes, demand.peak_events) = (asked, done);
@@ -141,7 +158,8 @@ struct Fit {
 }
 
 fn fit(trace: &Trace, demand: &Demand, margin: u64) -> Result<Fit> {
-    let floor = demand.floor.max(SMALLEST_HEAP - GRANULE);
+    // A heap that is no larger than an alignment has starts at which it holds no such address.
+    let floor = demand.floor.max(SMALLEST_HEAP - GRANULE).max(demand.align);
     // Starting a heap costs about as much as this many events.
     let cost = |size: u64| trace.events.len() as u64 + 500 + size / 256;
     let starts = demand.align / GRANULE;
@@ -194,6 +212,7 @@ fn fit(trace: &Trace, demand: &Demand, margin: u64) -> Result<Fit> {
 fn print(fit: &Fit, demand: &Demand, margin: u64) -> io::Result<()> {
     let Fit { smallest, steady, checked_to, step, starts_tried, starts } = *fit;
     let mut out = io::stdout();
+    writeln!(out, "use a heap of {checked_to} bytes, control block and {margin}% margin included")?;
     writeln!(out, "smallest heap: {smallest} bytes, control block included")?;
     let share = 100.0 * demand.peak_bytes as f64 / smallest as f64;
     writeln!(out, "live at the peak: {} bytes ({share:.0}%)", demand.peak_bytes)?;
@@ -224,8 +243,16 @@ pub fn run(args: &Args) -> Result<()> {
     let name = || args.trace.display().to_string();
     let demand = firmware::admit(&trace).and_then(|()| Demand::of(&trace)).with_context(name)?;
     let fit = fit(&trace, &demand, args.margin).with_context(name)?;
+    let growing = demand.is_growing();
+    if growing {
+        eprintln!(
+            "warning: the live bytes were still growing at the end, so a longer run may need more; \
+             record for longer, or look for a leak"
+        );
+    }
     if args.json {
         let fields = [
+            ("recommended_bytes", fit.checked_to),
             ("smallest_bytes", fit.smallest),
             ("peak_live_bytes", demand.peak_bytes),
             ("margin_per_cent", args.margin),
@@ -235,7 +262,9 @@ pub fn run(args: &Args) -> Result<()> {
             ("starts_checked", fit.starts_tried),
             ("starts", fit.starts),
         ];
-        print_fields(&fields.map(|(name, value)| (name, value.into())), true)?;
+        let mut fields = Vec::from(fields.map(|(name, value)| (name, value.into())));
+        fields.push(("still_growing", growing.into()));
+        print_fields(&fields, true)?;
     } else {
         print(&fit, &demand, args.margin)?;
     }
