@@ -16,6 +16,7 @@ const DENY_WARNINGS: [&str; 3] = ["--", "--deny", "warnings"];
 /// then each of `builds`.
 pub fn run(builds: &[Build]) -> Result<()> {
     setup::sysroot(Target::value_variants())?;
+    setup::install(&crate::boards::BUILD_TOOLS)?;
     for &target in Target::value_variants() {
         // Features differ between targets only by word size and compare-and-swap.
         let extreme = ["x86_64-unknown-none", "thumbv6m-none-eabi"].contains(&target.triple());

@@ -45,7 +45,7 @@ enum Task {
     },
     /// Run rustfmt and clippy on the bare-metal code, and check the library on its targets
     Lint,
-    /// Write ELF, binary and Intel HEX files for a real board
+    /// Write ELF, binary and Intel HEX files for a real board, and a UF2 file for the Pico
     Image(boards::Image),
     /// Compare the firmware heap's flash, RAM and instructions with its peers' on a Cortex-M0
     Size,

@@ -6,4 +6,4 @@ pub mod clock;
 pub mod footprint;
 mod subjects;
 
-pub use subjects::{Framewright, Llff, Nothing, Subject, Talc, Tlsf};
+pub use subjects::{Framewright, Llff, Nothing, Subject, Talc, Tlsf, TwoBanks};

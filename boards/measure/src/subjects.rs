@@ -29,6 +29,34 @@ impl Subject for Framewright {
     }
 }
 
+/// Framewright with a second bank, for which every call takes the general path.
+pub struct TwoBanks(Framewright);
+
+impl Subject for TwoBanks {
+    const EMPTY: Self = Self(Framewright::new());
+
+    unsafe fn start(&self, start: *mut u8, size: usize) -> bool {
+        let first = size - 256;
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.0.start(start, first) && self.0.add(Bank::from_raw(start.add(first), 256)).is_ok()
+        }
+    }
+}
+
+// SAFETY: every call goes to the heap unchanged.
+unsafe impl GlobalAlloc for TwoBanks {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the trait's contract.
+        unsafe { self.0.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the trait's contract.
+        unsafe { self.0.dealloc(block, layout) }
+    }
+}
+
 macro_rules! embedded_alloc {
     ($heap:ty) => {
         impl Subject for $heap {

@@ -22,6 +22,9 @@ pub enum Board {
     /// HiFive1 Rev B: RV32, 16 KiB
     #[value(aliases = ["hifive1-revb", "hifive1b"])]
     Hifive1,
+    /// Raspberry Pi Pico: Cortex-M0+, 256 KiB; for images only, since QEMU lacks the chip
+    #[value(aliases = ["rp2040", "raspberry-pi-pico"])]
+    Pico,
     #[value(skip)]
     Virt32,
 }
@@ -32,6 +35,7 @@ pub(super) struct Sheet {
     pub title: &'static str,
     pub target: Target,
     pub emulator: Tool,
+    /// Empty if QEMU lacks the board.
     pub machine: &'static [&'static str],
     /// What a program may use of the flash. The chip starts it at the beginning.
     pub flash: Range<u64>,
@@ -44,6 +48,7 @@ const fn kib_at(start: u64, kib: u64) -> Range<u64> {
 }
 
 impl Board {
+    /// The real boards that QEMU has, which run the shared firmware.
     pub(super) const REAL: [Self; 3] = [Self::Microbit, Self::Netduinoplus2, Self::Hifive1];
     pub(super) const ALL: [Self; 4] =
         [Self::Microbit, Self::Netduinoplus2, Self::Hifive1, Self::Virt32];
@@ -77,6 +82,15 @@ impl Board {
                 flash: kib_at(0x2001_0000, 4096 - 64),
                 ram: kib_at(0x8000_0000, 16),
             },
+            Self::Pico => Sheet {
+                folder: "pico",
+                title: "Raspberry Pi Pico",
+                target: Target::CortexM0,
+                emulator: Tool::QemuArm,
+                machine: &[],
+                flash: kib_at(0x1000_0000, 2048),
+                ram: kib_at(0x2000_0000, 256),
+            },
             // 2 GiB take its RAM to the top of the address space. The host backs what is touched.
             Self::Virt32 => Sheet {
                 folder: "virt32",
@@ -97,10 +111,7 @@ impl Board {
     }
 
     pub(super) fn emulated(self) -> Build {
-        // Only a debug probe reads the debug information, and it slows the build.
-        let arguments =
-            ["--features=emulated", "--config=profile.release.package.firmware.debug=0"];
-        Build { arguments: arguments.map(String::from).into(), ..self.for_flashing() }
+        super::for_emulator(self.for_flashing(), &["--features=emulated"])
     }
 
     pub(super) fn qemu(self) -> Command {

@@ -20,12 +20,16 @@ pub(super) fn check() -> Result<()> {
     std::fs::write(&trace, &recorded.text)?;
     let mut lab = Command::new(log::host_program("framewright-lab")?);
     let answer = capture(lab.args(["fit", "--json"]).arg(trace.path()))?;
-    let smallest = serde_json::from_str::<serde_json::Value>(&answer)?["smallest_bytes"].as_u64();
-    let smallest = smallest.with_context(|| format!("`cargo lab fit` answered {answer}"))?;
+    let fields: serde_json::Value = serde_json::from_str(&answer)?;
+    let sizes = fields["smallest_bytes"].as_u64().zip(fields["recommended_bytes"].as_u64());
+    let (smallest, recommended) =
+        sizes.with_context(|| format!("`cargo lab fit` answered {answer}"))?;
     ensure!(smallest < AMPLE, "the fit is no smaller than the heap it was recorded on: {answer}");
 
-    let fitted = run(smallest)?.of_success().with_context(|| format!("on {smallest} bytes"))?;
-    ensure!(fitted.numbers("relayed ")? == relayed, "the program's result changed:\n{fitted}");
+    for size in [smallest, recommended] {
+        let fitted = run(size)?.of_success().with_context(|| format!("on {size} bytes"))?;
+        ensure!(fitted.numbers("relayed ")? == relayed, "the program's result changed:\n{fitted}");
+    }
     // One step less shows that the host's answer is exact for the board, not merely enough.
     for short in [smallest - smallest / 10, smallest - 8] {
         let starved = run(short)?;

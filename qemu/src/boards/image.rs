@@ -14,7 +14,7 @@ use super::Board;
 use crate::process::checkout;
 
 /// What erased flash reads as.
-const ERASED: u8 = 0xff;
+pub(super) const ERASED: u8 = 0xff;
 
 pub(super) type Elf<'a> = ElfFile32<'a, LittleEndian>;
 
@@ -29,8 +29,11 @@ pub struct Image {
 impl Image {
     pub fn run(self) -> Result<()> {
         let directory = self.output.unwrap_or_else(|| checkout().join("target/images"));
-        let Files { elf, binary, hex } = write(self.board, &directory)?;
+        let Files { elf, binary, hex, uf2 } = write(self.board, &directory)?;
         println!("{}\n{}\n{}", elf.display(), binary.display(), hex.display());
+        if let Some(uf2) = uf2 {
+            println!("{}", uf2.display());
+        }
         let (size, start) = (fs::metadata(binary)?.len(), self.board.sheet().flash.start);
         eprintln!("The binary has {size} bytes, and goes to address {start:#010x}");
         Ok(())
@@ -41,6 +44,8 @@ pub(super) struct Files {
     pub elf: PathBuf,
     pub binary: PathBuf,
     pub hex: PathBuf,
+    /// For a board whose boot loader takes one.
+    pub uf2: Option<PathBuf>,
 }
 
 pub(super) fn write(board: Board, directory: &Path) -> Result<Files> {
@@ -56,6 +61,7 @@ pub(super) fn write(board: Board, directory: &Path) -> Result<Files> {
         elf: save("elf", &linked)?,
         binary: save("bin", &flash)?,
         hex: save("hex", intel_hex(sheet.flash.start.try_into()?, &flash)?.as_bytes())?,
+        uf2: (board == Board::Pico).then(|| save("uf2", &super::pico::uf2(&flash))).transpose()?,
     })
 }
 

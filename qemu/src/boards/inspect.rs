@@ -2,14 +2,16 @@
 
 use std::fs;
 use std::ops::Range;
+use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use ihex::Record;
 use object::{Architecture, Object, ObjectSection, ObjectSegment};
 
-use super::Board;
 use super::board::Sheet;
 use super::image::{self, Elf, symbol};
+use super::{Board, log};
+use crate::process::capture;
 
 /// Statics must leave the demo this much for its heap.
 const LEAST_HEAP: u64 = 9 * 1024;
@@ -34,7 +36,7 @@ pub(super) fn check(board: Board) -> Result<()> {
     }
 
     if program.architecture() == Architecture::Arm {
-        check_vectors(&program, &binary, &sheet)?;
+        check_vectors(&program, &binary, &sheet, 0)?;
     } else {
         ensure!(program.entry() == sheet.flash.start, "the entry is at {:#x}", program.entry());
         ensure!(!riscv_instructions(code(&program)?).any(is_lr_or_sc), "it has `lr` or `sc`");
@@ -44,6 +46,16 @@ pub(super) fn check(board: Board) -> Result<()> {
     ensure!(!calls_semihosting(&program)?, "the image makes a semihosting call");
     let emulated = fs::read(board.emulated().image()?)?;
     ensure!(calls_semihosting(&Elf::parse(&emulated)?)?, "the search misses semihosting calls");
+    Ok(())
+}
+
+/// probe-rs shows no locations at all unless the debug information has one for every log statement.
+pub(super) fn check_locations(board: Board) -> Result<()> {
+    let unlocated = |image| capture(Command::new(log::decoder()?).arg("--unlocated").arg(image));
+    let missing = unlocated(board.for_flashing().image()?)?;
+    ensure!(missing.is_empty(), "these log statements have no location:\n{missing}");
+    let stripped = unlocated(Board::Microbit.emulated().image()?)?;
+    ensure!(!stripped.is_empty(), "the search misses statements without a location");
     Ok(())
 }
 
@@ -66,13 +78,23 @@ fn check_ram(program: &Elf<'_>, sheet: &Sheet) -> Result<()> {
     Ok(())
 }
 
-fn check_vectors(program: &Elf<'_>, binary: &[u8], sheet: &Sheet) -> Result<()> {
+/// The vectors lie `offset` bytes into the flash.
+pub(super) fn check_vectors(
+    program: &Elf<'_>,
+    binary: &[u8],
+    sheet: &Sheet,
+    offset: usize,
+) -> Result<()> {
     const RESET: usize = 1;
     const HARD_FAULT: usize = 3;
 
     let table = program.section_by_name(".vector_table").context("there is no vector table")?;
-    ensure!(table.address() == sheet.flash.start, "the vectors are at {:#x}", table.address());
-    let words = binary[..table.size() as usize].as_chunks().0;
+    ensure!(
+        table.address() == sheet.flash.start + offset as u64,
+        "the vectors are at {:#x}",
+        table.address()
+    );
+    let words = binary[offset..][..table.size() as usize].as_chunks().0;
     let vectors: Vec<u64> = words.iter().map(|&word| u32::from_le_bytes(word).into()).collect();
     ensure!(vectors[0] == sheet.ram.end, "the initial stack pointer is {:#x}", vectors[0]);
     ensure!(vectors[RESET] == program.entry(), "the reset vector is not the entry point");
@@ -123,7 +145,7 @@ fn is_lr_or_sc(instruction: u32) -> bool {
     instruction & 0x7f == ATOMIC && matches!(instruction >> 27, 0b00010 | 0b00011)
 }
 
-fn calls_semihosting(program: &Elf<'_>) -> Result<bool> {
+pub(super) fn calls_semihosting(program: &Elf<'_>) -> Result<bool> {
     const BKPT_0XAB: u32 = 0xbeab;
     const EBREAK: u32 = 0x0010_0073;
     Ok(match program.architecture() {

@@ -1,10 +1,12 @@
 //! The firmware in `boards/`: its demo, its images for flashing, its measurements and its tests.
 
+mod applications;
 mod board;
 mod fit;
 mod image;
 mod inspect;
 mod log;
+mod pico;
 mod rtt;
 mod scenarios;
 mod size;
@@ -16,11 +18,17 @@ pub use image::Image;
 pub use size::print as print_sizes;
 
 use crate::cross::Build;
-use crate::setup::{self, Target};
+use crate::setup::{self, Target, Tool};
 use crate::suite::GuestTest;
 
 /// Boots the demo on `board` and prints its log.
 pub fn demo(board: Board) -> Result<()> {
+    ensure!(
+        !board.sheet().machine.is_empty(),
+        "QEMU lacks the {}. `cargo qemu image {}` writes its files, and `.ci/pico` runs them in rp2040js",
+        board.sheet().title,
+        board.sheet().folder,
+    );
     setup::install(&[board.sheet().emulator])?;
     let image = board.emulated().image()?;
     log::decoder()?;
@@ -35,6 +43,7 @@ pub fn tests() -> Vec<GuestTest> {
     let flashable = Board::REAL.into_iter().flat_map(|board| {
         [
             board.test("image-is-fit-to-flash", move || inspect::check(board)),
+            board.test("image-locates-every-log-line", move || inspect::check_locations(board)),
             board.test("image-boots-and-logs-over-rtt", move || rtt::check(board)),
         ]
     });
@@ -45,21 +54,29 @@ pub fn tests() -> Vec<GuestTest> {
         Board::Microbit.test("no-call-masks-over-1000-instructions", size::check_masking),
         Board::Microbit.test("record-fit-and-run-again", fit::check),
     ];
-    scenarios::tests().chain(flashable).chain(measured).collect()
+    scenarios::tests()
+        .chain(flashable)
+        .chain(measured)
+        .chain(applications::tests())
+        .chain([pico::test()])
+        .collect()
 }
 
 /// What `cargo qemu lint` checks.
 pub fn builds() -> Vec<Build> {
     let mut measure = logging_measure("record");
     measure.arguments.push("--bins".into());
-    let emulated = Board::ALL.map(Board::emulated);
-    Board::REAL
-        .map(Board::for_flashing)
-        .into_iter()
-        .chain(emulated)
-        .chain([measure, masked_measure(), recording_measure()])
+    let flashable = Board::REAL.into_iter().chain([Board::Pico]).map(Board::for_flashing);
+    let others = [measure, masked_measure(), recording_measure()];
+    flashable
+        .chain(Board::ALL.map(Board::emulated))
+        .chain(others)
+        .chain(applications::builds())
         .collect()
 }
+
+/// What those need beside Rust.
+pub const BUILD_TOOLS: [Tool; 2] = [Tool::ArmGcc, Tool::Newlib];
 
 /// A build in the boards' workspace. The tests need the log level, whatever the user's is.
 fn build(folder: &str, binary: &str, target: Target) -> Build {
@@ -67,19 +84,26 @@ fn build(folder: &str, binary: &str, target: Target) -> Build {
     Build { environment, ..Build::new(format!("boards/{folder}"), binary, target) }
 }
 
-fn measure(binary: &str) -> Build {
-    build("measure", binary, Target::CortexM0)
+/// Adds `arguments`, and leaves out the debug information: only a probe reads it, and it slows the build.
+fn for_emulator(build: Build, arguments: &[&str]) -> Build {
+    let packages = ["embassy-relay", "firmware", "framewright"];
+    let plain =
+        packages.map(|package| format!("--config=profile.release.package.{package}.debug=0"));
+    Build { arguments: arguments.iter().map(|&word| word.into()).chain(plain).collect(), ..build }
+}
+
+fn measure(binary: &str, arguments: &[&str]) -> Build {
+    for_emulator(build("measure", binary, Target::CortexM0), arguments)
 }
 
 fn logging_measure(binary: &str) -> Build {
-    Build { arguments: vec!["--features=logs".into()], ..measure(binary) }
+    measure(binary, &["--features=logs"])
 }
 
 fn masked_measure() -> Build {
-    let arguments = ["--no-default-features", "--features=timed-sections"];
-    Build { arguments: arguments.map(String::from).into(), ..measure("masked") }
+    measure("masked", &["--no-default-features", "--features=timed-sections"])
 }
 
 fn recording_measure() -> Build {
-    Build { arguments: vec!["--features=rtt".into()], ..measure("recording") }
+    measure("recording", &["--features=rtt"])
 }

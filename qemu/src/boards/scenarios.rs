@@ -59,6 +59,14 @@ const SCENARIOS: &[Scenario] = &[
         ..Scenario::new("timer", &["left them off", "1000000 allocations", EMPTY, "misuses: 0"])
     }
     .and(handler_ran_often),
+    Scenario {
+        options: &["-icount", "shift=4,sleep=off"],
+        ..Scenario::new(
+            "pool",
+            &["[Err(Interior), Err(Foreign), Ok(()), Err(Double)]", "0 slots used and 3 free"],
+        )
+    }
+    .and(pool_made_tasks_wait),
     Scenario::new("demo", DEMO),
     Scenario::new("churn", &["30000 steps", EMPTY, "misuses: 0"]),
     Scenario::new(
@@ -103,6 +111,11 @@ const SCENARIOS: &[Scenario] = &[
             "filled and emptied: [0, 0, 0, 0]",
         ],
     ),
+    Scenario::new(
+        "special-banks",
+        &["whole lines: [3000, 1120, 0, 0]", EMPTY, "failures: 1, misuses: 0"],
+    ),
+    Scenario::new("grow-down", &["moved down by 1504; peak 7000 B"]),
     Scenario::new("dma", &["heap out of memory: 64 B", "the other bank has 0 B in use"])
         .on(&[Board::Netduinoplus2])
         .and(dma_stays_in_sram),
@@ -154,6 +167,11 @@ pub(super) fn tests() -> impl Iterator<Item = GuestTest> {
 
 fn handler_ran_often(log: &Log) -> Result<()> {
     ensure!(log.numbers("in the handler ")?[0] >= 50_000, "too few interrupts:\n{log}");
+    Ok(())
+}
+
+fn pool_made_tasks_wait(log: &Log) -> Result<()> {
+    ensure!(log.numbers("ticks ")?[0] >= 2000 && log.numbers("waits ")?[0] >= 500, "{log}");
     Ok(())
 }
 

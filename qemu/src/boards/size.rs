@@ -52,7 +52,7 @@ struct Footprint {
 
 impl Footprint {
     fn of_program(heap: &str) -> Result<Self> {
-        let linked = fs::read(super::measure(&format!("footprint-{heap}")).image()?)?;
+        let linked = fs::read(super::measure(&format!("footprint-{heap}"), &[]).image()?)?;
         let program = Elf::parse(&linked)?;
         let (mut routines, mut unwanted) = (std::collections::BTreeMap::new(), Vec::new());
         for symbol in program.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text) {
@@ -161,7 +161,8 @@ pub fn print() -> Result<()> {
         println!("\nInstructions a call on the emulated micro:bit, {caption}\n");
         print!("{:20} {column:>7}  alloc typical  alloc worst", "heap");
         println!("  free typical  free worst  both typical");
-        for ((heap, title), row) in HEAPS.iter().flat_map(|heap| rows.map(|row| (heap, row))) {
+        let heaps = HEAPS.iter().chain(&[("banks", "framewright, 2 banks")]);
+        for ((heap, title), row) in heaps.flat_map(|heap| rows.map(|row| (heap, row))) {
             let [alloc, free] = instructions.costs(heap, row)?;
             print!("{title:20} {row:>7} {:14} {:12}", alloc.mean, alloc.worst);
             println!(" {:13} {:11} {:13}", free.mean, free.worst, alloc.mean + free.mean);

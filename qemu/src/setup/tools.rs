@@ -5,6 +5,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
 
+use crate::process::capture;
+
 /// A program or a file that a guest needs from the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tool {
@@ -23,6 +25,8 @@ pub enum Tool {
     Lld,
     Objdump,
     Make,
+    ArmGcc,
+    Newlib,
 }
 
 impl Tool {
@@ -44,6 +48,8 @@ impl Tool {
             Self::Lld => ("ld.lld", "lld"),
             Self::Objdump => ("llvm-objdump", "llvm"),
             Self::Make => ("make", "make"),
+            Self::ArmGcc => ("arm-none-eabi-gcc", "gcc-arm-none-eabi"),
+            Self::Newlib => ("newlib", "libnewlib-arm-none-eabi"),
         }
     }
 
@@ -60,6 +66,11 @@ impl Tool {
                 "/opt/homebrew/share/qemu/edk2-x86_64-code.fd", // Homebrew
                 "C:/Program Files/qemu/share/edk2-x86_64-code.fd",
             ],
+            // Wherever the compiler finds it.
+            Self::Newlib => {
+                let found = capture(Self::ArmGcc.command().arg("-print-file-name=libc_nano.a"));
+                return found.iter().map(|path| path.trim_end().into()).collect();
+            }
             Self::GrubMkrescue => &[name, "grub2-mkrescue", "i686-elf-grub-mkrescue"],
             Self::GrubBiosModules => &[
                 "/usr/lib/grub/i386-pc",
@@ -99,7 +110,7 @@ impl Tool {
 
     pub(super) fn find(self) -> Option<PathBuf> {
         self.search(self.choice(), |place| match self {
-            Self::Ovmf | Self::GrubBiosModules => {
+            Self::Ovmf | Self::GrubBiosModules | Self::Newlib => {
                 std::path::absolute(place).ok().filter(|path| path.exists())
             }
             _ => which::which(place).ok(),

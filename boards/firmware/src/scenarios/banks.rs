@@ -1,10 +1,9 @@
 //! Several banks in one heap.
-#![forbid(unsafe_code)]
 
 use allocator_api2::vec::Vec;
 use defmt::{info, unwrap};
 use framewright::Capabilities;
-use framewright::arena::Bank;
+use framewright::arena::{Bank, BankId};
 
 use super::block::{Block, Hoard};
 use super::carve;
@@ -42,6 +41,25 @@ pub fn touching(mut ram: Ram<'_>) {
     drop(hoard);
     unwrap!(HEAP.validate());
     info!("four banks filled and emptied: {}", used());
+}
+
+pub fn joined_closed_and_padded(mut ram: Ram<'_>) {
+    const LINES: BankId = BankId::new(1);
+    let (low, high) = carve(&mut ram.leftover, 4096, 8).split_at_mut(2048);
+    // SAFETY: both are parts of the RAM that the linker left over.
+    unwrap!(HEAP.init(unwrap!(unsafe { Bank::from(low).join(high.into()) }.ok())));
+    let spanning = unwrap!(Block::new(&HEAP, 3000, 8, 1));
+
+    let padded = Bank::from(&mut carve(&mut ram.leftover, 2048, 8)[3..]).with_cache_line(32);
+    unwrap!(HEAP.add(padded.with_id(LINES).on_demand_only()));
+    defmt::assert!(Block::new(&HEAP, 1000, 8, 0).is_none(), "a plain request used the closed bank");
+    let lines = HEAP.demanding_bank(LINES);
+    let blocks = [1, 33, 1000].map(|size| unwrap!(Block::new(&lines, size, 1, 2)));
+    defmt::assert!(blocks.iter().all(|block| block.address() % 32 == 0));
+    info!("one block over two ranges, and three in whole lines: {}", used());
+    drop((spanning, blocks));
+    unwrap!(HEAP.validate());
+    info!("{}", HEAP.stats());
 }
 
 /// For a board whose preferred bank is out of DMA's reach.

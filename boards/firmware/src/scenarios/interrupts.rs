@@ -1,7 +1,7 @@
 //! A timer handler allocates while the main loop does.
 
 use alloc::boxed::Box;
-use core::cell::RefCell;
+use core::cell::{Cell, RefCell};
 use core::hint::black_box;
 
 use critical_section::Mutex;
@@ -23,7 +23,18 @@ struct Ticks {
 static TICKS: Mutex<RefCell<Ticks>> =
     Mutex::new(RefCell::new(Ticks { count: 0, blocks: [const { None }; 4] }));
 
+static HANDLER: Mutex<Cell<fn()>> = Mutex::new(Cell::new(|| {}));
+
+/// Chooses what the timer's handler does.
+pub fn on_tick(handler: fn()) {
+    critical_section::with(|section| HANDLER.borrow(section).set(handler));
+}
+
 pub fn tick() {
+    critical_section::with(|section| HANDLER.borrow(section).get())();
+}
+
+fn replace_a_block() {
     critical_section::with(|section| {
         let ticks = &mut *TICKS.borrow_ref_mut(section);
         let count = ticks.count;
@@ -36,6 +47,7 @@ pub fn tick() {
 
 pub fn timer_handler_allocates(ram: Ram<'_>) {
     ram.start_heap();
+    on_tick(replace_a_block);
     timer::unmask();
     timer::start(|| (0..7).for_each(|word| drop(black_box(Box::new(word)))));
     let mut held = Box::new([0; 2]);

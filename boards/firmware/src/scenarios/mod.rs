@@ -7,6 +7,7 @@ mod churn;
 mod frames;
 mod interrupts;
 mod misuse;
+mod pool;
 mod ranges;
 #[cfg(feature = "roomy")]
 mod roomy;
@@ -27,12 +28,15 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("exhaustion", churn::exhaustion_and_recovery),
     ("bad-frees", misuse::bad_frees),
     ("timer", interrupts::timer_handler_allocates),
+    ("pool", pool::shared_with_a_handler),
     ("start", start::static_buffer_and_second_start),
     ("tiny-ranges", ranges::tiny_and_odd),
     ("huge-requests", ranges::huge_requests),
     ("alignment", ranges::alignment_and_moving_resizes),
+    ("grow-down", ranges::growth_into_the_chunk_before),
     ("16-kib", ranges::sixteen_kib),
     ("touching-banks", banks::touching),
+    ("special-banks", banks::joined_closed_and_padded),
     ("dma", banks::dma),
     ("frames", frames::runs),
     ("caches", frames::caches),

@@ -89,6 +89,22 @@ pub fn alignment_and_moving_resizes(ram: Ram<'_>) {
     info!("growing moved: {}; shrinking moved: {}", second != first, block.address() != second);
 }
 
+/// The old place and the new overlap, and only the two together have room.
+pub fn growth_into_the_chunk_before(mut ram: Ram<'_>) {
+    let heap = heap_on(carve(&mut ram.leftover, 8 * 1024, 8));
+    let [first, mut second] =
+        [(1500, 1), (5001, 2)].map(|(size, seed)| unwrap!(Block::new(&heap, size, 4, seed)));
+    let before = second.address();
+    drop(first);
+    defmt::assert!(second.resize(7000));
+    unwrap!(heap.validate());
+    info!(
+        "the block moved down by {=usize}; peak {}",
+        before - second.address(),
+        heap.stats().peak
+    );
+}
+
 pub fn sixteen_kib(mut ram: Ram<'_>) {
     let heap = heap_on(carve(&mut ram.leftover, 16 * 1024, 8));
     drop(unwrap!(Block::new(&heap, 15_400, 8, 1)));

@@ -15,7 +15,7 @@ use defmt_semihosting as _;
 use fastrand::Rng;
 use framewright::arena::{FixedPool, Pooled};
 use measure::clock::{self, timed};
-use measure::{Framewright, Llff, Nothing, Subject, Talc, Tlsf};
+use measure::{Framewright, Llff, Nothing, Subject, Talc, Tlsf, TwoBanks};
 
 // talc links `alloc`, which this program does not use.
 #[global_allocator]
@@ -227,6 +227,7 @@ fn measure_pool() {
 fn main() -> ! {
     defmt::assert!(clock::start(), "the clock does not count instructions");
     measure::<Framewright>("framewright");
+    measure::<TwoBanks>("banks");
     measure::<Llff>("llff");
     measure::<Tlsf>("tlsf");
     measure::<Talc>("talc");

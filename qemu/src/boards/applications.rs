@@ -1,0 +1,67 @@
+//! The programs that have a package to themselves: C with newlib, and embassy. Both run on the micro:bit.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+
+use super::image::{Elf, symbol};
+use super::{BUILD_TOOLS, Board, log};
+use crate::cross::Build;
+use crate::setup::{Target, Tool};
+use crate::suite::GuestTest;
+
+fn c_calls() -> Build {
+    let mut build = super::for_emulator(super::build("c-calls", "c-calls", Target::CortexM0), &[]);
+    build.environment.push(("TARGET_CC".into(), Tool::ArmGcc.path().display().to_string()));
+    build
+}
+
+fn embassy() -> Build {
+    let build = super::build("embassy", "embassy-relay", Target::CortexM0);
+    super::for_emulator(build, &["--features=emulated"])
+}
+
+pub(super) fn builds() -> [Build; 2] {
+    [c_calls(), embassy()]
+}
+
+pub(super) fn tests() -> [GuestTest; 2] {
+    let tools = [&BUILD_TOOLS[..], &[Tool::QemuArm]].concat();
+    [
+        GuestTest::new("boards/microbit/c-calls", &[Target::CortexM0], &tools, check_c_calls),
+        Board::Microbit.test("embassy", check_embassy),
+    ]
+}
+
+fn check_c_calls() -> Result<()> {
+    let image = c_calls().image()?;
+    let log = log::boot(Board::Microbit, &image, "none", &[])?.of_success()?;
+    let phrases = [
+        "standard calls leave 400 bytes",
+        "newlib calls leave 400 bytes",
+        "FreeRTOS calls leave 400 bytes",
+        "ERROR heap misuse: Double",
+        "sums to 338350",
+        "Stats { used: 0 B,",
+        "misuses: 1 ",
+    ];
+    log::expect(&log.text, &phrases)?;
+
+    let linked = fs::read(image)?;
+    let program = Elf::parse(&linked)?;
+    symbol(&program, "_strdup_r")?;
+    for name in ["_sbrk", "__malloc_free_list"] {
+        ensure!(symbol(&program, name).is_err(), "newlib's own allocator is linked: {name}");
+    }
+    Ok(())
+}
+
+fn check_embassy() -> Result<()> {
+    // The clock runs by instructions, and leaps ahead while the executor sleeps.
+    let options = ["-icount", "shift=6,sleep=off"];
+    let log = log::boot(Board::Microbit, &embassy().image()?, "none", &options)?.of_success()?;
+    log::expect(&log.text, &["relayed 100 packets", "failures: 0, misuses: 0"])?;
+    let (allocations, waits) = (log.numbers("handler allocations ")?[0], log.numbers("waits ")?[0]);
+    ensure!(allocations >= 1200 && waits >= 50, "{log}");
+    Ok(())
+}
