@@ -350,7 +350,8 @@ impl<'a, P: Platform> Medium<'a, P> {
             self.with(index, |arena| {
                 arena.lender = step % self.tables.cpus + 1;
                 arena.add(span);
-                alloc(arena)
+                // Chunks may have come free since the lock was last held, and one of those may serve.
+                (alloc(arena), arena.evict_if_empty(Some(span))).0
             })
         }
     }

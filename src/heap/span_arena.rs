@@ -159,9 +159,9 @@ impl SpanArena {
     }
 
     /// # Safety
-    /// `span` is one of this arena's.
+    /// `span` is one of this arena's, and is not the spare.
     #[cold]
-    unsafe fn evict_if_empty(&mut self, span: Option<Span>) {
+    pub(super) unsafe fn evict_if_empty(&mut self, span: Option<Span>) {
         // SAFETY: `&mut self` is the lock, and the chunk after none at all is the body's first.
         let is_empty =
             |span: &Span| unsafe { span.body().split(0).0.next(FREE) == Some(span.body()) };

@@ -167,6 +167,23 @@ fn a_handler_may_allocate_free_and_drain_between_any_two_locked_steps() {
 }
 
 #[test]
+fn a_new_span_goes_back_if_room_comes_free_elsewhere_while_it_is_made() {
+    for moment in 0..12 {
+        let memory = started::<Interrupted>(2 * MIB);
+        let [mut gone, kept] = [7000; 2].map(|size| Some(Block::new(memory, size)));
+        let mut steps = 0..;
+        HANDLER.set(Some(Box::new(move || {
+            free_all(memory, gone.take_if(|_| steps.next() >= Some(moment)));
+        })));
+        let block = Block::new(memory, 7000);
+        free_all(memory, kept.into_iter().chain([block]));
+        memory.validate().unwrap();
+        HANDLER.take();
+        assert_all_returned(memory);
+    }
+}
+
+#[test]
 fn the_misuse_hook_runs_with_no_lock_held() {
     let memory = started::<Interrupted>(2 * MIB);
     memory.frames().on_misuse(|misuse| {
