@@ -38,13 +38,12 @@ impl Route {
     }
 }
 
-/// The granules that `layout` needs, if a chunk from a magazine is the usual way to serve it.
+/// The granules that `layout` needs, if there is a magazine for such chunks.
 #[inline(always)]
 pub(super) fn cached_len<P: Platform>(layout: Layout) -> Option<usize> {
-    let (sizes, len) =
-        (Class::LARGEST + 1..smallest_run::<P>().min(128 << 10), granules_for(layout.size()));
-    let is_chunk = sizes.contains(&layout.size()) && !(len * GRANULE).is_multiple_of(P::FRAME_SIZE);
-    (P::CPU_CACHES && is_chunk && layout.align() <= GRANULE).then_some(len)
+    let sizes = Class::LARGEST + 1..smallest_run::<P>().min(128 << 10);
+    let is_cached = P::CPU_CACHES && sizes.contains(&layout.size()) && layout.align() <= GRANULE;
+    is_cached.then(|| granules_for(layout.size()))
 }
 
 /// The frames in a run of `size` bytes.

@@ -47,10 +47,12 @@ impl<P: Platform> KernelHeap<'_, P> {
         Some(slot_block(unsafe { self.cpus(class).alloc(class.size()) }?, class))
     }
 
-    /// The second fast path: a chunk from this CPU's magazine.
+    /// The second fast path: a chunk from this CPU's magazine. Whole frames are usually a run instead.
     #[inline(always)]
     pub(crate) fn alloc_cached_chunk(self, layout: Layout) -> Option<NonNull<[u8]>> {
-        self.medium().alloc_cached(cached_len::<P>(layout)?)
+        let len =
+            cached_len::<P>(layout).filter(|len| !(len * GRANULE).is_multiple_of(P::FRAME_SIZE))?;
+        self.medium().alloc_cached(len)
     }
 
     /// A block from the request's own tier, if the frames that it needs are at hand. `layout` is not
@@ -59,7 +61,7 @@ impl<P: Platform> KernelHeap<'_, P> {
     pub(crate) fn alloc_at_hand(self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
         let block = match Route::of::<P>(layout) {
             Route::Run => return self.alloc_run(layout, zeroed, Effort::AtHand),
-            Route::Slot(class) => slot_block(self.alloc_slot(class)?, class),
+            Route::Slot(class) => slot_block(self.class(class).alloc(Some(Effort::AtHand))?, class),
             Route::Chunk => self.alloc_chunk(layout, 1)?,
         };
         // SAFETY: the block is new.
@@ -228,7 +230,9 @@ impl<P: Platform> KernelHeap<'_, P> {
     #[inline(always)]
     pub(crate) unsafe fn free_run(self, address: usize, layout: Layout) -> bool {
         let frames = frames_for::<P>(layout.size());
-        let is_run = !poison::ENABLED && matches!(Route::of::<P>(layout), Route::Run);
+        let is_run = !poison::ENABLED
+            && matches!(Route::of::<P>(layout), Route::Run)
+            && FrameUse::likely_at(self.pages, address).is_none();
         // SAFETY: the caller's promise.
         let is_freed = is_run && unsafe { self.pages.free_run(address, frames) }.is_ok();
         is_freed.then(|| self.medium().count_run(0, frames * P::FRAME_SIZE)).is_some()

@@ -106,25 +106,24 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         self.heap().filter(|_| !cfg!(feature = "stress"))
     }
 
-    /// `layout` is not empty. A zeroed block is zero for its whole usable length.
+    /// One request, for which the heap tries what is at hand and then its slow path. `layout` is not empty.
+    /// A zeroed block is zero for its whole usable length. `outgrown` is the size of a block to be replaced.
     #[inline(always)]
-    pub(super) fn alloc_uncached(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
-        self.alloc_with(layout, zeroed, |heap| heap.alloc_at_hand(layout, zeroed))
-    }
-
-    /// One request, for which the heap tries `at_hand` and then its slow path.
-    #[inline(always)]
-    fn alloc_with(
+    pub(super) fn alloc_uncached(
         &self,
         layout: Layout,
         zeroed: bool,
-        at_hand: impl FnOnce(KernelHeap<'_, P>) -> Option<NonNull<[u8]>>,
+        outgrown: Option<usize>,
     ) -> Option<NonNull<[u8]>> {
         let Some(heap) = self.heap() else { return self.boot.alloc(layout, zeroed) };
-        let block = match self.frames.pages().stress_refuses() {
-            true => None,
-            false => at_hand(heap).or_else(|| heap.alloc_slow(layout, zeroed)),
-        };
+        let mut block = None;
+        if !self.frames.pages().stress_refuses() {
+            block = match outgrown {
+                Some(old) if !zeroed => heap.alloc_growing(old, layout),
+                _ => heap.alloc_at_hand(layout, zeroed),
+            };
+            block = block.or_else(|| heap.alloc_slow(layout, zeroed));
+        }
         if block.is_none() {
             heap.count_failure(layout);
         }
@@ -137,7 +136,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         match self.alloc_cached(layout) {
             // SAFETY: the block is new.
             Some(block) => Some(unsafe { zero_if(zeroed, block) }),
-            None => self.alloc_uncached(layout, zeroed),
+            None => self.alloc_uncached(layout, zeroed, None),
         }
     }
 
@@ -257,7 +256,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
                 if let Some(size) = size {
                     return self.block_at(address, size);
                 }
-                moved = self.alloc_with(new, false, |heap| heap.alloc_growing(used, new));
+                moved = self.alloc_uncached(new, false, Some(used));
             }
             let moved = moved?;
             block.copy_to_nonoverlapping(moved.cast().as_ptr(), used.min(new.size()));

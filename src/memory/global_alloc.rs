@@ -6,6 +6,7 @@ use core::ptr::{self, NonNull};
 use super::Memory;
 use crate::base::unwind::without_unwinding;
 use crate::platform::Platform;
+use crate::slab::Class;
 
 #[inline(always)]
 pub(super) fn or_null(block: Option<NonNull<[u8]>>) -> *mut u8 {
@@ -32,9 +33,8 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     #[inline(never)]
     unsafe extern "C" fn alloc_other(&self, size: usize, align: usize) -> *mut u8 {
         // SAFETY: the caller's promise.
-        or_null(
-            self.alloc_uncached(unsafe { Layout::from_size_align_unchecked(size, align) }, false),
-        )
+        let layout = unsafe { Layout::from_size_align_unchecked(size, align) };
+        or_null(self.alloc_uncached(layout, false, None))
     }
 
     #[inline(never)]
@@ -83,6 +83,10 @@ unsafe impl<P: Platform, const BOOT: usize> GlobalAlloc for Memory<P, BOOT> {
         ) {
             Some(block) => block.cast().as_ptr(),
             // SAFETY: they are those of a layout.
+            None if layout.size() <= Class::LARGEST => unsafe {
+                self.alloc_other(layout.size(), layout.align())
+            },
+            // SAFETY: as above.
             None => unsafe { self.alloc_chunk(layout.size(), layout.align()) },
         }
     }

@@ -9,7 +9,7 @@ use super::shape::SlabShape;
 use super::{FrameUse, Geometry, Role, SlabStats, Slot};
 use crate::frames::PageSource;
 use crate::platform::Platform;
-use crate::sync::{List, Lock, Padded, decayed};
+use crate::sync::{List, Lock, Magazine, Padded, decayed};
 use crate::{Corruption, FrameCount};
 
 /// Lists below this hold partial slabs, by the quarters of them that are free.
@@ -93,24 +93,23 @@ impl Depot {
         self.lists.iter().find_map(List::first)
     }
 
-    /// Takes up to `count` slots, first from `claim`. The slab that it does not use up becomes the new
+    /// Moves up to `count` slots to a magazine, first from `claim`. The slab that it does not use up becomes the new
     /// claim if at most `claim_limit` bytes of it are free. No other CPU takes slots from a claimed
     /// slab, so neighbouring objects and their state bytes tend to stay with one CPU.
     ///
     /// # Safety
-    /// `claim` is `None` or was set by this depot.
+    /// `claim` is `None` or was set by this depot. The magazine has room for `count`, which is not 0.
     #[inline]
     pub(super) unsafe fn alloc<P: Platform>(
         &mut self,
         pages: PageSource<'_, P>,
         (claim, claim_limit): (&mut Option<Slab>, usize),
         count: usize,
-        mut each: impl FnMut(Slot),
+        magazine: &mut Magazine<Slot>,
     ) {
         let mut left = count;
         if let Some(run) = self.take_spare(pages) {
-            each(run);
-            left -= 1;
+            left -= usize::from(magazine.push(run));
         }
         while left != 0 {
             let Some(slab) = claim.take().or_else(|| self.fullest()) else { break };
@@ -123,7 +122,7 @@ impl Depot {
             // SAFETY: the slab is this depot's, and has that many free.
             unsafe {
                 self.unlink(slab);
-                slab.alloc(share, &mut each);
+                slab.alloc(share, magazine);
                 self.link(slab, if claim.is_some() { CLAIMED } else { list_for(slab) });
             }
         }

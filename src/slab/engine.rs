@@ -2,6 +2,7 @@
 //!
 //! A lock is held for at most one magazine's slots at a time.
 
+use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
 use super::depot::Evicted;
@@ -12,6 +13,7 @@ use super::{PeakCounter, Role, SlabStats, Slot, check_poison};
 use crate::base::poison;
 use crate::frames::{Effort, PageSource, ShrinkRequest};
 use crate::platform::{Cpus, Platform};
+use crate::sync::Magazine;
 use crate::{Corruption, CpuId, MisuseKind};
 
 /// One cache, borrowed from the heap or the `RawCache` that stores its parts.
@@ -97,7 +99,13 @@ impl<'a, P: Platform> SlabCache<'a, P> {
             if node != self.home() || self.cpus.with(P::Cpus::id(), refill).is_none() {
                 self.with_depot(node, |depot| {
                     new.inspect(|&slab| depot.add(slab, &mut evicted));
-                    depot.alloc(self.pages, (&mut None, 0), 1, |taken| slot = Some(taken));
+                    let mut room = [MaybeUninit::<Slot>::uninit()];
+                    let mut one = Magazine::new(NonNull::slice_from_raw_parts(
+                        NonNull::from(&mut room).cast(),
+                        1,
+                    ));
+                    depot.alloc(self.pages, (&mut None, 0), 1, &mut one);
+                    slot = one.pop();
                     depot.requests += u64::from(slot.is_some());
                 });
             }
@@ -140,7 +148,7 @@ impl<'a, P: Platform> SlabCache<'a, P> {
                 // While another request is about to fail, this CPU sets nothing aside for itself.
                 let share = (magazine.batch(), self.budget.claim_limit());
                 let (count, limit) = if self.pages.is_short() { (1, 0) } else { share };
-                depot.alloc(self.pages, (claim, limit), count, |slot| _ = magazine.push(slot));
+                depot.alloc(self.pages, (claim, limit), count, magazine);
                 // The fullest slab's slots go out first, in rising order.
                 magazine.entries_mut().reverse();
             }

@@ -7,7 +7,7 @@ use super::shape::{FIXED_HEADER, SlabShape, map_offset};
 use super::slot::{FREE, RESERVED};
 use super::{FrameUse, Geometry, Slot};
 use crate::platform::Platform;
-use crate::sync::{AtomicU8, Links, Nodes};
+use crate::sync::{AtomicU8, Links, Magazine, Nodes};
 
 const WORD: usize = usize::BITS as usize;
 
@@ -179,29 +179,29 @@ impl Slab {
         }
     }
 
-    /// Takes the lowest `count` free slots.
+    /// Moves the lowest `count` free slots to a magazine that has room for them.
     ///
     /// # Safety
-    /// The caller holds the depot's lock, and that many are free.
+    /// The caller holds the depot's lock, and that many are free, which is not 0.
     #[inline]
-    pub(super) unsafe fn alloc(self, mut count: usize, mut each: impl FnMut(Slot)) {
+    pub(super) unsafe fn alloc(self, count: usize, magazine: &mut Magazine<Slot>) {
         let header = self.header();
-        debug_assert!(count <= header.free.get().into());
+        debug_assert!((1..=header.free.get().into()).contains(&count));
         header.free.set(header.free.get() - count as u16);
-        let (start, size, mut index) = (header.start, header.size as usize, 0);
-        while count != 0 {
-            // SAFETY: free slots remain at or after this word, and each set bit is a slot.
-            unsafe {
-                let word = self.word(index);
-                let mut bits = word.read();
-                while bits != 0 && count != 0 {
-                    let at = index * WORD + bits.trailing_zeros() as usize;
-                    each(Slot::new(start.add(at * size), self.state(at)));
-                    (bits, count) = (bits & (bits - 1), count - 1);
+        // SAFETY: free slots remain at or after the word that is read, and each set bit is a slot.
+        unsafe {
+            let (start, size, map) = (header.start, header.size as usize, self.word(0));
+            let (mut word, mut bits) = (0, map.read());
+            magazine.fill(count, |_| {
+                while bits == 0 {
+                    word += 1;
+                    bits = map.add(word).read();
                 }
-                word.write(bits);
-            }
-            index += 1;
+                let index = word * WORD + bits.trailing_zeros() as usize;
+                bits &= bits - 1;
+                map.add(word).write(bits);
+                Slot::new(start.add(index * size), self.state(index))
+            });
         }
     }
 
