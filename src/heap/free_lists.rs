@@ -42,7 +42,7 @@ const SPREAD: u64 = 1 << 15 | 1 << 30 | 1 << 45;
 /// A link is the distance from the heads to a node plus this, which makes it positive and below `2^60`.
 const BIAS: usize = (1u64 << 59) as usize;
 
-pub(super) struct FreeLists {
+pub(super) struct ChunkLists {
     /// A bit for each bin that has a chunk.
     occupied: u64,
     /// Also gives the right to reach every node, since it is a pointer from the frames.
@@ -52,9 +52,9 @@ pub(super) struct FreeLists {
 }
 
 // SAFETY: the pointers lead only to the heads and to spans, which were given to this value.
-unsafe impl Send for FreeLists {}
+unsafe impl Send for ChunkLists {}
 
-impl FreeLists {
+impl ChunkLists {
     /// # Safety
     /// `heads` has room for [`BINS`] nodes, is this value's own, and may reach every span that it gets.
     pub(super) unsafe fn new(heads: NonNull<ListNode>) -> Self {

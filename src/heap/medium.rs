@@ -7,14 +7,14 @@ use core::ptr::NonNull;
 
 use super::TierStats;
 use super::chunk_class::{CHUNK_CLASSES, class_of};
-use super::free_lists::{BINS, FreeLists, ListNode, SHORTEST, bin_of};
+use super::free_lists::{BINS, ChunkLists, ListNode, SHORTEST, bin_of};
 use super::span::{CACHED, GRANULE, LARGEST_SPAN, Span, SpanChunk};
 use super::span_arena::{EvictedSpans, SpanArena};
 use crate::base::carver::Carver;
 use crate::base::poison;
 use crate::frames::{Effort, PageSource, ShrinkRequest};
 use crate::platform::{Cpus, Platform};
-use crate::slab::{Budget, FrameUse, NodeSet, PeakCounter, Role, check_poison};
+use crate::slab::{Budget, FrameUse, NodeSet, PeakCounter, UseKind, check_poison};
 use crate::sync::{Lock, Magazine, Padded};
 use crate::{Bytes, Corruption};
 
@@ -86,7 +86,7 @@ impl<P: Platform> MediumTables<P> {
                     }
                 }
                 if write {
-                    let lists = FreeLists::new(heads.cast());
+                    let lists = ChunkLists::new(heads.cast());
                     let arena = SpanArena::new(
                         lists,
                         magazines.as_mut(),
@@ -473,7 +473,7 @@ impl<'a, P: Platform> Medium<'a, P> {
 
     pub(super) fn validate(&self) -> Result<(), Corruption> {
         (0..self.tables.shards.len()).try_for_each(|index| {
-            let is_ours = |tag: &FrameUse| tag.is(Role::Span) && tag.arena() == index;
+            let is_ours = |tag: &FrameUse| tag.is(UseKind::Span) && tag.arena() == index;
             // SAFETY: only this arena's spans have such tags.
             self.with(index, |arena| unsafe {
                 arena.validate(|address| {

@@ -5,8 +5,8 @@ use core::ptr::NonNull;
 use crate::base::carver::Carver;
 use crate::frames::PageSource;
 use crate::platform::Platform;
-use crate::slab::{Budget, Class, CpuSlots, CpuTable, Depot, DepotLock, Geometry, NodeSet};
-use crate::slab::{PeakCounter, Role, SlabCache, Slot};
+use crate::slab::{Budget, Class, CpuSlots, CpuTable, Depot, DepotLock, NodeSet, SlotSpec};
+use crate::slab::{PeakCounter, SlabCache, Slot, UseKind};
 use crate::sync::{CpuSlot, Lock, Padded, PerCpu};
 
 pub(super) struct Small<P> {
@@ -17,8 +17,8 @@ pub(super) struct Small<P> {
     budget: Budget,
 }
 
-fn geometry(class: Class) -> Geometry {
-    Geometry { size: class.size(), align: class.align(), role: Role::Class(class), owner: 0 }
+fn spec(class: Class) -> SlotSpec {
+    SlotSpec { size: class.size(), align: class.align(), kind: UseKind::Class(class), owner: 0 }
 }
 
 fn one_of_each() -> usize {
@@ -56,7 +56,7 @@ impl<P: Platform> Small<P> {
                     for (class, entry) in Class::all().zip((*entry).0.get_mut()) {
                         let slots = slots.add(class.index() * capacity);
                         *entry = CpuSlots::new(
-                            &geometry(class),
+                            &spec(class),
                             NonNull::slice_from_raw_parts(slots, capacity),
                         );
                     }
@@ -91,7 +91,7 @@ impl<P: Platform> Small<P> {
         // SAFETY: the depots were written by `new`, and this row is the class's alone.
         unsafe {
             let depots = &self.depots.as_ref()[class.index() * nodes..][..nodes];
-            SlabCache::new(geometry(class), cpus, depots, self.nodes, self.budget, counter)
+            SlabCache::new(spec(class), cpus, depots, self.nodes, self.budget, counter)
         }
     }
 

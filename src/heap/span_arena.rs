@@ -3,14 +3,14 @@
 //! `&mut SpanArena` stands for the lock that guards those spans' marks.
 
 use super::chunk_class::{CHUNK_CLASSES, class_of, round_up};
-use super::free_lists::{FreeLists, SHORTEST};
+use super::free_lists::{ChunkLists, SHORTEST};
 use super::span::{CACHED, FREE, GRANULE, HELD, Span, SpanChunk, SpanLinks};
 use crate::Corruption;
 use crate::base::poison;
 use crate::sync::{List, Magazine};
 
 pub(super) struct SpanArena {
-    pub(super) lists: FreeLists,
+    pub(super) lists: ChunkLists,
     /// Empty, or one for each chunk class.
     magazines: &'static mut [Magazine<SpanChunk>],
     /// The bytes in all magazines, and the most that there may be.
@@ -53,7 +53,7 @@ impl EvictedSpans {
 
 impl SpanArena {
     pub(super) fn new(
-        lists: FreeLists,
+        lists: ChunkLists,
         magazines: &'static mut [Magazine<SpanChunk>],
         cache_limit: usize,
         spare_limit: usize,

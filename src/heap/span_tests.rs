@@ -3,27 +3,27 @@
 use core::ptr::NonNull;
 use std::vec::Vec;
 
-use super::free_lists::{BINS, FreeLists, ListNode, SHORTEST};
+use super::free_lists::{BINS, ChunkLists, ListNode, SHORTEST};
 use super::span::{GRANULE, LARGEST_SPAN, Span, SpanChunk};
 use super::span_arena::SpanArena;
 use crate::MisuseKind::{Double, Foreign, Interior};
 
 #[derive(Clone, Copy)]
 #[repr(align(4096))]
-struct Page(#[expect(dead_code)] [u8; 4096]);
+struct TestPage(#[expect(dead_code)] [u8; 4096]);
 
 /// Runs `test` on an arena with one span of `size` bytes, which lies below the lists' heads.
 fn with_arena(
     size: usize,
     test: impl FnOnce(&mut SpanArena, Span, &dyn Fn(&mut SpanArena) -> bool),
 ) {
-    const { assert!(BINS * size_of::<ListNode>() <= size_of::<Page>()) };
-    let mut ram = Vec::<Page>::with_capacity(size.div_ceil(4096) + 1);
+    const { assert!(BINS * size_of::<ListNode>() <= size_of::<TestPage>()) };
+    let mut ram = Vec::<TestPage>::with_capacity(size.div_ceil(4096) + 1);
     let start = NonNull::new(ram.as_mut_ptr()).unwrap();
     let is_ours = |address: usize| address.wrapping_sub(start.addr().get()) < size;
     // SAFETY: the span and the heads lie in `ram`, which outlives the arena.
     unsafe {
-        let lists = FreeLists::new(start.add(size.div_ceil(4096)).cast());
+        let lists = ChunkLists::new(start.add(size.div_ceil(4096)).cast());
         let (mut arena, span) =
             (SpanArena::new(lists, &mut [], 0, size), Span::format(start.cast(), size));
         arena.add(span);

@@ -11,7 +11,7 @@ use crate::base::carver::Carver;
 use crate::frames::{Effort, PageSource, ShrinkRequest, Shrinker, ShrinkerKind};
 use crate::platform::Platform;
 use crate::slab::{
-    Budget, Class, CpuTable, FrameUse, NodeSet, PeakCounter, Role, SlabCache, SlabStats,
+    Budget, Class, CpuTable, FrameUse, NodeSet, PeakCounter, SlabCache, SlabStats, UseKind,
 };
 use crate::sync::Lock;
 use crate::{Bytes, Corruption};
@@ -63,7 +63,7 @@ impl HeapPlacement {
             // SAFETY: the result is not used.
             unsafe { Self::carve::<P>(budget, nodes, carver, None) };
             let frames = (carver.used() as usize).div_ceil(P::FRAME_SIZE);
-            let tag = |_| FrameUse::new(Role::Tables, 0).tag();
+            let tag = |_| FrameUse::new(UseKind::Tables, 0).tag();
             match pages.alloc_tagged(frames, Carver::ALIGN, None, Effort::Permanent, &tag) {
                 Some(start) => return Ok(Self { start, frames, budget, nodes }),
                 None if ram < RAM_PER_CPU => return Err(Bytes::from_usize(frames * P::FRAME_SIZE)),

@@ -12,7 +12,7 @@ use crate::MisuseKind;
 use crate::base::poison;
 use crate::frames::Effort;
 use crate::platform::Platform;
-use crate::slab::{Class, FrameUse, Role, SlabCache, Slot};
+use crate::slab::{Class, FrameUse, SlabCache, Slot, UseKind};
 
 /// A block that was found to be live, and where it lies.
 #[derive(Clone, Copy)]
@@ -174,7 +174,7 @@ impl<P: Platform> KernelHeap<'_, P> {
         new: Layout,
     ) -> Option<NonNull<u8>> {
         let tag = FrameUse::likely_at(self.pages, address)?;
-        let Role::Class(class) = tag.role() else { return None };
+        let UseKind::Class(class) = tag.kind() else { return None };
         // SAFETY: the tag is a slab's. Two live blocks do not overlap, and each has the bytes copied.
         unsafe {
             let slot = SlabCache::find_slot(self.pages, tag, address).ok()?;
@@ -208,7 +208,7 @@ impl<P: Platform> KernelHeap<'_, P> {
     #[inline(always)]
     pub(crate) unsafe fn free_cached_chunk(self, address: usize, layout: Layout) -> bool {
         let Some(len) = cached_len::<P>(layout) else { return false };
-        let Some(tag) = FrameUse::likely_at(self.pages, address).filter(|it| it.is(Role::Span))
+        let Some(tag) = FrameUse::likely_at(self.pages, address).filter(|it| it.is(UseKind::Span))
         else {
             return false;
         };
@@ -249,15 +249,15 @@ impl<P: Platform> KernelHeap<'_, P> {
         layout: Option<Layout>,
     ) -> Result<LiveBlock, MisuseKind> {
         let tag = FrameUse::at(self.pages, address);
-        let (block, fits) = match tag.map(|tag| (tag, tag.role())) {
+        let (block, fits) = match tag.map(|tag| (tag, tag.kind())) {
             // SAFETY: the tag says what the frame is, and the caller promises that it stays so.
-            Some((tag, Role::Span)) => unsafe {
+            Some((tag, UseKind::Span)) => unsafe {
                 let offset = tag.offset_in_span::<P>(address);
                 let chunk = Span::at(self.pages.pointer(address - offset)).find(offset)?;
                 let fits = layout.is_none_or(|layout| Self::chunk_takes(chunk, layout));
                 (LiveBlock::Chunk { chunk, arena: tag.arena() }, fits)
             },
-            Some((tag, Role::Class(class))) => {
+            Some((tag, UseKind::Class(class))) => {
                 // SAFETY: as above.
                 let slot = unsafe { SlabCache::find_slot(self.pages, tag, address) }?;
                 let fits = layout.is_none_or(|layout| Self::slot_takes(slot, class, layout));

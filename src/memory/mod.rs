@@ -60,6 +60,12 @@ use crate::sync::{AtomicPtr, Ordering};
 /// frames, take bounded time whatever the heap's size, plus a frame request when the heap has to
 /// grow. Larger blocks are a frame request. A call on the boot heap takes time in `BOOT`.
 ///
+/// # Resizing
+///
+/// A shrink never fails, through any interface, unless it also asks for an alignment that the block lacks.
+/// The block moves if that frees memory and a smaller place is at hand. A block that grows by half to
+/// double its size is put where it can double again without moving.
+///
 /// # Misuse
 ///
 /// A double, foreign, interior or wrong-size free or resize is refused, changes nothing, and is

@@ -38,11 +38,11 @@ impl Payload {
 
 /// Runs `first` on CPU 0 and `second` on CPU 1.
 fn race(weakened: Weakened, first: impl FnOnce(), second: &dyn Fn()) {
-    struct Carried(*const dyn Fn());
+    struct Handed(*const dyn Fn());
     // SAFETY: `loom`'s threads take turns on one real thread.
-    unsafe impl Send for Carried {}
+    unsafe impl Send for Handed {}
     // SAFETY: the thread is joined before the borrow ends.
-    let second = Carried(unsafe { core::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(second) });
+    let second = Handed(unsafe { core::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(second) });
     concurrently(weakened, || {
         let other = loom::thread::Builder::new().stack_size(1 << 18).spawn(move || {
             CPU.with(|cpu| cpu.set(1));

@@ -4,7 +4,7 @@ use core::ptr::NonNull;
 
 use super::header::Slab;
 use super::slot::{FREE, HELD};
-use super::{Class, FrameUse, Geometry, Role, Slot};
+use super::{Class, FrameUse, Slot, SlotSpec, UseKind};
 use crate::CpuId;
 use crate::base::hint::prefetch;
 use crate::base::poison;
@@ -20,7 +20,7 @@ pub(crate) struct CpuSlots {
     pub(super) claim: Option<Slab>,
     /// Requests served since they were last added to the depot's count.
     pub(super) requests: u64,
-    /// The role and the node of that depot.
+    /// The kind and the node of that depot.
     pub(super) depot: FrameUse,
     /// `2^64 / size`, rounded up. Times an offset, it has the slot's index in its high half, and its low
     /// half is below the reciprocal only at a slot's first byte.
@@ -33,19 +33,19 @@ impl CpuSlots {
         magazine: Magazine::NONE,
         claim: None,
         requests: 0,
-        depot: FrameUse::new(Role::Tables, 63),
+        depot: FrameUse::new(UseKind::Tables, 63),
         reciprocal: 0,
     };
 
     /// # Safety
-    /// As for [`Magazine::new`]. The result is used only for a cache of that geometry.
-    pub(crate) unsafe fn new(geometry: &Geometry, slots: NonNull<[Slot]>) -> Self {
+    /// As for [`Magazine::new`]. The result is used only for a cache of that spec.
+    pub(crate) unsafe fn new(spec: &SlotSpec, slots: NonNull<[Slot]>) -> Self {
         Self {
             // SAFETY: the caller's promise.
             magazine: unsafe { Magazine::new(slots) },
             // No depot until the CPU's node is known.
-            depot: FrameUse::new(geometry.role, 63),
-            reciprocal: u64::MAX / geometry.size as u64 + 1,
+            depot: FrameUse::new(spec.kind, 63),
+            reciprocal: u64::MAX / spec.size as u64 + 1,
             ..Self::NONE
         }
     }

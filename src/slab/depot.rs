@@ -6,7 +6,7 @@
 
 use super::header::{Slab, SlabLinks};
 use super::shape::SlabShape;
-use super::{FrameUse, Geometry, Role, SlabStats, Slot};
+use super::{FrameUse, SlabStats, Slot, SlotSpec, UseKind};
 use crate::frames::PageSource;
 use crate::platform::Platform;
 use crate::sync::{List, Lock, Magazine, Padded, decayed};
@@ -130,11 +130,11 @@ impl Depot {
     }
 
     /// # Safety
-    /// The slots came from this depot, whose slabs have that geometry, and no copy of them is used again.
+    /// The slots came from this depot, whose slabs have that spec, and no copy of them is used again.
     pub(super) unsafe fn free<P: Platform>(
         &mut self,
         pages: PageSource<'_, P>,
-        (geometry, empty_limit): (&Geometry, usize),
+        (spec, empty_limit): (&SlotSpec, usize),
         mut slots: &[Slot],
         evicted: &mut Evicted,
     ) {
@@ -142,8 +142,8 @@ impl Depot {
         unsafe {
             while let [first, rest @ ..] = slots {
                 slots = rest;
-                if geometry.role == Role::Run {
-                    self.evict_empty(pages, geometry, evicted);
+                if spec.kind == UseKind::Run {
+                    self.evict_empty(pages, spec, evicted);
                     (self.spare, self.empties) = (Some(first.address()), self.empties + 1);
                     self.taken -= 1;
                     continue;
@@ -201,19 +201,19 @@ impl Depot {
     /// Gives up one empty slab, if there is one.
     ///
     /// # Safety
-    /// The depot's slabs have that geometry.
+    /// The depot's slabs have that spec.
     pub(super) unsafe fn evict_empty<P: Platform>(
         &mut self,
         pages: PageSource<'_, P>,
-        geometry: &Geometry,
+        spec: &SlotSpec,
         evicted: &mut Evicted,
     ) {
         let listed = self.lists[usize::from(EMPTY)].first();
         // SAFETY: a listed slab is this depot's, and so is the spare, which is unused.
         unsafe {
             let slab = match self.take_spare(pages) {
-                Some(run) => SlabShape::find(geometry, P::FRAME_SIZE, 1, 0)
-                    .map(|shape| Slab::format(run.block(), geometry, &shape, 0)),
+                Some(run) => SlabShape::find(spec, P::FRAME_SIZE, 1, 0)
+                    .map(|shape| Slab::format(run.block(), spec, &shape, 0)),
                 None => listed.inspect(|&slab| self.unlink(slab)),
             };
             slab.inspect(|&slab| self.evict(slab, evicted));

@@ -8,8 +8,8 @@ use core::ptr::NonNull;
 use super::depot::Evicted;
 use super::header::Slab;
 use super::shape::{SlabShape, header_size};
-use super::{Budget, CpuSlots, CpuTable, Depot, DepotLock, FrameUse, Geometry, NodeSet};
-use super::{PeakCounter, Role, SlabStats, Slot, check_poison};
+use super::{Budget, CpuSlots, CpuTable, Depot, DepotLock, FrameUse, NodeSet, SlotSpec};
+use super::{PeakCounter, SlabStats, Slot, UseKind, check_poison};
 use crate::base::poison;
 use crate::frames::{Effort, PageSource, ShrinkRequest};
 use crate::platform::{Cpus, Platform};
@@ -19,7 +19,7 @@ use crate::{Corruption, CpuId, MisuseKind};
 /// One cache, borrowed from the heap or the `RawCache` that stores its parts.
 pub(crate) struct SlabCache<'a, P: Platform> {
     pages: PageSource<'a, P>,
-    geometry: Geometry,
+    spec: SlotSpec,
     cpus: CpuTable<'a, P>,
     /// One for each node. If there are more nodes, the last serves the rest.
     depots: &'a [DepotLock<P>],
@@ -31,18 +31,18 @@ pub(crate) struct SlabCache<'a, P: Platform> {
 
 impl<'a, P: Platform> SlabCache<'a, P> {
     /// # Safety
-    /// `cpus` and `depots` are only ever used together, with these frames and this geometry.
+    /// `cpus` and `depots` are only ever used together, with these frames and this spec.
     #[inline]
     pub(crate) unsafe fn new(
-        geometry: Geometry,
+        spec: SlotSpec,
         cpus: CpuTable<'a, P>,
         depots: &'a [DepotLock<P>],
         nodes: NodeSet,
         budget: Budget,
         counter: &'a PeakCounter,
     ) -> Self {
-        debug_assert!(!depots.is_empty() && geometry.size.is_multiple_of(geometry.align));
-        Self { pages: cpus.pages, geometry, cpus, depots, nodes, budget, counter }
+        debug_assert!(!depots.is_empty() && spec.size.is_multiple_of(spec.align));
+        Self { pages: cpus.pages, spec, cpus, depots, nodes, budget, counter }
     }
 
     #[inline]
@@ -58,7 +58,7 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     pub(super) fn with_depot<R>(&self, node: usize, work: impl FnOnce(&mut Depot) -> R) -> R {
         self.depots[node].with(|depot| {
             let (before, result) = (depot.taken, work(depot));
-            let size = self.geometry.size.max(1);
+            let size = self.spec.size.max(1);
             self.counter.update::<P>(before * size, depot.taken * size);
             result
         })
@@ -74,11 +74,11 @@ impl<'a, P: Platform> SlabCache<'a, P> {
             let slot = (self.alloc_on(home, None))
                 .or_else(|| self.grow(home, effort?))
                 .or_else(|| others.find_map(|node| self.alloc_on(node, None)))?;
-            if self.geometry.role != Role::Run {
-                slot.mark_held(self.pages, self.geometry.size);
+            if self.spec.kind != UseKind::Run {
+                slot.mark_held(self.pages, self.spec.size);
             } else {
                 self.check_run(slot.block(), 0);
-                self.pages.retag(slot.block(), self.geometry.run_tag(Role::HeldRun).tag());
+                self.pages.retag(slot.block(), self.spec.run_tag(UseKind::HeldRun).tag());
             }
             Some(slot)
         }
@@ -162,8 +162,8 @@ impl<'a, P: Platform> SlabCache<'a, P> {
         let (held, seed) = self.with_depot(home, |depot| (depot.frames, depot.slabs));
         // A cache of a few objects has short slabs. As it grows they get longer, and waste less.
         let frames = (held / 8).min(self.budget.slab_limit() / P::FRAME_SIZE).clamp(1, 4);
-        let geometry = &self.geometry;
-        let find = |frames, share| SlabShape::find(geometry, P::FRAME_SIZE, frames, share);
+        let spec = &self.spec;
+        let find = |frames, share| SlabShape::find(spec, P::FRAME_SIZE, frames, share);
         let shortest = find(1, 0)?;
         let tight = find(frames, (4 + held / 2).min(32));
         let usual = tight.filter(|it| it.frames <= 8).or_else(|| find(frames, 8));
@@ -171,11 +171,11 @@ impl<'a, P: Platform> SlabCache<'a, P> {
         for (shape, effort) in [(usual, Effort::AtHand), (Some(shortest), effort)] {
             let Some(shape) = shape else { continue };
             let header = shape.place_header(seed).0;
-            let tag = |node, frame| match geometry.role {
-                Role::Run => geometry.run_tag(Role::Run).tag(),
-                role => FrameUse::slab(role, node, header, frame).tag(),
+            let tag = |node, frame| match spec.kind {
+                UseKind::Run => spec.run_tag(UseKind::Run).tag(),
+                kind => FrameUse::slab(kind, node, header, frame).tag(),
             };
-            let (count, align) = (shape.frames, geometry.align);
+            let (count, align) = (shape.frames, spec.align);
             let start = self.pages.alloc_tagged(count, align, None, effort, &|it| tag(home, it));
             let Some(start) = start else { continue };
             let node = self.node_at(start.addr().get());
@@ -184,7 +184,7 @@ impl<'a, P: Platform> SlabCache<'a, P> {
                 for frame in 0..if node == home { 0 } else { count } {
                     self.pages.retag(start.add(frame * P::FRAME_SIZE), tag(node, frame));
                 }
-                self.alloc_on(node, Some(Slab::format(start, geometry, &shape, seed)))
+                self.alloc_on(node, Some(Slab::format(start, spec, &shape, seed)))
             };
         }
         None
@@ -208,21 +208,20 @@ impl<'a, P: Platform> SlabCache<'a, P> {
         tag: FrameUse,
         address: usize,
     ) -> Result<(Slot, usize), MisuseKind> {
-        let is = |role| self.geometry.role == Role::Run && tag == self.geometry.run_tag(role);
+        let is = |kind| self.spec.kind == UseKind::Run && tag == self.spec.run_tag(kind);
         // SAFETY: the tag says what the frame is, and the caller promises that it stays so.
         unsafe {
-            if tag.role() == Role::Typed
-                && Slab::at::<P>(self.pages.pointer(address), tag).header().owner
-                    == self.geometry.owner
+            if tag.kind() == UseKind::Typed
+                && Slab::at::<P>(self.pages.pointer(address), tag).header().owner == self.spec.owner
             {
                 Ok((Self::find_slot(self.pages, tag, address)?, tag.node()))
-            } else if is(Role::HeldRun) && address.is_multiple_of(P::FRAME_SIZE) {
+            } else if is(UseKind::HeldRun) && address.is_multiple_of(P::FRAME_SIZE) {
                 let block = NonNull::new_unchecked(self.pages.pointer(address));
                 Ok((Slot::new(block, block.cast()), self.node_at(address)))
-            } else if is(Role::HeldRun) || is(Role::Run) {
+            } else if is(UseKind::HeldRun) || is(UseKind::Run) {
                 Err(MisuseKind::Interior)
             } else {
-                Err(if is(Role::FreedRun) { MisuseKind::Double } else { MisuseKind::Foreign })
+                Err(if is(UseKind::FreedRun) { MisuseKind::Double } else { MisuseKind::Foreign })
             }
         }
     }
@@ -250,11 +249,11 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     pub(crate) unsafe fn free(&self, slot: Slot, node: usize) {
         // SAFETY: the caller's promise.
         unsafe {
-            if self.geometry.role != Role::Run {
-                slot.mark_freed(self.geometry.size);
+            if self.spec.kind != UseKind::Run {
+                slot.mark_freed(self.spec.size);
             } else {
-                self.pages.retag(slot.block(), self.geometry.run_tag(Role::FreedRun).tag());
-                poison::fill(slot.block(), self.geometry.size);
+                self.pages.retag(slot.block(), self.spec.run_tag(UseKind::FreedRun).tag());
+                poison::fill(slot.block(), self.spec.size);
             }
             let mut evicted = Evicted::NONE;
             let push = |cpu: &mut CpuSlots| {
@@ -265,7 +264,7 @@ impl<'a, P: Platform> SlabCache<'a, P> {
                 cpu.magazine.push(slot)
             };
             if node != self.home() || self.cpus.with(P::Cpus::id(), push) != Some(true) {
-                let limits = (&self.geometry, self.budget.empty_limit());
+                let limits = (&self.spec, self.budget.empty_limit());
                 self.with_depot(node, |depot| {
                     depot.free(self.pages, limits, &[slot], &mut evicted)
                 });
@@ -283,7 +282,7 @@ impl<'a, P: Platform> SlabCache<'a, P> {
         if cpu.depot.node() != node {
             // SAFETY: the caller's promise.
             unsafe { self.flush(cpu, cpu.magazine.len(), evicted) };
-            cpu.depot = FrameUse::new(self.geometry.role, node);
+            cpu.depot = FrameUse::new(self.spec.kind, node);
         }
     }
 
@@ -298,12 +297,7 @@ impl<'a, P: Platform> SlabCache<'a, P> {
         let limit = self.budget.empty_limit();
         // SAFETY: the slots and the claim are that depot's, and the entry forgets them.
         self.with_depot(cpu.depot.node(), |depot| unsafe {
-            depot.free(
-                self.pages,
-                (&self.geometry, limit),
-                &cpu.magazine.entries()[..count],
-                evicted,
-            );
+            depot.free(self.pages, (&self.spec, limit), &cpu.magazine.entries()[..count], evicted);
             cpu.magazine.remove_oldest(count);
             if let Some(slab) = cpu.claim.take_if(|_| cpu.magazine.is_empty()) {
                 depot.relink::<P>(slab, limit, evicted);
@@ -322,11 +316,11 @@ impl<'a, P: Platform> SlabCache<'a, P> {
             let (start, frames) = (slab.header().start, slab.header().frames as usize);
             // SAFETY: the slab is empty, and has left its depot. Marking a slot as held checks its poison.
             unsafe {
-                if self.geometry.role == Role::Run {
+                if self.spec.kind == UseKind::Run {
                     self.check_run(start, header_size(1));
                 } else if poison::ENABLED {
                     for index in 0..slab.header().positions.into() {
-                        slab.slot(index).mark_held(self.pages, self.geometry.size);
+                        slab.slot(index).mark_held(self.pages, self.spec.size);
                     }
                 }
                 self.pages.free_tagged(start, frames);
@@ -339,9 +333,9 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     /// # Safety
     /// The run is this cache's, and the caller's alone.
     unsafe fn check_run(&self, start: NonNull<u8>, skip: usize) {
-        let tag = || FrameUse::at(self.pages, start.addr().get()).map(FrameUse::role);
-        if poison::ENABLED && tag() == Some(Role::FreedRun) {
-            let len = self.geometry.size.saturating_sub(skip);
+        let tag = || FrameUse::at(self.pages, start.addr().get()).map(FrameUse::kind);
+        if poison::ENABLED && tag() == Some(UseKind::FreedRun) {
+            let len = self.spec.size.saturating_sub(skip);
             // SAFETY: `free` filled the object.
             unsafe { check_poison(self.pages, start.add(skip), len) };
         }
@@ -358,10 +352,10 @@ impl<'a, P: Platform> SlabCache<'a, P> {
         for node in 0..self.depots.len() {
             for _ in 0..self.with_depot(node, |depot| depot.surplus(is_tick)) {
                 let mut evicted = Evicted::NONE;
-                // SAFETY: the geometry is the depot's.
+                // SAFETY: the spec is the depot's.
                 unsafe {
                     self.with_depot(node, |it| {
-                        it.evict_empty(self.pages, &self.geometry, &mut evicted)
+                        it.evict_empty(self.pages, &self.spec, &mut evicted)
                     });
                     self.release(evicted);
                 }
@@ -387,7 +381,7 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     }
 
     pub(crate) fn stats(&self, name: Option<&'static str>) -> SlabStats {
-        let mut stats = SlabStats::new(name, self.geometry.size);
+        let mut stats = SlabStats::new(name, self.spec.size);
         self.depots.iter().for_each(|depot| depot.with(|depot| depot.count(&mut stats)));
         for cpu in self.cpus.cpus() {
             self.cpus.with(cpu, |cpu| {
@@ -402,7 +396,7 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     }
 
     pub(crate) fn validate(&self) -> Result<(), Corruption> {
-        let (role, mut has_claims) = (self.geometry.role, false);
+        let (kind, mut has_claims) = (self.spec.kind, false);
         for cpu in self.cpus.cpus() {
             has_claims = true;
             let unsound = self.cpus.with(cpu, |cpu| {
@@ -415,7 +409,7 @@ impl<'a, P: Platform> SlabCache<'a, P> {
             }
         }
         (0..self.depots.len()).try_for_each(|node| {
-            let tag = (role != Role::Run).then(|| FrameUse::new(role, node));
+            let tag = (kind != UseKind::Run).then(|| FrameUse::new(kind, node));
             self.with_depot(node, |depot| depot.validate(self.pages, tag, has_claims))
         })
     }
@@ -426,8 +420,8 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     /// The slot is in one of this cache's magazines, whose lock is held.
     unsafe fn is_cached(&self, slot: Slot, depot: FrameUse) -> bool {
         let Some(tag) = FrameUse::at(self.pages, slot.address()) else { return false };
-        if self.geometry.role == Role::Run {
-            return tag.role() != Role::HeldRun;
+        if self.spec.kind == UseKind::Run {
+            return tag.kind() != UseKind::HeldRun;
         }
         // SAFETY: the tag shows that the slot's slab is in the depot whose lock is held.
         let is_free = |_: &mut Depot| unsafe {

@@ -3,9 +3,9 @@
 //!
 //! ```text
 //!          30            17 16      12 11      6 5      0
-//! slab    | header, words  |  frame   |  node   |  role  |
-//! span    |    arena     |        frame         |  role  |
-//! run     |        the cache's identity         |  role  |
+//! slab    | header, words  |  frame   |  node   |  kind  |
+//! span    |    arena     |        frame         |  kind  |
+//! run     |        the cache's identity         |  kind  |
 //! ```
 //!
 //! `frame` counts from the start of the slab or span, and `node` is an index in a `NodeSet`.
@@ -19,7 +19,7 @@ use crate::platform::Platform;
 pub(crate) struct FrameUse(u32);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum UseKind {
     /// A slab of one of the heap's size classes.
     Class(Class),
     Span,
@@ -43,27 +43,27 @@ impl FrameUse {
     pub(super) const HEADER_REACH: usize = 1 << 16;
 
     /// `detail` is a slab's node, or the identity of a run's cache.
-    pub(crate) const fn new(role: Role, detail: usize) -> Self {
-        let role = match role {
-            Role::Class(class) => class.index() as u32,
-            Role::Span => 58,
-            Role::Typed => 59,
-            Role::Run => 60,
-            Role::HeldRun => 61,
-            Role::FreedRun => 62,
-            Role::Tables => 63,
+    pub(crate) const fn new(kind: UseKind, detail: usize) -> Self {
+        let kind = match kind {
+            UseKind::Class(class) => class.index() as u32,
+            UseKind::Span => 58,
+            UseKind::Typed => 59,
+            UseKind::Run => 60,
+            UseKind::HeldRun => 61,
+            UseKind::FreedRun => 62,
+            UseKind::Tables => 63,
         };
-        Self(role | ((detail as u32) << 6 & i32::MAX as u32))
+        Self(kind | ((detail as u32) << 6 & i32::MAX as u32))
     }
 
-    pub(super) fn slab(role: Role, node: usize, header: usize, frame: usize) -> Self {
+    pub(super) fn slab(kind: UseKind, node: usize, header: usize, frame: usize) -> Self {
         debug_assert!(node < 64 && header < Self::HEADER_REACH && frame < Self::MOST_SLAB_FRAMES);
-        Self::new(role, node | frame << 6 | (header / size_of::<usize>()) << 11)
+        Self::new(kind, node | frame << 6 | (header / size_of::<usize>()) << 11)
     }
 
     pub(crate) fn span(arena: usize, frame: usize) -> Self {
         debug_assert!(arena < Self::MOST_ARENAS && frame < Self::MOST_SPAN_FRAMES);
-        Self::new(Role::Span, frame | arena << 12)
+        Self::new(UseKind::Span, frame | arena << 12)
     }
 
     #[inline(always)]
@@ -82,23 +82,23 @@ impl FrameUse {
     }
 
     #[inline]
-    pub(crate) fn role(self) -> Role {
+    pub(crate) fn kind(self) -> UseKind {
         match self.0 & 63 {
-            58 => Role::Span,
-            59 => Role::Typed,
-            60 => Role::Run,
-            61 => Role::HeldRun,
-            62 => Role::FreedRun,
-            index => Class::at(index as usize).map_or(Role::Tables, Role::Class),
+            58 => UseKind::Span,
+            59 => UseKind::Typed,
+            60 => UseKind::Run,
+            61 => UseKind::HeldRun,
+            62 => UseKind::FreedRun,
+            index => Class::at(index as usize).map_or(UseKind::Tables, UseKind::Class),
         }
     }
 
     #[inline]
-    pub(crate) fn is(self, role: Role) -> bool {
-        self.0 & 63 == Self::new(role, 0).0
+    pub(crate) fn is(self, kind: UseKind) -> bool {
+        self.0 & 63 == Self::new(kind, 0).0
     }
 
-    /// A slab's role and node alone, which all slabs of one depot have in common.
+    /// A slab's kind and node alone, which all slabs of one depot have in common.
     #[inline]
     pub(super) fn depot(self) -> Self {
         Self(self.0 & 0xfff)

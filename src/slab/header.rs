@@ -5,7 +5,7 @@ use core::ptr::NonNull;
 
 use super::shape::{FIXED_HEADER, SlabShape, map_offset};
 use super::slot::{FREE, RESERVED};
-use super::{FrameUse, Geometry, Slot};
+use super::{FrameUse, Slot, SlotSpec};
 use crate::platform::Platform;
 use crate::sync::{AtomicU8, Links, Magazine, Nodes};
 
@@ -59,10 +59,10 @@ impl Slab {
     /// Writes an empty slab.
     ///
     /// # Safety
-    /// `start` is the caller's own run of `shape.frames` frames, and `shape` is for `geometry`.
+    /// `start` is the caller's own run of `shape.frames` frames, and `shape` is for `spec`.
     pub(super) unsafe fn format(
         start: NonNull<u8>,
-        geometry: &Geometry,
+        spec: &SlotSpec,
         shape: &SlabShape,
         seed: usize,
     ) -> Self {
@@ -74,8 +74,8 @@ impl Slab {
             slab.0.write(SlabHeader {
                 links: UnsafeCell::new(Links::NONE),
                 start,
-                owner: geometry.owner,
-                size: geometry.size as u32,
+                owner: spec.owner,
+                size: spec.size as u32,
                 frames: shape.frames as u32,
                 positions: positions as u16,
                 slots,

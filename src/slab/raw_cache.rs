@@ -5,7 +5,9 @@ use core::fmt;
 use core::ptr::{self, NonNull};
 
 use super::typed_magazines::TypedMagazines;
-use super::{Budget, CpuTable, Depot, DepotLock, FrameUse, Geometry, NodeSet, PeakCounter, Role};
+use super::{
+    Budget, CpuTable, Depot, DepotLock, FrameUse, NodeSet, PeakCounter, SlotSpec, UseKind,
+};
 use super::{SlabCache, SlabStats, Slot};
 use crate::frames::{Effort, Frames, PageSource, ShrinkRequest, Shrinker, ShrinkerKind};
 use crate::platform::Platform;
@@ -44,7 +46,7 @@ pub struct RawCache<P: Platform> {
     frames: &'static Frames<P>,
     size: usize,
     align: usize,
-    role: Role,
+    kind: UseKind,
     magazines: TypedMagazines<P>,
     /// The bits of a `NodeSet`; 0 until the cache is registered with the frames.
     nodes: AtomicUsize,
@@ -68,7 +70,7 @@ impl<P: Platform> RawCache<P> {
             frames,
             size: layout.size(),
             align: layout.align(),
-            role: Role::Typed,
+            kind: UseKind::Typed,
             magazines: TypedMagazines::new(),
             nodes: AtomicUsize::new(0),
             counter: PeakCounter::new(),
@@ -85,19 +87,19 @@ impl<P: Platform> RawCache<P> {
         }
         self.size = self.size.next_multiple_of(self.align);
         let whole = self.size.next_multiple_of(P::FRAME_SIZE);
-        self.role = if whole - self.size <= whole / 8 { Role::Run } else { Role::Typed };
+        self.kind = if whole - self.size <= whole / 8 { UseKind::Run } else { UseKind::Typed };
     }
 
     #[inline]
-    fn geometry(&self) -> Geometry {
+    fn spec(&self) -> SlotSpec {
         let owner = ptr::from_ref(self).addr();
-        Geometry { size: self.size, align: self.align, role: self.role, owner }
+        SlotSpec { size: self.size, align: self.align, kind: self.kind, owner }
     }
 
     #[inline(always)]
     fn cpus(&self) -> CpuTable<'_, P> {
         // SAFETY: a cache keeps its frames, and stays where it is while it has magazines.
-        unsafe { self.magazines.table(self.frames.pages(), self.geometry().owner) }
+        unsafe { self.magazines.table(self.frames.pages(), self.spec().owner) }
     }
 
     pub(super) fn engine(&self) -> SlabCache<'_, P> {
@@ -110,8 +112,8 @@ impl<P: Platform> RawCache<P> {
     unsafe fn engine_on<'a>(&'a self, cpus: CpuTable<'a, P>) -> SlabCache<'a, P> {
         let (nodes, budget) = (self.nodes(), Budget::of(cpus.pages));
         let depots = &self.depots[..if P::CPU_CACHES { nodes.len().clamp(1, DEPOTS) } else { 1 }];
-        // SAFETY: the geometry stays the same from the cache's first use.
-        unsafe { SlabCache::new(self.geometry(), cpus, depots, nodes, budget, &self.counter) }
+        // SAFETY: the spec stays the same from the cache's first use.
+        unsafe { SlabCache::new(self.spec(), cpus, depots, nodes, budget, &self.counter) }
     }
 
     fn nodes(&self) -> NodeSet {
@@ -133,7 +135,7 @@ impl<P: Platform> RawCache<P> {
     #[inline]
     pub fn alloc(&'static self) -> Result<NonNull<u8>, Refused<()>> {
         // Stress modes must see every request.
-        let is_cached = self.role == Role::Typed && !cfg!(feature = "stress");
+        let is_cached = self.kind == UseKind::Typed && !cfg!(feature = "stress");
         // SAFETY: the cache has slabs of that size.
         let slot = is_cached.then(|| unsafe { self.cpus().alloc(self.size) }).flatten();
         slot.map(Slot::block).or_else(|| self.alloc_uncached()).ok_or(Refused(()))
@@ -156,7 +158,7 @@ impl<P: Platform> RawCache<P> {
         let mut slot = None;
         if self.is_registered() && !pages.stress_refuses() {
             // SAFETY: as in `cpus`.
-            if let Some(earlier) = unsafe { self.magazines.warm_up(pages, &self.geometry()) } {
+            if let Some(earlier) = unsafe { self.magazines.warm_up(pages, &self.spec()) } {
                 // The CPU that was using the cache keeps the slab that its objects are in.
                 engine.prime(earlier);
             }
@@ -207,7 +209,7 @@ impl<P: Platform> RawCache<P> {
         let address = object.addr().get();
         // SAFETY: the caller's promise.
         unsafe {
-            let is_cached = self.role == Role::Typed && self.cpus().free(address);
+            let is_cached = self.kind == UseKind::Typed && self.cpus().free(address);
             if is_cached { Ok(()) } else { self.free_uncached(address) }
         }
     }
@@ -275,7 +277,7 @@ impl<P: Platform> RawCache<P> {
             unsafe {
                 let drain =
                     |cpus: CpuTable<'_, P>| _ = self.engine_on(cpus).shrink(ShrinkRequest::Drain);
-                self.magazines.withdraw(self.frames.pages(), self.geometry().owner, drain);
+                self.magazines.withdraw(self.frames.pages(), self.spec().owner, drain);
             }
         }
     }

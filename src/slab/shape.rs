@@ -15,7 +15,7 @@
 
 use core::ops::Range;
 
-use super::{FrameUse, Role};
+use super::{FrameUse, UseKind};
 use crate::sync::AtomicU8;
 
 const LINE: usize = 64;
@@ -34,20 +34,20 @@ pub(super) const fn header_size(positions: usize) -> usize {
 
 /// What all slabs of one cache have in common.
 #[derive(Clone, Copy)]
-pub(crate) struct Geometry {
+pub(crate) struct SlotSpec {
     /// Bytes in a slot: a multiple of `align` and of the word size.
     pub(crate) size: usize,
     pub(crate) align: usize,
     /// `Class`, `Typed` or `Run`.
-    pub(crate) role: Role,
+    pub(crate) kind: UseKind,
     /// The address of the typed cache; 0 for a size class.
     pub(crate) owner: usize,
 }
 
-impl Geometry {
+impl SlotSpec {
     /// The tag of a run's frame. Caches lie at least 128 bytes apart.
-    pub(super) fn run_tag(&self, role: Role) -> FrameUse {
-        FrameUse::new(role, self.owner >> 7)
+    pub(super) fn run_tag(&self, kind: UseKind) -> FrameUse {
+        FrameUse::new(kind, self.owner >> 7)
     }
 }
 
@@ -66,12 +66,12 @@ impl SlabShape {
     /// The shortest slab of at least `frames` that has a slot, and loses at most a `share`-th of its
     /// bytes to its header and its tail. With a `share` of 0 it may lose any number.
     pub(super) fn find(
-        geometry: &Geometry,
+        spec: &SlotSpec,
         frame_size: usize,
         frames: usize,
         share: usize,
     ) -> Option<Self> {
-        let (size, is_run) = (geometry.size, geometry.role == Role::Run);
+        let (size, is_run) = (spec.size, spec.kind == UseKind::Run);
         if is_run {
             let frames = size.div_ceil(frame_size);
             let run = Self { frames, positions: 1, reserved: 0, size, bytes: size, is_run };
@@ -116,8 +116,8 @@ mod tests {
         for frame_size in [64, 256, 4096, 16384, 65536] {
             let step = if cfg!(miri) { frame_size } else { 8.max(frame_size / 64 + 8) & !7 };
             for size in (8..8 * frame_size).step_by(step) {
-                let geometry = Geometry { size, align: 8, role: Role::Typed, owner: 0 };
-                let find = |frames, share| SlabShape::find(&geometry, frame_size, frames, share);
+                let spec = SlotSpec { size, align: 8, kind: UseKind::Typed, owner: 0 };
+                let find = |frames, share| SlabShape::find(&spec, frame_size, frames, share);
                 let larger = [find(1, 4), find((16_384 / frame_size).clamp(1, 4), 8)];
                 for (seed, shape) in larger.into_iter().flatten().chain(find(1, 0)).enumerate() {
                     let (offset, reserved) = shape.place_header(seed);

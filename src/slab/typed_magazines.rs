@@ -4,7 +4,7 @@
 
 use core::ptr::{self, NonNull};
 
-use super::{Budget, CpuSlots, CpuTable, FrameUse, Geometry, Role, Slot};
+use super::{Budget, CpuSlots, CpuTable, FrameUse, Slot, SlotSpec, UseKind};
 use crate::CpuId;
 use crate::base::carver::Carver;
 use crate::frames::{Effort, PageSource};
@@ -51,7 +51,7 @@ impl<P: Platform> TypedMagazines<P> {
     pub(super) unsafe fn warm_up(
         &self,
         pages: PageSource<'_, P>,
-        geometry: &Geometry,
+        spec: &SlotSpec,
     ) -> Option<CpuId> {
         (P::CPU_CACHES && self.first.load(Relaxed).is_null()).then_some(())?;
         let (requests, last_cpu) = (self.requests.load(Relaxed), self.last_cpu.load(Relaxed));
@@ -59,7 +59,7 @@ impl<P: Platform> TypedMagazines<P> {
         let is_due = requests >= WARM_UP || (requests != 0 && cpu != last_cpu);
         self.requests.store(if is_due { 0 } else { requests + 1 }, Relaxed);
         self.last_cpu.store(cpu, Relaxed);
-        let capacity = (Budget::of(pages).per_cpu() / 4 / geometry.size).min(Budget::MOST_SLOTS);
+        let capacity = (Budget::of(pages).per_cpu() / 4 / spec.size).min(Budget::MOST_SLOTS);
         (is_due && capacity >= 2 && cpus != 0).then_some(())?;
 
         let carve = |carver: &mut Carver, write: bool| {
@@ -68,13 +68,13 @@ impl<P: Platform> TypedMagazines<P> {
                 let slots = carver.table::<Slot>(capacity as u64);
                 // SAFETY: the frames are ours, and as long as was measured.
                 write.then(|| unsafe {
-                    entries.add(index).write(Padded(CpuSlots::new(geometry, slots)))
+                    entries.add(index).write(Padded(CpuSlots::new(spec, slots)))
                 });
             }
             (carver.used() as usize).div_ceil(P::FRAME_SIZE)
         };
         let (frames, tag) =
-            (carve(&mut Carver::measuring(), false), FrameUse::new(Role::Tables, 0));
+            (carve(&mut Carver::measuring(), false), FrameUse::new(UseKind::Tables, 0));
         let start =
             pages.alloc_tagged(frames, Carver::ALIGN, None, Effort::AtHand, &|_| tag.tag())?;
         carve(&mut Carver::new(start.as_ptr()), true);

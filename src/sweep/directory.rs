@@ -12,14 +12,14 @@ use super::slab::{PoolHeader, PoolSlab};
 use crate::frames::{Effort, Frames};
 use crate::platform::Platform;
 
-type Link = Cell<Option<NonNull<PoolHeader>>>;
+type ChainLink = Cell<Option<NonNull<PoolHeader>>>;
 
 const INLINE: usize = 8;
 
 pub(super) struct Directory<T, P> {
-    inline: [Link; INLINE],
+    inline: [ChainLink; INLINE],
     /// A power of two of buckets, in whole frames, used in place of the inline ones.
-    table: Option<NonNull<[Link]>>,
+    table: Option<NonNull<[ChainLink]>>,
     len: usize,
     slabs: PhantomData<PoolSlab<T, P>>,
 }
@@ -39,7 +39,7 @@ impl<T, P: Platform> Directory<T, P> {
     }
 
     pub(super) fn table_bytes(&self) -> usize {
-        self.table.map_or(0, |table| table.len() * size_of::<Link>())
+        self.table.map_or(0, |table| table.len() * size_of::<ChainLink>())
     }
 
     /// The slab that contains `address`.
@@ -84,14 +84,14 @@ impl<T, P: Platform> Directory<T, P> {
     }
 
     fn wanted(&self) -> usize {
-        self.len.next_power_of_two().max(P::FRAME_SIZE / size_of::<Link>())
+        self.len.next_power_of_two().max(P::FRAME_SIZE / size_of::<ChainLink>())
     }
 
     fn resize(&mut self, frames: &Frames<P>) {
         let table = if self.len <= INLINE {
             None
         } else {
-            let count = self.wanted() * size_of::<Link>() / P::FRAME_SIZE;
+            let count = self.wanted() * size_of::<ChainLink>() / P::FRAME_SIZE;
             // Zeroed memory is a table of empty buckets.
             let taken = frames.pages().alloc_run(count, P::FRAME_SIZE, true, Effort::AtHand);
             let Some(memory) = taken else { return };
@@ -114,23 +114,23 @@ impl<T, P: Platform> Directory<T, P> {
         }
     }
 
-    fn buckets(&self) -> &[Link] {
+    fn buckets(&self) -> &[ChainLink] {
         self.buckets_of(self.table)
     }
 
-    fn buckets_of(&self, table: Option<NonNull<[Link]>>) -> &[Link] {
+    fn buckets_of(&self, table: Option<NonNull<[ChainLink]>>) -> &[ChainLink] {
         // SAFETY: a table is this directory's own until `resize` frees it, which needs `&mut self`.
         table.map_or(&self.inline, |table| unsafe { table.as_ref() })
     }
 
     /// Fibonacci hashing, since slabs lie at regular strides.
-    fn bucket(buckets: &[Link], base: usize) -> &Link {
+    fn bucket(buckets: &[ChainLink], base: usize) -> &ChainLink {
         const GOLDEN: usize = (0x9e37_79b9_7f4a_7c15_u64 >> (u64::BITS - usize::BITS)) as usize;
         let hash = (base / PoolSlab::<T, P>::BYTES).wrapping_mul(GOLDEN);
         &buckets[hash >> (usize::BITS - buckets.len().trailing_zeros())]
     }
 
-    fn link(buckets: &[Link], slab: PoolSlab<T, P>) {
+    fn link(buckets: &[ChainLink], slab: PoolSlab<T, P>) {
         let bucket = Self::bucket(buckets, slab.raw().addr().get());
         slab.header().chain.set(bucket.replace(Some(slab.raw())));
     }
