@@ -8,6 +8,8 @@
 #[cfg(test)]
 extern crate std;
 
+#[cfg(all(test, not(loom)))]
+mod aged_tests;
 #[cfg(any(
     feature = "allocator-api2-0_2",
     feature = "allocator-api2-0_3",

@@ -1,5 +1,7 @@
 //! `loom` models of the races that the design allows. Each runs the product's own code in every
 //! interleaving of up to three preemptions, and then again with a fault planted, which it must notice.
+//!
+//! The racing parties read and write the memory that they hold, so a missing ordering shows as a data race.
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::cell::Cell;
@@ -7,7 +9,7 @@ use std::panic::catch_unwind;
 use std::rc::Rc;
 
 use crate::platform::{Cpus, Hosted};
-use crate::sync::modelled::{Weakened, concurrently};
+use crate::sync::modelled::{Weakened, concurrently, touch};
 use crate::{
     CompactGoal, Config, CpuId, Frames, HoldError, Lifetime, Memory, Move, PhysAddr, PhysRange,
     map::Region,
@@ -55,12 +57,30 @@ impl Machine {
         unsafe { self.frames().free(frame, 1) }.unwrap();
     }
 
-    /// Puts frames in a CPU's cache and opens its window, so that its next free takes the fast path.
-    fn warm(&self, cpu: usize) {
+    /// Writes to each frame of a run, and frees it.
+    fn write_and_free(&self, start: PhysAddr, frames: u64) {
+        write(start, frames);
+        // SAFETY: each model frees a reference once.
+        unsafe { self.frames().free(start, frames) }.unwrap();
+    }
+
+    /// Allocates a run if there is one, and writes to it.
+    fn reuse(&self, frames: u64, lifetime: Lifetime) -> Option<PhysAddr> {
+        let run = self.frames().request(frames).lifetime(lifetime).alloc_raw();
+        run.ok().inspect(|&start| write(start, frames))
+    }
+
+    /// Writes to a frame if it is free, as its next owner would.
+    fn write_if_free(&self, frame: PhysAddr) {
+        if let Ok(reused) = self.frames().claim(PhysRange::at(frame, 1)) {
+            write(reused.start(), 1);
+        }
+    }
+
+    /// Puts frames in a CPU's cache and opens it, so that its next free takes the fast path.
+    fn warm(&self, cpu: usize, lifetime: Lifetime) {
         let earlier = CPU.with(|it| it.replace(cpu));
-        drop(
-            [(); 2].map(|()| self.frames().request(1).lifetime(Lifetime::Movable).alloc().unwrap()),
-        );
+        drop([(); 2].map(|()| self.frames().request(1).lifetime(lifetime).alloc().unwrap()));
         CPU.with(|it| it.set(earlier));
     }
 
@@ -69,6 +89,14 @@ impl Machine {
         let stats = self.frames().stats();
         assert_eq!((stats.used.get(), stats.misuses), (frames, 0));
     }
+}
+
+fn write(start: PhysAddr, frames: u64) {
+    (0..frames).for_each(|index| touch((start.get() + (index << 12)) as usize, true));
+}
+
+fn read(frame: PhysAddr) {
+    touch(frame.get() as usize, false);
 }
 
 fn on_cpu_1<R: Send + 'static>(
@@ -112,13 +140,14 @@ fn check(model: fn(Weakened), faults: &[Weakened]) {
 fn a_cache_against_a_drain() {
     let model = |weakened| {
         let machine = Machine::new(2, false);
-        machine.warm(1);
+        machine.warm(1, Lifetime::Movable);
         let (first, second) = concurrently(weakened, || {
             let other = on_cpu_1(&machine, |it| {
-                it.frames().request(1).lifetime(Lifetime::Movable).alloc_raw()
+                it.free(it.reuse(1, Lifetime::Movable).unwrap());
+                it.reuse(1, Lifetime::Movable)
             });
-            // Both frames are in the other CPU's cache or in the pool, so this must get one.
-            (machine.frames().request(1).alloc_raw().unwrap(), other.join().unwrap().unwrap())
+            // One frame is always in the other CPU's cache or in the pool, so this must get it.
+            (machine.reuse(1, Lifetime::Unmovable).unwrap(), other.join().unwrap().unwrap())
         });
         assert_ne!(first, second);
         machine.assert_used(2);
@@ -131,16 +160,19 @@ fn a_frame_freed_on_another_cpu() {
     let model = |weakened| {
         let machine = Machine::new(2, false);
         let [given, kept] = [(); 2].map(|()| machine.frames().alloc().unwrap().into_raw());
-        concurrently(weakened, || {
-            let other = on_cpu_1(&machine, move |it| it.free(given));
-            machine.free(kept);
-            machine.frames().drain();
+        let reused = concurrently(weakened, || {
+            let other = on_cpu_1(&machine, move |it| it.write_and_free(given, 1));
+            machine.write_and_free(kept, 1);
+            let reused = machine.reuse(2, Lifetime::Unmovable);
             other.join().unwrap();
+            reused
         });
-        machine.assert_used(0);
-        assert!(machine.frames().request(2).alloc().is_ok());
+        seen(3, reused.is_some());
+        machine.assert_used(if reused.is_some() { 2 } else { 0 });
+        assert!(reused.is_some() || machine.frames().request(2).alloc().is_ok());
     };
     check(model, &[Weakened::OwnLocks, Weakened::LockOrdering]);
+    assert!(seen(3, false) > 0);
 }
 
 #[test]
@@ -153,11 +185,16 @@ fn an_object_freed_on_another_cpu() {
             let [given, kept] = [(); 2].map(|()| machine.memory.alloc(layout));
             concurrently(weakened, || {
                 let other = on_cpu_1(&machine, move |it| {
+                    touch(given.addr(), true);
                     it.memory.dealloc(given, layout);
                     it.frames().drain_cpu(CpuId::new(1));
                 });
                 machine.memory.dealloc(kept, layout);
                 machine.frames().drain_cpu(CpuId::new(0));
+                for block in [(); 2].map(|()| machine.memory.alloc(layout)) {
+                    touch(block.addr(), true);
+                    machine.memory.dealloc(block, layout);
+                }
                 other.join().unwrap();
             });
         }
@@ -167,22 +204,81 @@ fn an_object_freed_on_another_cpu() {
     check(model, &[Weakened::SharedLocks, Weakened::LockOrdering]);
 }
 
+/// One holder writes to a shared run and lets go. The other lets go, and uses the next run that it gets.
+fn last_two_releases<const FRAMES: u64, const MOVABLE: bool>(weakened: Weakened) {
+    let (machine, lifetime) =
+        (Machine::new(4096, false), if MOVABLE { Lifetime::Movable } else { Lifetime::Unmovable });
+    (0..2).for_each(|cpu| machine.warm(cpu, lifetime));
+    let run = machine.frames().request(FRAMES).lifetime(lifetime).alloc_raw().unwrap();
+    // SAFETY: the run is held as a plain address.
+    unsafe { machine.frames().share(run) }.unwrap();
+    let next = concurrently(weakened, || {
+        let other = on_cpu_1(&machine, move |it| it.write_and_free(run, FRAMES));
+        // SAFETY: this is the second reference.
+        unsafe { machine.frames().free(run, FRAMES) }.unwrap();
+        let next = machine.reuse(FRAMES, lifetime).unwrap();
+        other.join().unwrap();
+        next
+    });
+    seen(4, next == run);
+    machine.assert_used(FRAMES);
+}
+
 #[test]
-fn the_last_two_releases_of_a_shared_frame() {
+fn the_last_two_releases_of_a_shared_frame_or_run() {
+    for model in
+        [last_two_releases::<1, false>, last_two_releases::<1, true>, last_two_releases::<2, false>]
+    {
+        let before = seen(4, false);
+        check(model, &[Weakened::AtomicOrdering, Weakened::CompareAndSwap]);
+        assert!(seen(4, false) > before);
+    }
+}
+
+#[test]
+fn the_only_holder_writes_after_the_others_have_read() {
     let model = |weakened| {
         let machine = Machine::new(64, false);
         let frame = machine.frames().request(1).lifetime(Lifetime::Movable).alloc_raw().unwrap();
-        // SAFETY: the frame is held as a plain address.
-        unsafe { machine.frames().share(frame) }.unwrap();
-        (0..2).for_each(|cpu| machine.warm(cpu));
+        // SAFETY: the frame is held as a plain address, by each CPU that shares it.
+        let share = move |it: &Machine| unsafe { it.frames().share(frame) }.unwrap();
+        share(&machine);
         concurrently(weakened, || {
-            let other = on_cpu_1(&machine, move |it| it.free(frame));
+            let other = on_cpu_1(&machine, move |it| {
+                share(it);
+                read(frame);
+                (0..2).for_each(|_| it.free(frame));
+            });
+            share(&machine);
             machine.free(frame);
+            if machine.frames().holders(frame) == Ok(1) {
+                write(frame, 1);
+            }
+            other.join().unwrap();
+        });
+        assert_eq!(machine.frames().holders(frame), Ok(1));
+        machine.assert_used(1);
+    };
+    check(model, &[Weakened::AtomicOrdering, Weakened::CompareAndSwap]);
+}
+
+#[test]
+fn a_batch_against_a_release_of_one_of_its_frames() {
+    let model = |weakened| {
+        let (machine, mut pages) = (Machine::new(32, false), [PhysAddr::default(); 32]);
+        machine.frames().request(1).alloc_batch(&mut pages).unwrap();
+        // SAFETY: the frame is held as a plain address.
+        unsafe { machine.frames().share(pages[0]) }.unwrap();
+        concurrently(weakened, || {
+            let other = on_cpu_1(&machine, move |it| it.write_and_free(pages[0], 1));
+            // SAFETY: each is held as a plain address.
+            unsafe { machine.frames().free_batch(&pages, 1) }.unwrap();
+            machine.write_if_free(pages[0]);
             other.join().unwrap();
         });
         machine.assert_used(0);
     };
-    check(model, &[Weakened::SharedLocks, Weakened::LockOrdering]);
+    check(model, &[Weakened::AtomicOrdering, Weakened::CompareAndSwap]);
 }
 
 /// A block with one pinned frame, and a block with one movable frame, which is returned.
@@ -200,6 +296,8 @@ type Mapping = Rc<loom::sync::Mutex<Option<PhysAddr>>>;
 fn compact(machine: &Machine, mapping: &Mapping) -> u64 {
     let remap = |from, to| match &mut *mapping.lock().unwrap() {
         Some(mapped) if *mapped == from => {
+            read(from);
+            write(to, 1);
             *mapped = to;
             Move::Moved
         }
@@ -211,7 +309,7 @@ fn compact(machine: &Machine, mapping: &Mapping) -> u64 {
 
 /// Counts the executions in which each thing happened, so that a model can show that it got there.
 fn seen(what: usize, happened: bool) -> u64 {
-    std::thread_local!(static SEEN: [Cell<u64>; 4] = const { [const { Cell::new(0) }; 4] });
+    std::thread_local!(static SEEN: [Cell<u64>; 5] = const { [const { Cell::new(0) }; 5] });
     SEEN.with(|seen| seen[what].replace(seen[what].get() + u64::from(happened)))
 }
 
@@ -221,16 +319,17 @@ fn compaction_against_a_free_of_its_source() {
         let (machine, source) = ready_to_compact();
         concurrently(weakened, || {
             // The kernel has unmapped the frame, and so declines to move it.
-            let other = on_cpu_1(&machine, move |it| it.free(source));
+            let other = on_cpu_1(&machine, move |it| it.write_and_free(source, 1));
             // SAFETY: nothing is moved.
             let done =
                 unsafe { machine.frames().compact(CompactGoal::all(), |_, _| Move::Declined) };
             seen(0, done.declined.get() > 0);
+            machine.write_if_free(source);
             other.join().unwrap();
         });
         machine.assert_used(1);
     };
-    check(model, &[Weakened::CompareAndSwap, Weakened::SharedLocks]);
+    check(model, &[Weakened::CompareAndSwap, Weakened::AtomicOrdering]);
     assert!(seen(0, false) > 0);
 }
 
@@ -243,6 +342,7 @@ fn compaction_against_a_share_of_its_source() {
             let in_fork = Rc::clone(&mapping);
             let other = on_cpu_1(&machine, move |it| {
                 let mapped = in_fork.lock().unwrap();
+                write(mapped.unwrap(), 1);
                 // SAFETY: the mapping holds the frame.
                 unsafe { it.frames().share(mapped.unwrap()) }.map(|()| mapped.unwrap())
             });
@@ -257,7 +357,7 @@ fn compaction_against_a_share_of_its_source() {
         );
         machine.assert_used(2);
     };
-    check(model, &[Weakened::SharedLocks, Weakened::LockOrdering]);
+    check(model, &[Weakened::CompareAndSwap]);
     assert!(seen(1, false) > 0);
 }
 
@@ -271,13 +371,15 @@ fn compaction_against_a_free_of_its_destination() {
             let other = on_cpu_1(&machine, move |it| {
                 let frame = in_unmap.lock().unwrap().take().unwrap();
                 seen(2, frame != source);
-                it.free(frame);
+                it.write_and_free(frame, 1);
             });
             compact(&machine, &mapping);
+            // The destination is the frame after the pinned one.
+            machine.write_if_free(PhysAddr::new((2 << 20) + 4096));
             other.join().unwrap();
         });
         machine.assert_used(1);
     };
-    check(model, &[Weakened::SharedLocks, Weakened::LockOrdering]);
+    check(model, &[Weakened::CompareAndSwap, Weakened::AtomicOrdering]);
     assert!(seen(2, false) > 0);
 }

@@ -1,4 +1,4 @@
-//! Hints to the compiler and the CPU, which change nothing but speed.
+//! Hints to the compiler, the CPU and the tests, which change no result.
 
 /// Marks the branch that calls it as rare, so that the other one falls through.
 #[cold]
@@ -20,3 +20,13 @@ pub(crate) fn prefetch(address: usize) {
     }
     let _ = address;
 }
+
+/// Marks one look at a block, a section or a descriptor, for the tests that bound the work under a lock.
+#[inline(always)]
+pub(crate) fn step() {
+    #[cfg(all(test, not(loom)))]
+    STEPS.set(STEPS.get() + 1);
+}
+
+#[cfg(all(test, not(loom)))]
+std::thread_local!(pub(crate) static STEPS: core::cell::Cell<u64> = const { core::cell::Cell::new(0) });

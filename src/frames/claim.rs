@@ -1,5 +1,4 @@
 //! Claims of a fixed range.
-#![forbid(unsafe_code)]
 
 use super::alloc::Context;
 use super::meta::{BLOCK, Kind, Lifetime, Record, State};
@@ -42,6 +41,8 @@ impl<P: Platform> Frames<P> {
         outcome.map_err(|busy| ClaimError::Busy { address: Self::SHIFT.address(busy) })?;
         zones.record(run, Record::single(State::Unmovable));
         let owner = Run::new(self, Self::SHIFT.address(run.start), FrameCount::new(run.len()));
+        // SAFETY: it has not been handed out yet.
+        unsafe { self.allocator.check_poison(run) };
         self.allocator.note_allocated(run.len());
         Ok(owner)
     }

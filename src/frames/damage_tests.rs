@@ -14,13 +14,13 @@ use crate::platform::{Hosted, Local};
 
 /// Holds 512..520 and 600, so its free extents are 80 and 423 frames long.
 const SPLIT: u64 = 512;
-/// A free run of three blocks, whose anchor is the middle one. The last has been split once.
+/// A free run of five blocks, whose anchor is the middle one. The last has been split once.
 const FIRST_FREE: u64 = 1024;
-const ANCHOR: u64 = 1536;
-const LAST_FREE: u64 = 2048;
+const ANCHOR: u64 = 2048;
+const LAST_FREE: u64 = 3072;
 /// The two blocks of one held run. A free block follows.
-const HELD: u64 = 2560;
-const HELD_TOO: u64 = 3072;
+const HELD: u64 = 3584;
+const HELD_TOO: u64 = 4096;
 
 struct Victim<'a, 'pool> {
     pool: &'a mut Pool<'pool>,
@@ -30,7 +30,15 @@ struct Victim<'a, 'pool> {
 
 impl Victim<'_, '_> {
     fn block(&mut self, frame: u64) -> &mut Block {
-        self.pool.any_block(self.section, Frame(frame))
+        let block = self.pool.blocks().at(self.section, Frame(frame));
+        self.pool.blocks().get(block)
+    }
+
+    /// Puts a block on a list, or takes it off, and tells nobody.
+    fn relink(&mut self, list: usize, frame: u64, push: bool) {
+        let blocks = self.pool.blocks();
+        let block = blocks.at(self.section, Frame(frame));
+        if push { blocks.push(list, block) } else { blocks.remove(list, block) }
     }
 
     fn set(&self, frame: u64, record: Record) {
@@ -52,7 +60,7 @@ fn assert_named(finding: &str, damages: &[fn(&mut Victim<'_, '_>)]) {
         let (mut metadata, frames) = (vec![0u8; 1 << 16], Frames::<Local<Hosted>>::new());
         let config = Config::at_offset(0).mapped_below(0).metadata(&raw mut metadata[..]);
         // SAFETY: no frame is mapped, and the metadata outlives the allocator.
-        unsafe { frames.init(&mut [Region::usable(range(512, 4096))], config) }.unwrap();
+        unsafe { frames.init(&mut [Region::usable(range(512, 5120))], config) }.unwrap();
         for (start, end) in [(512, 520), (600, 601), (HELD, HELD + 1024)] {
             forget(frames.claim(range(start, end)).unwrap());
         }
@@ -85,11 +93,9 @@ fn damage_to_a_split_block_is_found() {
         "list of split blocks",
         &[
             |it| it.block(SPLIT).lifetime = Lifetime::Movable,
-            |it| it.block(SPLIT).links.previous = Some(it.section.block_of(Frame(HELD))),
             |it| {
-                let linked = *it.block(SPLIT);
-                it.pool.isolate(it.section, Frame(SPLIT), true);
-                *it.block(SPLIT) = linked;
+                it.relink(30, SPLIT, false);
+                it.relink(29, SPLIT, true);
             },
         ],
     );
@@ -108,9 +114,17 @@ fn damage_to_the_free_list_is_found() {
     );
     assert_named(
         "free list is damaged",
+        &[|it| {
+            it.relink(96 + 5, FIRST_FREE, false);
+            it.relink(96 + 4, FIRST_FREE, true);
+        }],
+    );
+    assert_named(
+        "a list of blocks is damaged",
         &[
-            |it| it.block(FIRST_FREE).links.next = Some(it.section.block_of(Frame(LAST_FREE))),
-            |it| it.block(FIRST_FREE).links.next = Some(it.section.block_of(Frame(FIRST_FREE))),
+            |it| it.relink(30, HELD, true),
+            |it| it.relink(30, SPLIT, false),
+            |it| it.relink(96 + 5, LAST_FREE, true),
         ],
     );
 }
@@ -122,7 +136,7 @@ fn a_wrong_count_is_found() {
         &[
             |it| it.counts.free.add(1),
             |it| it.counts.purged.add(512),
-            |it| it.pool.change_kinds(it.section, Frame(3584).block(), |_| Kind::ABSENT),
+            |it| it.pool.change_kinds(it.section, Frame(4608).block(), |_| Kind::ABSENT),
         ],
     );
     assert_named("total is miscounted", &[|it| it.counts.total.add(1)]);
@@ -149,7 +163,7 @@ fn a_frame_in_two_places_or_in_none_is_found() {
             },
         ],
     );
-    assert_named("a frame's record", &[|it| it.set(2100, MOVABLE), |it| it.set(2100, TAGGED)]);
+    assert_named("a frame's record", &[|it| it.set(3100, MOVABLE), |it| it.set(3100, TAGGED)]);
 }
 
 #[test]

@@ -44,12 +44,11 @@ impl<P: Platform> Frames<P> {
     /// As for `free`.
     #[inline(never)]
     unsafe fn free_any(&self, start: PhysAddr, frames: u64) -> Result<(), MisuseKind> {
-        if frames > 1 && self.allocator.caches().free_short(start, frames, State::Unmovable) {
-            return Ok(());
+        if frames == 1 || !self.allocator.caches().free_short(start, frames, State::Unmovable) {
+            // SAFETY: the caller's promise.
+            let outcome = unsafe { self.allocator.free(start, frames, Client::Kernel) };
+            outcome.inspect_err(|kind| self.allocator.report(kind.at(start.get())))?;
         }
-        self.allocator
-            .free(start, frames, Client::Kernel)
-            .inspect_err(|kind| self.allocator.report(kind.at(start.get())))?;
         self.pressure.reserves.top_up(&self.allocator);
         Ok(())
     }

@@ -12,6 +12,7 @@
 //! Each part imports only from those above it.
 
 mod alloc;
+mod batch;
 mod boot;
 mod claim;
 #[cfg(all(test, not(loom)))]
@@ -57,7 +58,8 @@ use crate::sync::{AtomicU8, Ordering};
 ///
 /// On a kernel's platform it is the shared form, made for a `static`. On
 /// [`Local`](crate::platform::Local) it is the single-owner form, with the same calls and no lock.
-/// It never reads or writes the frames it manages, except to zero them on request.
+/// It never reads or writes the frames it manages, except to zero them on request, and for the
+/// `poison` feature.
 ///
 /// ```
 /// use framewright::platform::Hosted;

@@ -3,7 +3,7 @@
 use core::fmt;
 
 use super::alloc::{Allocator, Context, Search};
-use super::meta::{Client, Lifetime, Purpose, Record, State};
+use super::meta::{Lifetime, Purpose, Record, State};
 use super::pressure::compact_for;
 use super::zone::{Allocated, Constraints};
 use super::{AllocError, Dma, Frames, Move, Run};
@@ -262,10 +262,10 @@ impl<'a, P: Platform> Request<'a, '_, P> {
         let (allocator, mut done) = (&self.frames.allocator, 0);
         while done < addresses.len() {
             addresses[done] = self.serve(true).inspect_err(|_| {
-                addresses[..done]
-                    .iter()
-                    .for_each(|&it| _ = allocator.free(it, self.count.get(), Client::Kernel));
-                self.frames.pressure.reserves.top_up(allocator);
+                for &address in &addresses[..done] {
+                    // SAFETY: it was allocated just now, and nobody has seen it.
+                    let _ = unsafe { self.frames.free(address, self.count) };
+                }
             })?;
             done += 1;
             if self.count.get() == 1 && self.suits_any_place() {
@@ -338,7 +338,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
             && self.capabilities.is_empty()
             && self.flags.is_empty()
             && self.compaction.is_none();
-        if is_simple {
+        if is_simple && P::CPU_CACHES {
             Self::serve_simple(self.frames, self.count, self.align, self.lifetime, holder)
         } else {
             self.serve_any(holder)
@@ -355,11 +355,16 @@ impl<'a, P: Platform> Request<'a, '_, P> {
         lifetime: Lifetime,
         holder: Record,
     ) -> Result<PhysAddr, AllocError> {
-        frames.request(count).align(align).lifetime(lifetime).serve_any(holder)
+        frames.request(count).align(align).lifetime(lifetime).serve_inline(holder)
     }
 
     #[inline(never)]
     fn serve_any(&self, holder: Record) -> Result<PhysAddr, AllocError> {
+        self.serve_inline(holder)
+    }
+
+    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
+    fn serve_inline(&self, holder: Record) -> Result<PhysAddr, AllocError> {
         let (frames, context) = (self.frames, &self.context(holder).ok_or(AllocError::BadRequest)?);
         if frames.stress_refuses(!self.flags.contains(Flags::NO_WAIT)) {
             return Err(frames.slow_path(|slow| slow.shortage(context.wanted.frames)));
@@ -368,29 +373,36 @@ impl<'a, P: Platform> Request<'a, '_, P> {
             if self.flags.contains(Flags::AT_HAND) { Search::Quick } else { Search::Zones };
         let found = match frames.allocator.alloc(context, search) {
             Some(found) => found,
-            None => self.serve_slowly(context)?,
+            None => Self::serve_slowly(frames, context, self.flags, self.compaction)?,
         };
-        if self.flags.contains(Flags::ZEROED) && !found.clean {
-            // SAFETY: the run is below the mapped ceiling, and has not been handed out yet.
-            unsafe { frames.zero(Extent::at(found.start, context.wanted.frames)) };
+        let run = Extent::at(found.start, context.wanted.frames);
+        // SAFETY: the run has not been handed out yet. If it is to be zeroed, it is below the mapped ceiling.
+        unsafe {
+            frames.allocator.check_poison(run);
+            if self.flags.contains(Flags::ZEROED) && !found.clean {
+                frames.zero(run);
+            }
         }
         Ok(Frames::<P>::SHIFT.address(found.start))
     }
 
     #[cold]
     #[inline(never)]
-    fn serve_slowly(&self, context: &Context) -> Result<Allocated, AllocError> {
-        if self.flags.contains(Flags::AT_HAND) && self.frames.zones_ref().is_started() {
+    fn serve_slowly(
+        frames: &Frames<P>,
+        context: &Context,
+        flags: Flags,
+        compaction: Option<Compaction<'_, P>>,
+    ) -> Result<Allocated, AllocError> {
+        if flags.contains(Flags::AT_HAND) && frames.zones_ref().is_started() {
             return Err(AllocError::NotAtHand);
         }
         let compact = || {
-            self.compaction.and_then(|(mut mover, compact)| {
-                compact(&self.frames.allocator, context, &mut mover)
-            })
+            compaction
+                .and_then(|(mut mover, compact)| compact(&frames.allocator, context, &mut mover))
         };
-        let (wait, critical) =
-            (!self.flags.contains(Flags::NO_WAIT), self.flags.contains(Flags::CRITICAL));
-        self.frames.slow_path(|slow| slow.alloc(context, wait, critical, &compact))
+        let (wait, critical) = (!flags.contains(Flags::NO_WAIT), flags.contains(Flags::CRITICAL));
+        frames.slow_path(|slow| slow.alloc(context, wait, critical, &compact))
     }
 
     /// Checks the request and puts it in frames. `None` if it is absurd.

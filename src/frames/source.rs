@@ -37,6 +37,7 @@ pub(crate) enum Effort {
 pub(crate) enum ShrinkerKind {
     Heap,
     Cache,
+    #[cfg(target_has_atomic = "8")]
     Other,
 }
 
@@ -96,13 +97,13 @@ impl<'a, P: Platform> PageSource<'a, P> {
     /// A lock for each CPU that lasts as long as the frames. There are none if CPUs have no caches.
     #[inline(always)]
     pub(crate) fn cpu_locks(self) -> &'a [CpuSlot<(), P>] {
-        self.0.allocator.cache_tables().spare_locks()
+        self.0.allocator.caches().tables().spare_locks()
     }
 
     /// Whether some request has drained the caches and is searching. Nothing should be cached meanwhile.
     #[inline]
     pub(crate) fn is_short(self) -> bool {
-        self.0.allocator.is_short()
+        self.0.allocator.caches().are_off()
     }
 
     pub(crate) fn total(self) -> u64 {
@@ -201,7 +202,10 @@ impl<P: Platform> PageSource<'_, P> {
             };
             self.0.slow_path(|slow| slow.alloc_with(context, true, attempt));
         }
-        found
+        // SAFETY: it has just been allocated.
+        found.inspect(|it| unsafe {
+            allocator.check_poison(Extent::at(it.start, context.wanted.frames))
+        })
     }
 
     /// Drains, restores and reclaims, and runs `attempt` after each step until it succeeds. That is a request
@@ -316,7 +320,8 @@ impl<P: Platform> PageSource<'_, P> {
     pub(crate) unsafe fn free_run(self, address: usize, frames: usize) -> Result<(), MisuseKind> {
         let (allocator, start) = (&self.0.allocator, self.zones().to_physical(address));
         if !allocator.caches().free_short(start, frames as u64, State::Heap) {
-            allocator.free(start, frames as u64, Client::Heap)?;
+            // SAFETY: the caller's promise.
+            unsafe { allocator.free(start, frames as u64, Client::Heap) }?;
             self.0.pressure.reserves.top_up(allocator);
         }
         Ok(())
@@ -355,6 +360,8 @@ impl<P: Platform> PageSource<'_, P> {
             alloc()
         });
         if grown.is_ok() {
+            // SAFETY: they have just been allocated.
+            unsafe { self.0.allocator.check_poison(more) };
             zones.record(new, HEAP);
             self.0.allocator.note_allocated(more.len());
         }

@@ -58,6 +58,11 @@ impl<H: Copy + PartialEq> List<H> {
         }
     }
 
+    /// Follows the first member to a new handle. The caller changes the members' links.
+    pub(crate) fn relocate(&mut self, moved: impl FnOnce(H) -> Option<H>) {
+        self.first = self.first.and_then(moved);
+    }
+
     /// Counts the members, for `validate`. `None` if a link is wrong, or a member does not `belong`;
     /// a member's links are read only once it is known to belong.
     pub(crate) fn count_checked<N: Nodes<H>>(

@@ -6,6 +6,7 @@
 //!   | since a tick  | that tick   |              |
 //! ```
 
+use core::ops::Range;
 use core::ptr::NonNull;
 use core::slice;
 
@@ -133,10 +134,17 @@ impl<T: Copy> Magazine<T> {
     /// Forgets the oldest `count` entries, or all if there are fewer. The caller has given them back.
     #[inline]
     pub(crate) fn remove_oldest(&mut self, count: usize) {
-        let (count, idle) = (count.min(self.len()), self.height(self.idle));
-        self.entries_mut().copy_within(count.., 0);
-        // SAFETY: neither pointer moves below `bottom`.
-        unsafe { (self.top, self.idle) = (self.top.sub(count), self.idle.sub(count.min(idle))) };
+        self.remove(0..count.min(self.len()));
+    }
+
+    /// Forgets some entries, and moves the newer ones down.
+    #[inline]
+    pub(crate) fn remove(&mut self, gone: Range<usize>) {
+        assert!(gone.start <= gone.end);
+        self.entries_mut().copy_within(gone.end.., gone.start);
+        let idle = self.height(self.idle).saturating_sub(gone.len());
+        // SAFETY: the copy has checked that the range is among the entries.
+        unsafe { (self.top, self.idle) = (self.top.sub(gone.len()), self.bottom.add(idle)) };
     }
 
     /// Lets a tick pass. Returns how many of the oldest entries should be given back.

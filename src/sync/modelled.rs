@@ -26,6 +26,8 @@ pub(crate) enum Weakened {
     LockOrdering,
     /// A compare-and-swap is a load and then a store.
     CompareAndSwap,
+    /// Every atomic operation is relaxed, except those of the locks.
+    AtomicOrdering,
 }
 
 struct ModelLock {
@@ -41,6 +43,8 @@ struct Model {
     weakened: Weakened,
     cells: Vec<loom::sync::atomic::AtomicU64>,
     locks: Vec<ModelLock>,
+    payloads: Vec<loom::cell::UnsafeCell<()>>,
+    payload_at: RefCell<HashMap<usize, usize>>,
     cell_at: RefCell<HashMap<usize, usize>>,
     lock_at: RefCell<HashMap<usize, usize>>,
     write_backs: RefCell<Vec<WriteBack>>,
@@ -54,6 +58,20 @@ std::thread_local! {
 
 fn model() -> Option<Rc<Model>> {
     MODEL.with_borrow(Clone::clone).filter(|_| !std::thread::panicking())
+}
+
+fn weaken(order: Ordering) -> Ordering {
+    let is_weakened = model().is_some_and(|model| model.weakened == Weakened::AtomicOrdering);
+    if is_weakened { Ordering::Relaxed } else { order }
+}
+
+/// Reads or writes the memory at `address`, such as a frame's contents. `loom` fails the model if that races
+/// with another access to it.
+pub(crate) fn touch(address: usize, write: bool) {
+    if let Some(model) = model() {
+        let payload = &model.payloads[assign(&model.payload_at, address).0];
+        if write { payload.with_mut(|_| ()) } else { payload.with(|_| ()) }
+    }
 }
 
 /// The index for an address, and whether it is new.
@@ -73,8 +91,10 @@ pub(crate) fn concurrently<R>(weakened: Weakened, work: impl FnOnce() -> R) -> R
     };
     let model = Rc::new(Model {
         weakened,
-        cells: (0..640).map(|_| loom::sync::atomic::AtomicU64::new(0)).collect(),
+        cells: (0..1200).map(|_| loom::sync::atomic::AtomicU64::new(0)).collect(),
         locks: (0..64).map(lock).collect(),
+        payloads: (0..16).map(|_| loom::cell::UnsafeCell::new(())).collect(),
+        payload_at: RefCell::default(),
         cell_at: RefCell::default(),
         lock_at: RefCell::default(),
         write_backs: RefCell::default(),
@@ -115,12 +135,13 @@ macro_rules! modelled {
             }
 
             pub(crate) fn load(&self, order: Ordering) -> $int {
-                let shadow = self.shadow(|cell, first| (cell.load(order) ^ first) as $int);
+                let shadow = self.shadow(|cell, first| (cell.load(weaken(order)) ^ first) as $int);
                 shadow.unwrap_or_else(|| self.0.load(order))
             }
 
             pub(crate) fn store(&self, value: $int, order: Ordering) {
-                let shadow = self.shadow(|cell, first| cell.store(value as u64 ^ first, order));
+                let shadow =
+                    self.shadow(|cell, first| cell.store(value as u64 ^ first, weaken(order)));
                 shadow.unwrap_or_else(|| self.0.store(value, order));
             }
 
@@ -138,6 +159,7 @@ macro_rules! modelled {
                         .map(|()| old)
                         .ok_or(found);
                 }
+                let (won, lost) = (weaken(won), weaken(lost));
                 let shadow = self.shadow(|cell, first| {
                     let outcome =
                         cell.compare_exchange(old as u64 ^ first, new as u64 ^ first, won, lost);

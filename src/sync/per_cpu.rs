@@ -84,6 +84,7 @@ impl<T, P: Platform> PerCpu<T, P> {
     }
 
     /// Runs `work` on the running CPU's entry, if there are entries.
+    #[cfg_attr(not(target_has_atomic = "8"), allow(dead_code, reason = "only `vm` uses it"))]
     #[inline(always)]
     pub(crate) fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         Some(self.of(P::Cpus::id())?.with_own(work))

@@ -6,7 +6,7 @@ use framewright::{CpuId, Lifetime, MIB, NodeId, Run};
 
 use crate::machine::*;
 
-/// One CPU in 384 MiB, whose cache has room for 128 frames of a lifetime.
+/// One CPU in 384 MiB, whose cache has room for 1,024 frames of a lifetime.
 fn machine() -> Machine {
     Machine::exact_with(&[usable(512..512 * 193)], |config| config.cpus(1))
 }
@@ -25,20 +25,20 @@ fn burst(machine: &Machine, count: usize) -> u64 {
 fn a_wave_of_frees_reaches_the_pool_and_the_caches_stay_small() {
     let machine = machine();
     let capacity = machine.stats().cache_capacity.get();
-    assert!((4 * 128..=192 * 512 / 20).contains(&capacity), "{capacity}");
-    assert_eq!([640, 2560, 640].map(|count| burst(&machine, count)), [128; 3]);
+    assert!((3 * 1024..=192 * 512 / 20).contains(&capacity), "{capacity}");
+    assert_eq!([640, 2560, 640].map(|count| burst(&machine, count)), [640, 1024, 1024]);
     machine.assert_all_free();
 }
 
 #[test]
 fn an_idle_cache_halves_on_each_tick() {
     let machine = machine();
-    assert_eq!(burst(&machine, 1024), 128);
+    assert_eq!(burst(&machine, 1024), 1024);
     let cached = [(); 4].map(|()| {
         machine.tick();
         machine.stats().cached.get()
     });
-    assert_eq!(cached, [128, 64, 32, 16]);
+    assert_eq!(cached, [1024, 512, 256, 128]);
     machine.assert_all_free();
 }
 
@@ -51,7 +51,7 @@ fn a_cache_is_drained_on_request_and_before_a_request_fails() {
     ];
     for drain in drains {
         let machine = machine();
-        assert_eq!(burst(&machine, 960), 128);
+        assert_eq!(burst(&machine, 960), 960);
         drop(machine.request(8).alloc().unwrap());
         drain(&machine);
         assert_eq!(machine.stats().cached.get(), 0);
@@ -60,15 +60,15 @@ fn a_cache_is_drained_on_request_and_before_a_request_fails() {
 }
 
 #[test]
-fn a_cache_lets_go_of_its_old_node_one_list_at_a_time() {
+fn a_cache_lets_go_of_its_old_node_a_little_at_a_time() {
     let map = [usable(512..512 * 193), usable(512 * 193..512 * 195).on_node(NodeId::new(1))];
     let machine: Machine = Machine::exact_with(&map, |config| config.cpus(1));
     drop(machine.request(1).lifetime(Lifetime::Movable).alloc());
-    assert_eq!(burst(&machine, 1024), 128 + 64);
+    assert_eq!(burst(&machine, 256), 256 + 64);
     run_on(0, 1);
-    let steps = [(); 3].map(|()| (machine.alloc().unwrap(), machine.stats().cached.get()));
+    let steps = [(); 4].map(|()| (machine.alloc().unwrap(), machine.stats().cached.get()));
     assert!(steps.iter().all(|(frame, _)| frame.start() >= at(512 * 193)));
-    assert_eq!(steps.map(|(_, cached)| cached), [64, 0, 63]);
+    assert_eq!(steps.map(|(_, cached)| cached), [192, 64, 0, 63]);
     machine.assert_all_free();
 }
 

@@ -164,3 +164,48 @@ fn a_mapped_frame_moves_only_to_a_mapped_one() {
     assert_eq!(machine.compact(CompactGoal::all(), remap(&mut live)).moved.get(), 1);
     assert!(live.first() < Some(&at(1024)));
 }
+
+#[test]
+fn a_request_wins_the_range_that_it_needs_whatever_its_length_alignment_and_ceiling() {
+    // A pinned frame in each block means that none can be emptied.
+    for (length, align, below) in [(24, 16, 4608), (300, 1, 1024), (100, 128, 2048), (3, 1, 520)] {
+        let (machine, live) = fragmented(&[300; 8]);
+        let pin = |block: u64| {
+            (0..512)
+                .rev()
+                .find_map(|it| machine.claim(frames(block * 512 + it..block * 512 + it + 1)).ok())
+        };
+        let _pins: Vec<_> = (1..9).map(pin).collect();
+        let (live, moves) = (RefCell::new(live), std::cell::Cell::new(0));
+        let mover = |from, to| {
+            moves.set(moves.get() + 1);
+            remap(&mut live.borrow_mut())(from, to)
+        };
+        let request = machine.request(length).align(align * FRAME).below(at(below));
+        assert!(request.alloc().is_err());
+        // SAFETY: the callback moves only frames that the test holds.
+        let run = unsafe { request.compacting(&mover) }.alloc().unwrap();
+        assert!(run.start().get() % (align * FRAME) == 0 && run.range().end() <= at(below));
+        assert!(
+            moves.get() <= length
+                && live.borrow().range(run.start()..run.range().end()).count() == 0
+        );
+        machine.validate().unwrap();
+    }
+}
+
+#[test]
+fn a_request_whose_move_is_declined_tries_another_range_and_leaves_the_first_as_it_was() {
+    let (machine, live) = fragmented(&[10, 20, 100, 200, 300]);
+    let live = RefCell::new(live);
+    let mover = |from, to| {
+        if from < at(1024) { Move::Declined } else { remap(&mut live.borrow_mut())(from, to) }
+    };
+    // SAFETY: the callback moves only frames that the test holds.
+    let page = unsafe { machine.request_page(2 * MIB).compacting(&mover) }.alloc().unwrap();
+    assert_eq!(page.start(), at(1024));
+    drop(page);
+    live.take().into_iter().for_each(|frame| machine.give(frame, 1));
+    machine.assert_all_free();
+    assert_eq!(machine.count_pages(2 * MIB), 5);
+}

@@ -136,3 +136,62 @@ fn a_single_owner_is_rebased_and_promoted_with_all_it_handed_out() {
         );
     }
 }
+
+#[test]
+fn metadata_that_lies_right_after_the_supplied_memory_moves_with_the_direct_map() {
+    let (old, new) = (Ram::new(16 * MIB), Ram::new(16 * MIB));
+    let (mut early, map) = (Frames::<Local<Smp>>::new(), &mut [usable(1024..2048)]);
+    let config = Config::new(old.start()).bands(&[]);
+    let size = Frames::<Local<Smp>>::metadata_needed(map, &config).to_usize();
+    // The supplied memory ends at frame 500, where the added RAM and its own metadata begin.
+    let supplied =
+        std::ptr::slice_from_raw_parts_mut(old.start().wrapping_add(500 * 4096 - size), size);
+    // SAFETY: the RAM is this allocator's alone. The copy stands for it at a new address, and only the
+    // supplied memory stays as it was.
+    unsafe {
+        early.init(map, config.metadata(supplied)).unwrap();
+        early.add(&mut [usable(500..1024)]).unwrap();
+        assert!(early.claim(frames(500..501)).is_err() && early.claim(frames(1023..1024)).is_ok());
+        new.start().copy_from(old.start(), 16 << 20);
+        old.fill(frames(500..4096), 0xff);
+        early.rebase(new.start());
+    }
+    let all: Vec<_> = std::iter::from_fn(|| early.alloc().ok()).collect();
+    assert_eq!(all.len() as u64, early.stats().total.get());
+    early.validate().unwrap();
+}
+
+#[test]
+fn whatever_the_metadata_held_before_makes_no_difference() {
+    let outcome = |byte| {
+        let (machine, room): (Machine, _) = (Machine::unstarted(16 * MIB), Ram::new(MIB));
+        room.fill(PhysRange::at(0, MIB), byte);
+        machine.start(&[usable(300..4000)], machine.config().metadata(room.all())).unwrap();
+        let runs = [1, 512, 700, 3].map(|it| machine.request(it).alloc().unwrap());
+        let figures = (machine.zero_idle(u64::MAX), machine.fragmentation(), machine.validate());
+        (runs.each_ref().map(|it| it.start()), figures, machine.try_free(at(1500), 1))
+    };
+    assert_eq!([0xff, 0xa5, 0x01].map(outcome), [outcome(0); 3]);
+}
+
+#[test]
+fn an_adoption_that_would_lose_a_reclaimer_is_refused_and_changes_nothing() {
+    let (ram, shared, mut early) =
+        (Ram::new(4 * MIB), Frames::<Smp>::new(), Frames::<Local<Smp>>::new());
+    // SAFETY: the RAM is this allocator's alone.
+    unsafe { early.init(&mut [usable(0..1024)], Config::new(ram.start())) }.unwrap();
+    (0..5).for_each(|_| early.add_reclaimer(|_| 0.into()).unwrap());
+    (0..4).for_each(|_| shared.add_reclaimer(|_| 0.into()).unwrap());
+    early = shared.adopt(early).unwrap_err();
+    assert!(early.alloc().is_ok() && shared.alloc().is_err());
+    assert_eq!(std::iter::from_fn(|| shared.add_reclaimer(|_| 0.into()).ok()).count(), 4);
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "reads padding")]
+fn a_new_allocator_is_all_zeroes_so_a_static_takes_no_room_in_the_image() {
+    static FRAMES: Frames<Smp> = Frames::new();
+    // SAFETY: nothing uses the static, and its padding is in the program's image like the rest.
+    let byte = |index| unsafe { (&raw const FRAMES).cast::<u8>().add(index).read_volatile() };
+    assert_eq!((0..size_of::<Frames<Smp>>()).find(|&index| byte(index) != 0), None);
+}

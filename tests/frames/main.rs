@@ -1,5 +1,6 @@
 //! The frame allocator, on host memory that stands in for RAM.
 
+mod batches;
 #[cfg(not(miri))]
 mod caches;
 mod compaction;
@@ -19,3 +20,4 @@ mod seams;
 mod seeded;
 mod sharing;
 mod threads;
+mod waiting;

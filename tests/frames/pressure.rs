@@ -204,3 +204,35 @@ fn stress_fails_the_nth_request_or_a_seeded_share_or_reclaims_on_each() {
     assert_eq!(HEARD.take().len(), 6);
     machine.assert_all_free();
 }
+
+#[test]
+fn the_peak_is_never_too_low_and_too_high_only_by_what_is_cached() {
+    let machine = Machine::of_blocks(16);
+    let slack = machine.stats().cache_capacity.get();
+    let assert_peak =
+        |peak| assert!((peak..=peak + slack).contains(&machine.peak().get()), "{}", machine.peak());
+    let kept = machine.request(1000).alloc().unwrap();
+    drop((0..3001).map(|_| machine.alloc().unwrap()).collect::<Vec<_>>());
+    assert_peak(4001);
+    assert_eq!(machine.set_huge_reserve(2 * MIB, 8), Ok(8));
+    machine.reset_peak();
+    assert_eq!(machine.peak().get(), 1000, "a reserve is not in use");
+    drop((machine.request_page(2 * MIB).alloc().unwrap(), kept));
+    assert_eq!(machine.peak().get(), 1512);
+}
+
+#[test]
+fn a_request_for_what_is_at_hand_drains_nothing_and_calls_nobody() {
+    let machine = with_full_page_cache(2);
+    machine.add_reclaimer(evict).unwrap();
+    machine.on_out_of_memory(|error| panic!("{error}"));
+    let page = || machine.request_page(2 * MIB);
+    assert_eq!(page().at_hand().alloc().unwrap_err(), AllocError::NotAtHand);
+    PAGE_CACHE.with_borrow_mut(|pages| pages.retain(|page| page.start() < at(1024)));
+    let cached = machine.stats().cached;
+    assert!(page().at_hand().alloc().is_err() && cached.get() > 0);
+    assert_eq!((machine.stats().cached, HEARD.take()), (cached, vec![]));
+    drop(page().alloc().unwrap());
+    assert!(page().at_hand().alloc().is_ok());
+    PAGE_CACHE.take();
+}

@@ -146,3 +146,53 @@ fn a_request_waits_for_a_reclaimer_that_another_cpu_is_in() {
     drop((machine.alloc().unwrap(), other.join().unwrap().unwrap()));
     machine.assert_all_free();
 }
+
+/// ThreadSanitizer sees a race here unless a release orders the holder's writes before the next owner's.
+#[test]
+fn what_a_holder_wrote_to_a_shared_run_is_ordered_before_its_next_use() {
+    let machine = Machine::of_blocks(64);
+    for (length, lifetime) in [
+        (1, Lifetime::Unmovable),
+        (1, Lifetime::Movable),
+        (4, Lifetime::Unmovable),
+        (512, Lifetime::Movable),
+    ] {
+        let request = || machine.request(length).lifetime(lifetime);
+        for _ in 0..rounds(if length < 512 { 200 } else { 10 }) {
+            let start = request().alloc_raw().unwrap();
+            // SAFETY: the run is held as a plain address.
+            unsafe { machine.share(start) }.unwrap();
+            // Relaxed, so that only the allocator orders the two threads.
+            let has_let_go = AtomicBool::new(false);
+            on_cpus(2, |cpu| {
+                if cpu == 1 {
+                    // SAFETY: the other holder does not touch the run.
+                    unsafe { machine.to_virt(start).unwrap().write(0xee) };
+                    machine.give(start, length);
+                    return has_let_go.store(true, Ordering::Relaxed);
+                }
+                while !has_let_go.load(Ordering::Relaxed) {
+                    thread::yield_now();
+                }
+                machine.give(start, length);
+                let next = request().zeroed().alloc().unwrap();
+                // SAFETY: the run is this thread's.
+                assert_eq!(unsafe { machine.to_virt(next.start()).unwrap().read() }, 0);
+            });
+        }
+    }
+    machine.assert_all_free();
+}
+
+#[test]
+fn no_frame_is_refused_on_two_nodes_while_demand_is_within_ram() {
+    let map = [usable(512..518), usable(1024..1030).on_node(framewright::NodeId::new(1))];
+    let machine: Machine = Machine::exact(&map);
+    on_cpus(3, |cpu| {
+        run_on(cpu, cpu as u16 % 2);
+        for _ in 0..rounds(20_000) {
+            drop([(); 4].map(|()| machine.alloc().unwrap()));
+        }
+    });
+    machine.assert_all_free();
+}

@@ -1,19 +1,20 @@
 //! The parts of this folder put together: a request goes to the CPU's cache and then to the zones, and a
 //! free is checked and goes the same way.
 
-use super::cache_tables::CacheTables;
+use super::batch::Batch;
+use super::cache_tables::list_for;
 use super::context::Context;
 use super::cpu_cache::CpuCaches;
 use super::holders::Holders;
 use super::level::Level;
+use super::poison;
 use super::search::Search;
 use super::zones::Zones;
-use crate::base::extent::Extent;
-use crate::base::unwind::Finally;
+use crate::base::extent::{Extent, Frame};
 use crate::frames::meta::Client;
 use crate::frames::zone::Allocated;
 use crate::platform::{Cpus, Platform};
-use crate::sync::{AtomicUsize, Lock, Ordering, Padded};
+use crate::sync::{Lock, Padded};
 use crate::{Misuse, MisuseKind, PhysAddr};
 
 #[derive(Clone, Copy)]
@@ -26,47 +27,34 @@ struct Misuses {
 struct Changing<P> {
     level: Level<P>,
     misuses: Lock<Misuses, P>,
-    /// Guards changes to `searchers`.
-    drains: Lock<(), P>,
-    searchers: AtomicUsize,
 }
 
 #[repr(C)]
 pub(crate) struct Allocator<P> {
-    tables: CacheTables<P>,
-    zones: Zones<P>,
+    caches: CpuCaches<P>,
     changing: Padded<Changing<P>>,
 }
 
 impl<P: Platform> Allocator<P> {
     pub(crate) const fn new() -> Self {
-        let changing = Changing {
-            level: Level::new(),
-            misuses: Lock::new(Misuses { count: 0, hook: None }),
-            drains: Lock::new(()),
-            searchers: AtomicUsize::new(0),
-        };
-        Self { tables: CacheTables::new(), zones: Zones::new(), changing: Padded(changing) }
+        let changing =
+            Changing { level: Level::new(), misuses: Lock::new(Misuses { count: 0, hook: None }) };
+        Self { caches: CpuCaches::new(), changing: Padded(changing) }
     }
 
     #[inline(always)]
     pub(crate) fn zones(&self) -> &Zones<P> {
-        &self.zones
-    }
-
-    pub(crate) fn cache_tables(&self) -> &CacheTables<P> {
-        &self.tables
+        self.caches.zones()
     }
 
     #[inline(always)]
-    pub(crate) fn caches(&self) -> CpuCaches<'_, P> {
-        // SAFETY: both are this allocator's, and change hands only together.
-        unsafe { CpuCaches::new(&self.zones, &self.tables, &self.changing.searchers) }
+    pub(crate) fn caches(&self) -> &CpuCaches<P> {
+        &self.caches
     }
 
     #[inline(always)]
     pub(crate) fn holders(&self) -> Holders<'_, P> {
-        Holders(&self.zones)
+        Holders(self.zones())
     }
 
     pub(crate) fn level(&self) -> &Level<P> {
@@ -74,14 +62,17 @@ impl<P: Platform> Allocator<P> {
     }
 
     /// Serves a request from this CPU's cache if that suits it, and otherwise from the zones.
+    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
     pub(crate) fn alloc(&self, context: &Context, search: Search) -> Option<Allocated> {
-        let is_local = context.capabilities.is_empty()
-            && !context.only_that_node
-            && context.node == P::Cpus::node();
-        let holder =
-            context.holder.filter(|_| is_local && context.wanted.align <= context.wanted.frames);
-        if let Some((found, taken)) = holder
-            .and_then(|it| self.caches().refill_and_alloc(&context.wanted, context.lifetime, it))
+        let Context { wanted, lifetime, holder, capabilities, node, only_that_node, .. } = context;
+        if P::CPU_CACHES
+            && let Some((list, holder)) = list_for(wanted.frames, *lifetime).zip(*holder)
+            && capabilities.is_empty()
+            && !only_that_node
+            && *node == P::Cpus::node()
+            && wanted.align <= wanted.frames
+            && let Some((found, taken)) =
+                self.caches.refill_and_alloc(list, wanted, *lifetime, holder)
         {
             if taken > 0 {
                 self.note_allocated(taken);
@@ -95,18 +86,22 @@ impl<P: Platform> Allocator<P> {
 
     #[inline(never)]
     pub(crate) fn alloc_in_zones(&self, context: &Context, search: Search) -> Option<Allocated> {
-        search.run(&self.zones, context).inspect(|_| self.note_allocated(context.wanted.frames))
+        search.run(self.zones(), context).inspect(|_| self.note_allocated(context.wanted.frames))
     }
 
     /// Follows whatever takes frames from a pool for a request.
     #[inline]
     pub(crate) fn note_allocated(&self, frames: u64) {
-        self.level().note_allocated(&self.zones, frames);
+        self.level().note_allocated(self.zones(), frames);
     }
 
     /// Checks a free and gives up one reference, and frees the run if that was the last. It reports nothing.
-    #[inline]
-    pub(crate) fn free(
+    ///
+    /// # Safety
+    ///
+    /// If `client` holds such a run, the caller has a reference to it, and has finished with it.
+    #[inline(never)]
+    pub(crate) unsafe fn free(
         &self,
         start: PhysAddr,
         frames: u64,
@@ -114,35 +109,57 @@ impl<P: Platform> Allocator<P> {
     ) -> Result<(), MisuseKind> {
         let held = self.holders().find(start, Some(frames), client)?;
         if let Some(last) = Holders::<P>::release(held, client)? {
-            self.caches()
-                .free(Extent::at(Zones::<P>::SHIFT.floor(start), frames), last.state().lifetime());
+            let run = Extent::at(Zones::<P>::SHIFT.floor(start), frames);
+            if client == Client::Kernel {
+                // SAFETY: that was the last reference.
+                unsafe { poison::fill(self.zones(), run) };
+            }
+            self.caches().free(run, last.state().lifetime());
         }
         Ok(())
     }
 
-    /// Runs `work` while every free frame is in a pool.
-    pub(crate) fn with_caches_drained<R>(&self, work: impl FnOnce() -> R) -> R {
-        // Whoever locks a cache after the drain has, sees the count and leaves that cache empty.
-        self.count_searchers(1);
-        let _done = Finally(|| self.count_searchers(-1));
-        self.caches().drain();
-        work()
+    /// Gives up a reference to each of the kernel's single frames, and frees them to their pools in batches.
+    /// Any that is not quick to find and plainly held goes to `otherwise`.
+    #[inline(always)]
+    pub(crate) fn free_singles(
+        &self,
+        mut starts: impl Iterator<Item = PhysAddr>,
+        otherwise: &mut dyn FnMut(PhysAddr),
+    ) {
+        let mut frames = [Frame(0); 128];
+        loop {
+            let mut count = 0;
+            while count < frames.len()
+                && let Some(start) = starts.next()
+            {
+                match self.holders().release_single(start) {
+                    Some(was_last) => {
+                        (frames[count], count) =
+                            (Zones::<P>::SHIFT.floor(start), count + usize::from(was_last))
+                    }
+                    None => otherwise(start),
+                }
+            }
+            Batch { runs: &mut frames[..count], start_of: |it: &Frame| *it, frames: 1 }
+                .free(self.zones(), true);
+            if count < frames.len() {
+                return;
+            }
+        }
     }
 
-    fn count_searchers(&self, change: isize) {
-        let Changing { drains, searchers, .. } = &*self.changing;
-        drains.with(|()| {
-            searchers.store(
-                searchers.load(Ordering::Relaxed).wrapping_add_signed(change),
-                Ordering::Relaxed,
-            )
-        });
-    }
-
-    /// Whether some request has drained the caches, and is searching.
-    #[inline]
-    pub(crate) fn is_short(&self) -> bool {
-        self.changing.searchers.load(Ordering::Relaxed) != 0
+    /// Reports a write to frames that were free until now, if the `poison` feature finds one.
+    ///
+    /// # Safety
+    ///
+    /// The run has just been allocated, and has not been handed out.
+    #[inline(always)]
+    pub(crate) unsafe fn check_poison(&self, run: Extent) {
+        // SAFETY: the caller's promise.
+        if let Some(address) = unsafe { poison::check(self.zones(), run) } {
+            self.report(MisuseKind::WriteAfterFree.at(address.get()));
+        }
     }
 
     /// Counts a misuse, and calls the hook.
@@ -172,30 +189,11 @@ impl<P: Platform> Allocator<P> {
         self.level().inherit(early.level());
     }
 
-    /// Starts with these zones and caches.
-    ///
-    /// # Safety
-    ///
-    /// This has not started, and nothing else is starting it. The caches are those of the zones, and
-    /// neither is ever used again.
-    pub(crate) unsafe fn take_over<Q: Platform>(&self, zones: &Zones<Q>, tables: &CacheTables<Q>) {
-        self.zones.set_distances(zones.distances());
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.zones.take_over(zones);
-            self.tables.take_over(tables, None);
-        }
-    }
-
     /// # Safety
     ///
     /// `origin` is the new direct map, and `moved` gives the new address of every piece of metadata.
     pub(crate) unsafe fn relocate(&mut self, origin: *mut u8, moved: &dyn Fn(*mut u8) -> *mut u8) {
-        // SAFETY: the caller's promise, and the caches are drained at once.
-        unsafe {
-            self.zones.metadata_mut().relocate(origin, moved);
-            self.tables.take_over(&self.tables, Some(moved));
-        }
-        self.caches().drain();
+        // SAFETY: the caller's promise.
+        unsafe { self.caches.relocate(origin, moved) };
     }
 }

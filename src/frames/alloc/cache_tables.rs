@@ -15,6 +15,9 @@ pub(super) const LENGTHS: [u8; 13] = [1, 1, 1, 2, 3, 4, 5, 6, 7, 8, 16, 32, 1];
 /// there only to go back to their pools in batches.
 pub(super) const OUTGOING: usize = 12;
 
+/// The most frames that a refill takes: one word of a free map.
+pub(super) const BATCH: usize = 64;
+
 /// The list for runs of that length and lifetime, if there is one.
 #[inline(always)]
 pub(super) const fn list_for(frames: u64, lifetime: Lifetime) -> Option<usize> {
@@ -86,13 +89,19 @@ pub(crate) struct CacheSize {
 }
 
 impl CacheSize {
-    /// Single frames take up to a twenty-fourth of the share, and so do runs.
-    fn depth(self, length: u8) -> u64 {
-        if length == 1 {
-            1 << (self.share / (32 * 3)).clamp(16, 128).ilog2()
-        } else {
-            (self.share / (24 * 9) / u64::from(length)).min(16) & !1
+    /// How many entries a list has room for. Single frames take up to a twenty-fourth of the share, and so do
+    /// runs. With enough memory, the pages of a process that exits can stay for the next one.
+    fn depth(self, list: usize) -> u64 {
+        let most = if list == OUTGOING { 2 * BATCH as u64 } else { 4096 };
+        match LENGTHS[list] {
+            1 => 1 << (self.share / (32 * 3)).clamp(16, most).ilog2(),
+            length => (self.share / (24 * 9) / u64::from(length)).min(16) & !1,
         }
+    }
+
+    /// Caches that take little room, for when the metadata has to be carved in small pieces.
+    pub(crate) fn shallow(self) -> Self {
+        Self { share: self.share.min(32 * 3 * 2 * BATCH as u64), ..self }
     }
 
     pub(crate) fn bytes<P: Platform>(self) -> u64 {
@@ -128,7 +137,7 @@ impl<P: Platform> CacheTables<P> {
             return;
         }
         let (cpus, entries) =
-            (size.cpus as u64, LENGTHS.iter().map(|&it| size.depth(it)).sum::<u64>());
+            (size.cpus as u64, (0..LENGTHS.len()).map(|it| size.depth(it)).sum::<u64>());
         let (caches, locks) = (carver.table(cpus), carver.table(cpus));
         let mut next = carver.table::<Entry>(cpus * entries).cast::<Entry>();
         if write {
@@ -143,8 +152,8 @@ impl<P: Platform> CacheTables<P> {
                 });
                 for slot in self.caches.slots() {
                     slot.with_own(|cache| {
-                        for (list, length) in cache.lists.iter_mut().zip(LENGTHS) {
-                            let depth = size.depth(length) as usize;
+                        for (index, list) in cache.lists.iter_mut().enumerate() {
+                            let depth = size.depth(index) as usize;
                             *list = Magazine::new(NonNull::slice_from_raw_parts(next, depth));
                             next = next.add(depth);
                         }

@@ -3,43 +3,111 @@
 //! A cached frame is out of its pool and its state is `None`, so a second free of it is seen. A cache keeps
 //! frames for reuse only from the zone that it would refill from, so a CPU is not given remote or scarce ones.
 
-use super::cache_tables::{CacheTables, CpuCache, Entry, LENGTHS, NO_ZONE, OUTGOING, list_for};
+use super::batch::Batch;
+use super::cache_tables::{
+    BATCH, CacheTables, CpuCache, Entry, LENGTHS, NO_ZONE, OUTGOING, list_for,
+};
 use super::zones::{Zone, Zones};
 use crate::base::extent::{Extent, Frame};
+use crate::base::unwind::Finally;
 use crate::frames::meta::{BLOCK, Lifetime, Record, Section, State};
-use crate::frames::zone::{Allocated, Constraints, Pool, Singles};
+use crate::frames::zone::{Allocated, Constraints, Singles};
 use crate::platform::{Cpus, Platform};
-use crate::sync::{AtomicUsize, Lock, Magazine, Ordering};
+use crate::sync::{AtomicUsize, Lock, Magazine, Ordering, Padded, compare_and_swap};
 use crate::{CpuId, NodeId, PhysAddr};
 
-/// The caches and the zones of one allocator.
-pub(crate) struct CpuCaches<'a, P> {
-    zones: &'a Zones<P>,
-    tables: &'a CacheTables<P>,
+/// The caches, and the zones behind them. Owning both ensures that an entry's descriptor is live.
+#[repr(C)]
+pub(crate) struct CpuCaches<P> {
+    tables: CacheTables<P>,
+    zones: Zones<P>,
     /// How many requests have drained the caches and are searching. Meanwhile the caches stay empty, so that
     /// no CPU hides a frame from them (invariant 3).
-    searchers: &'a AtomicUsize,
+    searchers: Padded<AtomicUsize>,
 }
 
-impl<'a, P: Platform> CpuCaches<'a, P> {
-    /// # Safety
-    ///
-    /// The tables are only ever used with these zones, so that their entries' descriptors are live.
-    #[inline(always)]
-    pub(super) unsafe fn new(
-        zones: &'a Zones<P>,
-        tables: &'a CacheTables<P>,
-        searchers: &'a AtomicUsize,
-    ) -> Self {
-        Self { zones, tables, searchers }
+impl<P: Platform> CpuCaches<P> {
+    /// Poisoning happens on the general paths, so it turns the fast ones off.
+    const HAS_FAST_PATHS: bool = P::CPU_CACHES && !crate::base::poison::ENABLED;
+
+    pub(super) const fn new() -> Self {
+        Self {
+            tables: CacheTables::new(),
+            zones: Zones::new(),
+            searchers: Padded(AtomicUsize::new(0)),
+        }
     }
 
     #[inline(always)]
-    fn own(&self) -> Option<&'a Lock<CpuCache, P>> {
+    pub(super) fn zones(&self) -> &Zones<P> {
+        &self.zones
+    }
+
+    #[inline(always)]
+    pub(crate) fn tables(&self) -> &CacheTables<P> {
+        &self.tables
+    }
+
+    /// Runs `work` while every free frame is in a pool.
+    pub(crate) fn while_drained<R>(&self, work: impl FnOnce() -> R) -> R {
+        // Whoever locks a cache after the drain has, sees the count and leaves that cache empty.
+        self.count_searchers(1);
+        let _done = Finally(|| self.count_searchers(-1));
+        self.drain();
+        work()
+    }
+
+    fn count_searchers(&self, change: isize) {
+        let mut old = self.searchers.load(Ordering::Relaxed);
+        while let Err(found) = compare_and_swap::<P, _>(
+            &*self.searchers,
+            old,
+            old.wrapping_add_signed(change),
+            Ordering::Relaxed,
+        ) {
+            old = found;
+        }
+    }
+
+    /// Whether some request has drained the caches, and is searching.
+    #[inline]
+    pub(crate) fn are_off(&self) -> bool {
+        self.searchers.load(Ordering::Relaxed) != 0
+    }
+
+    /// Starts with these zones and caches.
+    ///
+    /// # Safety
+    ///
+    /// This has not started, and nothing else is starting it. The caches are those of the zones, and
+    /// neither is ever used again.
+    pub(crate) unsafe fn take_over<Q: Platform>(&self, zones: &Zones<Q>, tables: &CacheTables<Q>) {
+        self.zones.set_distances(zones.distances());
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.zones.take_over(zones);
+            self.tables.take_over(tables, None);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `origin` is the new direct map, and `moved` gives the new address of every piece of metadata.
+    pub(super) unsafe fn relocate(&mut self, origin: *mut u8, moved: &dyn Fn(*mut u8) -> *mut u8) {
+        // SAFETY: the caller's promise, and the caches are drained at once.
+        unsafe {
+            self.zones.metadata_mut().relocate(origin, moved);
+            self.tables.take_over(&self.tables, Some(moved));
+        }
+        self.drain();
+    }
+
+    #[inline(always)]
+    fn own(&self) -> Option<&Lock<CpuCache, P>> {
         if P::CPU_CACHES { self.tables.caches.of(P::Cpus::id()) } else { None }
     }
 
-    fn all(&self) -> impl Iterator<Item = &'a Lock<CpuCache, P>> + use<'a, P> {
+    fn all(&self) -> impl Iterator<Item = &Lock<CpuCache, P>> {
         let slots = if P::CPU_CACHES { self.tables.caches.slots() } else { &[] };
         slots.iter().map(|slot| &slot.0)
     }
@@ -72,7 +140,8 @@ impl<'a, P: Platform> CpuCaches<'a, P> {
         holder: Record,
         fits: impl FnOnce(Frame) -> bool,
     ) -> Option<(PhysAddr, bool)> {
-        let (list, node) = (list_for(frames, lifetime)?, P::Cpus::node());
+        let (list, node) =
+            (list_for(frames, lifetime).filter(|_| Self::HAS_FAST_PATHS)?, P::Cpus::node());
         self.own()?.with_own(
             #[inline(always)]
             |cache| {
@@ -93,25 +162,29 @@ impl<'a, P: Platform> CpuCaches<'a, P> {
         holder: Record,
         starts: &mut [PhysAddr],
     ) -> usize {
-        let (node, Some(own)) = (P::Cpus::node(), self.own()) else { return 0 };
+        let (node, Some(own)) = (P::Cpus::node(), self.own().filter(|_| Self::HAS_FAST_PATHS))
+        else {
+            return 0;
+        };
         own.with_own(|cache| {
             let (is_home, list) = (cache.node == node, &mut cache.lists[lifetime as usize]);
             let fill =
                 |to: &mut PhysAddr| Self::pop(list, 1, holder, |_| true).map(|it| *to = it.start());
-            if is_home { starts.iter_mut().map_while(fill).count() } else { 0 }
+            if is_home { starts.iter_mut().take(2 * BATCH).map_while(fill).count() } else { 0 }
         })
     }
 
     /// As `alloc`, after refilling an empty list from the CPU's own node. Also says how many frames that
     /// took from a pool.
-    #[inline]
+    #[inline(never)]
     pub(super) fn refill_and_alloc(
         &self,
+        index: usize,
         wanted: &Constraints,
         lifetime: Lifetime,
         holder: Record,
     ) -> Option<(Option<Allocated>, u64)> {
-        let (own, index, node) = (self.own()?, list_for(wanted.frames, lifetime)?, P::Cpus::node());
+        let (own, node) = (self.own()?, P::Cpus::node());
         let home = self.zones.home_of(node)?;
         own.with_own(|cache| {
             let mut taken = 0;
@@ -143,7 +216,7 @@ impl<'a, P: Platform> CpuCaches<'a, P> {
     #[inline]
     fn open(&self, cache: &mut CpuCache, node: NodeId) -> Option<()> {
         if cache.node != node {
-            // The old node's frames leave one list at a time. Meanwhile this CPU goes without a cache.
+            // The old node's frames leave a few at a time. Meanwhile this CPU goes without a cache.
             Self::close(cache);
             if let Some(index) = cache.lists.iter().position(|list| !list.is_empty()) {
                 self.flush(cache, index, usize::MAX);
@@ -152,7 +225,7 @@ impl<'a, P: Platform> CpuCaches<'a, P> {
             cache.node = node;
         }
         // A searcher closes every cache after it has counted itself, so an open one need not look.
-        cache.is_open = cache.is_open || self.searchers.load(Ordering::Relaxed) == 0;
+        cache.is_open = cache.is_open || !self.are_off();
         cache.is_open.then_some(())
     }
 
@@ -162,7 +235,7 @@ impl<'a, P: Platform> CpuCaches<'a, P> {
 
     /// The most preferred zone of a node that has a frame to spare.
     #[inline]
-    fn best_zone(&self, home: NodeId) -> Option<&'a Zone<P>> {
+    fn best_zone(&self, home: NodeId) -> Option<&Zone<P>> {
         self.zones.zones().find(|it| it.key().node() == home && it.counts().spare(false) > 0)
     }
 
@@ -185,10 +258,15 @@ impl<'a, P: Platform> CpuCaches<'a, P> {
         zone.with_pool(|pool| {
             let spare = zone.counts().spare(false);
             if wanted.frames == 1 {
-                let batch = spare.min(list.batch() as u64) as u32;
+                let batch = spare.min(list.batch().min(BATCH) as u64) as u32;
                 // SAFETY: the caller's promise.
                 return pool
-                    .alloc_singles(lifetime, batch, |singles| unsafe { Self::fill(list, singles) })
+                    .alloc_singles(
+                        lifetime,
+                        batch,
+                        #[inline(always)]
+                        |singles| unsafe { Self::fill(list, singles) },
+                    )
                     .into();
             }
             // The next requests for this length are likely to want the same alignment as this one.
@@ -243,7 +321,8 @@ impl<'a, P: Platform> CpuCaches<'a, P> {
     #[inline(always)]
     pub(crate) fn free_single(&self, start: PhysAddr, plain: State) -> bool {
         let frame = Zones::<P>::SHIFT.exact(start);
-        let Some(section) = self.zones.likely_section(frame).filter(|_| P::CPU_CACHES) else {
+        let Some(section) = self.zones.likely_section(frame).filter(|_| Self::HAS_FAST_PATHS)
+        else {
             return false;
         };
         let Some(descriptor) = section.descriptor(frame) else { return false };
@@ -272,28 +351,31 @@ impl<'a, P: Platform> CpuCaches<'a, P> {
         true
     }
 
-    /// As `free_single`, for any length that has a list. The run must have one holder, in the state `plain`.
+    /// As `free_single`, for any run that lies within a block. It must have one holder, in the state `plain`.
     #[inline(always)]
     pub(crate) fn free_short(&self, start: PhysAddr, frames: u64, plain: State) -> bool {
-        if frames == 1 {
-            return self.free_single(start, plain);
-        }
         let frame = Zones::<P>::SHIFT.exact(start);
-        let found =
-            list_for(frames, Lifetime::Unmovable).filter(|_| P::CPU_CACHES).and_then(|list| {
-                let section = self.zones.likely_section(frame)?;
-                let first = section
-                    .descriptor(frame)
-                    .filter(|it| it.get().is(Record::single(plain).for_short_run()))?;
-                (section.record(frame + 1) == Record::length(frames))
-                    .then_some((list, section, first))
-            });
-        if let Some((list, section, first)) = found {
+        if frames == 1 {
+            self.free_single(start, plain)
+        } else if Self::HAS_FAST_PATHS
+            && frames < BLOCK
+            && let Some(section) = self.zones.likely_section(frame)
+            && let Some(first) = section.descriptor(frame)
+            && first.get().is(Record::single(plain).for_short_run())
+            && section.record(frame + 1) == Record::length(frames)
+        {
             first.set(Record::NONE);
-            // SAFETY: as in `free_single`.
-            self.put(section, unsafe { Entry::new(start, false, first) }, list);
+            match list_for(frames, Lifetime::Unmovable) {
+                // SAFETY: as in `free_single`.
+                Some(list) => self.put(section, unsafe { Entry::new(start, false, first) }, list),
+                None => self
+                    .zones
+                    .with_pool(section, |pool| pool.free(section, Extent::at(frame, frames))),
+            }
+            true
+        } else {
+            false
         }
-        found.is_some()
     }
 
     /// Frees a run that nobody holds any more: to this CPU's cache if it belongs there, else to its pool.
@@ -330,13 +412,13 @@ impl<'a, P: Platform> CpuCaches<'a, P> {
             },
         );
         if !is_cached {
-            Self::flush_and_put(Self { ..*self }, section, entry, list);
+            self.flush_and_put(section, entry, list);
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn flush_and_put(self, section: &Section, entry: Entry, list: usize) {
+    fn flush_and_put(&self, section: &Section, entry: Entry, list: usize) {
         let (node, key, frames) = (P::Cpus::node(), section.key(), u64::from(LENGTHS[list]));
         let is_cached = self.own().zip(self.zones.home_of(node)).and_then(|(own, home)| {
             own.with_own(|cache| {
@@ -358,7 +440,7 @@ impl<'a, P: Platform> CpuCaches<'a, P> {
                     self.flush(
                         cache,
                         list,
-                        if is_wave { usize::MAX } else { cache.lists[list].batch() },
+                        if is_wave { usize::MAX } else { cache.lists[list].batch().min(BATCH) },
                     );
                 }
                 cache.lists[list].push(entry).then_some(())
@@ -378,34 +460,17 @@ impl<'a, P: Platform> CpuCaches<'a, P> {
             && self.best_zone(home).is_none_or(|best| key <= best.key())
     }
 
-    /// Frees the oldest `count` entries of a list to their pools, locking each zone once.
+    /// Frees up to `count` entries of a list to their pools, and at most two batches. Returns how many. They are
+    /// those under the newest batch, which is the likeliest to be in the CPU's own caches.
     #[inline(never)]
-    fn flush(&self, cache: &mut CpuCache, index: usize, count: usize) {
+    fn flush(&self, cache: &mut CpuCache, index: usize, count: usize) -> usize {
         let (list, frames) = (&mut cache.lists[index], u64::from(LENGTHS[index]));
-        let count = count.min(list.len());
-        let mut left = &mut list.entries_mut()[..count];
-        while let Some(first) =
-            left.first().and_then(|it| self.zones.section_at(Self::frame_of(it)))
-        {
-            if index == OUTGOING {
-                Self::bring_forward(left, self.zones.zone_of(first).extent());
-            }
-            let others =
-                self.zones.with_pool(first, |pool| self.free_in_zone(pool, first, left, frames));
-            left = &mut left[..others];
-        }
-        list.remove_oldest(count);
-    }
-
-    /// Puts the entries in `extent` before the others, without a branch on which they are.
-    fn bring_forward(entries: &mut [Entry], extent: Extent) {
-        let mut inside = 0;
-        for index in 0..entries.len() {
-            let is_inside =
-                Self::frame_of(&entries[index]).0.wrapping_sub(extent.start.0) < extent.len();
-            entries.swap(inside, index);
-            inside += usize::from(is_inside);
-        }
+        let count = count.min(list.len()).min(2 * BATCH);
+        let first = list.len().saturating_sub(BATCH + count);
+        let runs = &mut list.entries_mut()[first..first + count];
+        Batch { runs, start_of: Self::frame_of, frames }.free(&self.zones, index == OUTGOING);
+        list.remove(first..first + count);
+        count
     }
 
     #[inline(always)]
@@ -413,58 +478,20 @@ impl<'a, P: Platform> CpuCaches<'a, P> {
         Zones::<P>::SHIFT.floor(entry.start())
     }
 
-    /// Frees the entries that are in the zone of `section`. Moves the others to the front, and counts them.
-    #[inline(always)]
-    fn free_in_zone(
-        &self,
-        pool: &mut Pool<'_>,
-        mut section: &'a Section,
-        entries: &mut [Entry],
-        frames: u64,
-    ) -> usize {
-        let (key, mut next, mut others) = (section.key(), 0, 0);
-        while let Some(first) = entries.get(next).map(Self::frame_of) {
-            if !section.contains(first) {
-                let Some(alike) = self.zones.section_at(first).filter(|it| it.key() == key) else {
-                    entries[others] = entries[next];
-                    (next, others) = (next + 1, others + 1);
-                    continue;
-                };
-                section = alike;
-            }
-            if frames > 1 {
-                pool.free(section, Extent::at(first, frames));
-                next += 1;
-                continue;
-            }
-            // Frames that share a word of a free map go back together.
-            let word = Extent::at(Frame(first.0 & !63), 64).clip(section.extent());
-            let places =
-                entries[next..].iter().map(|it| Self::frame_of(it).0.wrapping_sub(word.start.0));
-            let (bits, count) = places
-                .take_while(|&place| place < word.end - word.start)
-                .fold((0, 0), |(bits, count), place| (bits | 1 << (place % 64), count + 1));
-            pool.free_singles(section, first, bits << (word.start.0 % 64), count as u16);
-            next += count;
-        }
-        if frames == 1 {
-            pool.count_free((entries.len() - others) as u64);
-        }
-        others
-    }
-
-    /// Frees some of each list of a cache, holding its lock for one list at a time.
-    fn shrink(&self, cache: &Lock<CpuCache, P>, count: fn(&mut Magazine<Entry>) -> usize) {
-        let mut from = 0;
-        while let Some(done) = cache.with_own(|cache| {
+    /// Frees as many entries of each list as `surplus` says, holding the cache's lock for one flush at a time.
+    fn shrink(&self, cache: &Lock<CpuCache, P>, surplus: fn(&mut Magazine<Entry>) -> usize) {
+        let counts = cache.with_own(|cache| {
             // Frees now take the slow path once, where they see whether the caches are to stay empty.
             Self::close(cache);
-            let index = (from..LENGTHS.len()).find(|&index| !cache.lists[index].is_empty())?;
-            let count = count(&mut cache.lists[index]);
-            self.flush(cache, index, count);
-            Some(index)
-        }) {
-            from = done + 1;
+            cache.lists.each_mut().map(surplus)
+        });
+        for (index, mut left) in counts.into_iter().enumerate() {
+            while left > 0 {
+                left = match cache.with_own(|cache| self.flush(cache, index, left)) {
+                    0 => 0,
+                    flushed => left - flushed,
+                };
+            }
         }
     }
 

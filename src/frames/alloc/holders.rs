@@ -93,6 +93,22 @@ impl<'a, P: Platform> Holders<'a, P> {
         }
     }
 
+    /// As `release`, for one of the kernel's frames that is quick to find and is not being moved. Says whether
+    /// that was the last reference. `None` means that nothing happened.
+    #[inline(always)]
+    pub(super) fn release_single(&self, start: PhysAddr) -> Option<bool> {
+        let descriptor = self.likely_descriptor(start)?;
+        let record = Some(descriptor.get()).filter(|it| it.is_kernel_single())?;
+        if record.holders() > 1 {
+            descriptor.replace::<P>(record, record.with_a_holder_less()).ok()?;
+        } else if record.is(Record::single(State::Movable)) {
+            descriptor.replace::<P>(record, Record::NONE).ok()?;
+        } else {
+            descriptor.set(Record::NONE);
+        }
+        Some(record.holders() == 1)
+    }
+
     /// Changes the record of a run that the kernel holds, unless compaction is moving it.
     pub(crate) fn change(
         &self,

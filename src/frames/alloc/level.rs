@@ -66,13 +66,20 @@ impl<P: Platform> Level<P> {
     }
 
     /// Follows every request that took frames from a pool. No lock is held.
-    #[inline(never)]
+    #[inline]
     pub(crate) fn note_allocated(&self, zones: &Zones<P>, frames: u64) {
         let ((free, used), mark) = (Self::measure(zones), self.watermark.load(Relaxed) as u64);
         self.peak.raise::<P>(used as usize);
+        if free < mark || self.below.load(Relaxed) != 0 {
+            self.check_watermark(free, mark, frames);
+        }
+    }
+
+    #[inline(never)]
+    fn check_watermark(&self, free: u64, mark: u64, allocated: u64) {
         let (is_below, was_below) = (free < mark, self.below.load(Relaxed) != 0);
         // Frees do not look at the level, so it may have risen above the mark unseen.
-        let this_request_crossed = is_below && free + frames >= mark;
+        let this_request_crossed = is_below && free + allocated >= mark;
         if is_below != was_below || this_request_crossed {
             let hook = self.hook.with(|hook| {
                 let unreported = self.below.load(Relaxed) == 0 || this_request_crossed;

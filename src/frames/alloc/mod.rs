@@ -11,11 +11,13 @@
 //! A CPU's lock is taken before a zone's, and no two zones' locks are held together.
 
 mod allocator;
+mod batch;
 mod cache_tables;
 mod context;
 mod cpu_cache;
 mod holders;
 mod level;
+pub(crate) mod poison;
 mod search;
 mod validate;
 mod walk;

@@ -31,7 +31,13 @@ struct Ledger {
 
 pub(crate) fn validate<P: Platform>(allocator: &Allocator<P>) -> Finding {
     let (zones, mut ledger, mut cached) = (allocator.zones(), Ledger::default(), Tally::default());
-    zones.zones().try_for_each(|zone| zone.with_pool(|pool| pool.audit(zone.extent().start)))?;
+    for zone in zones.zones() {
+        let sections = zones
+            .parts(zone.extent())
+            .map(|(section, _)| section)
+            .filter(|it| it.key() == zone.key());
+        zone.with_pool(|pool| pool.audit(sections, zone.extent().start))?;
+    }
     for (section, piece) in zones.pieces(Extent::ALL, BLOCK) {
         match section.kind(piece.start) {
             Kind::SPLIT => {

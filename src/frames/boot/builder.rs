@@ -82,12 +82,7 @@ impl<P: Platform> Builder<'_, P> {
         // SAFETY: the caller's promise. A plan's sections overlap no others, and are not too long.
         unsafe {
             self.tables.carve(carver, self.caches, write);
-            if !plan
-                .zones()
-                .all(|(key, sections)| self.zones.carve_zone(carver, key, sections, write))
-            {
-                return false;
-            }
+            plan.zones().for_each(|key| self.zones.carve_zone(carver, key, write));
             for span in plan.spans().filter(|span| !span.awaits.is_empty()) {
                 self.zones.carve_dormant(carver, span.extent, span.awaits, write);
             }
@@ -135,6 +130,7 @@ impl<P: Platform> Builder<'_, P> {
                     (Bytes::new(bytes), placement.longest * Bytes::of(P::FRAME_SIZE));
                 let error = *first_refusal
                     .get_or_insert(InitError::MetadataDoesNotFit { needed, available });
+                self.caches = self.caches.shallow();
                 plan.halve().then_some(()).ok_or(error)?;
             }
         }

@@ -106,7 +106,7 @@ impl<P: Platform> Growth<P> {
                 Self::build(zones, tables, settings, regions, config)
                     .inspect_err(|_| *settings = NO_SETTINGS)?;
                 self.cpu_mask.store(config.cpus - 1, Ordering::Relaxed);
-                allocator.take_over(zones, tables);
+                allocator.caches().take_over(zones, tables);
             }
             Ok(())
         })
@@ -176,7 +176,7 @@ impl<P: Platform> Growth<P> {
     ) -> Result<u64, InitError> {
         map::sort(regions);
         self.in_turn(|settings| {
-            let (zones, tables) = (allocator.zones(), allocator.cache_tables());
+            let (zones, tables) = (allocator.zones(), allocator.caches().tables());
             let (total, bytes) = (zones.total(), settings.bytes);
             zones.is_started().then_some(()).ok_or(InitError::NotStarted)?;
             let mut builder = Builder {
@@ -246,7 +246,7 @@ impl<P: Platform> Growth<P> {
                 self.cpu_mask.store(early.0.cpus() - 1, Ordering::Relaxed);
                 allocator.inherit(early.1);
                 // SAFETY: the caller's promise, and this call has the turn.
-                unsafe { allocator.take_over(early.1.zones(), early.1.cache_tables()) };
+                unsafe { allocator.caches().take_over(early.1.zones(), early.1.caches().tables()) };
             }
             adopts
         })

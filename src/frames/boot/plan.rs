@@ -6,13 +6,11 @@ use core::iter;
 
 use super::config::Bands;
 use crate::base::extent::{Extent, Frame};
-use crate::frames::meta::{BLOCK, BlockId, ZoneKey};
+use crate::frames::meta::ZoneKey;
 use crate::map::{Span, Spans};
 
 /// A hole up to this long gets descriptors, which is cheaper than another section.
 const BRIDGED: u64 = 64;
-/// The most frames in a section.
-const LONGEST: u64 = BlockId::LIMIT * BLOCK;
 
 /// The part of a map whose metadata is to lie in one piece of memory.
 #[derive(Clone)]
@@ -68,21 +66,10 @@ impl Plan<'_> {
             while let Some(span) = &mut left {
                 let (depth, limit) = self.bands.above(span.extent.start);
                 let key = ZoneKey::new(span.node, span.capabilities, depth);
-                // No section crosses a multiple of the longest that it may be.
-                let piece = Extent::new(
-                    span.extent.start,
-                    span.extent
-                        .end
-                        .min(limit)
-                        .min(Frame((span.extent.start.0 | (LONGEST - 1)) + 1)),
-                );
+                let piece = Extent::new(span.extent.start, span.extent.end.min(limit));
                 match &mut section {
                     None => section = Some(Planned { extent: piece, key }),
-                    Some(it)
-                        if it.key == key
-                            && it.extent.start.0 ^ piece.start.0 < LONGEST
-                            && self.bridges(it.extent.end, piece.start) =>
-                    {
+                    Some(it) if it.key == key && self.bridges(it.extent.end, piece.start) => {
                         it.extent.end = piece.end;
                     }
                     Some(_) => break,
@@ -100,19 +87,10 @@ impl Plan<'_> {
         to - from <= BRIDGED && (self.existing)(from).is_none_or(|covered| covered.start >= to)
     }
 
-    /// Each key that new sections have, with the number of them.
-    pub(super) fn zones(&self) -> impl Iterator<Item = (ZoneKey, usize)> {
-        let mut done = None;
-        iter::from_fn(move || {
-            let keys = self.sections().map(|it| it.key).filter(|&key| Some(key) > done);
-            let lowest = keys.fold(None, |lowest, key| match lowest {
-                Some((other, _)) if other < key => lowest,
-                Some((other, count)) if other == key => Some((key, count + 1)),
-                _ => Some((key, 1)),
-            })?;
-            done = Some(lowest.0);
-            Some(lowest)
-        })
+    /// Each key that new sections have, once.
+    pub(super) fn zones(&self) -> impl Iterator<Item = ZoneKey> {
+        let above = |done| self.sections().map(|it| it.key).filter(|&key| Some(key) > done).min();
+        iter::successors(above(None), move |&done| above(Some(done)))
     }
 
     /// Narrows the part to about half its spans, or half of its only one. False if it cannot.

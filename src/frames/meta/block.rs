@@ -2,11 +2,9 @@
 #![forbid(unsafe_code)]
 
 use core::iter;
-use core::num::NonZero;
 
 use super::descriptor::Lifetime;
 use crate::base::extent::{Extent, Frame};
-use crate::sync::Links;
 
 /// Frames in a block.
 pub(crate) const BLOCK: u64 = 512;
@@ -41,50 +39,6 @@ impl Extent {
     /// How many blocks the extent touches.
     pub(crate) const fn blocks(self) -> u64 {
         self.end.0.div_ceil(BLOCK) - self.start.0 / BLOCK
-    }
-}
-
-/// Names a block within its zone: its section's number plus one in the high half, and its place in that
-/// section in the low half.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct BlockId(NonZero<usize>);
-
-impl BlockId {
-    const HALF: u32 = usize::BITS / 2;
-    /// The most sections in a zone, and the most blocks in a section.
-    pub(crate) const LIMIT: u64 = 1 << (Self::HALF - 1);
-
-    #[inline(always)]
-    pub(super) fn new(section: usize, index: usize) -> Self {
-        Self::from_bits(((section + 1) << Self::HALF) + index)
-    }
-
-    #[inline(always)]
-    fn from_bits(bits: usize) -> Self {
-        Self(NonZero::new(bits).unwrap_or(NonZero::<usize>::MAX))
-    }
-
-    #[inline(always)]
-    pub(super) const fn section(self) -> usize {
-        (self.0.get() >> Self::HALF).wrapping_sub(1)
-    }
-
-    /// Its place in its section.
-    #[inline(always)]
-    pub(crate) const fn index(self) -> u32 {
-        (self.0.get() & ((1 << Self::HALF) - 1)) as u32
-    }
-
-    /// A block further on. Past the end of the section, the result names no block.
-    #[inline(always)]
-    pub(crate) fn plus(self, blocks: u32) -> Self {
-        Self(self.0.saturating_add(blocks as usize))
-    }
-
-    /// A block further back. Before the start of the section, the result names no block.
-    #[inline(always)]
-    pub(crate) fn minus(self, blocks: u32) -> Self {
-        Self::from_bits(self.0.get().wrapping_sub(blocks as usize))
     }
 }
 
@@ -144,12 +98,10 @@ impl Kind {
     }
 }
 
-/// The part of a block's record that its zone's lock guards.
+/// What the free lists know about a block. Its zone's lock guards it.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(target_pointer_width = "64", repr(align(32)))]
 pub(crate) struct Block {
-    pub(crate) links: Links<BlockId>,
-    /// The bin that it is linked in. A split block has 0 while it is in none.
+    /// The bin that it is linked in. It is 0 while the block is in none.
     pub(crate) bin: u8,
     /// For the first and the last block of a free run: the run's length in blocks.
     pub(crate) length: u32,
@@ -168,11 +120,8 @@ pub(crate) struct Block {
     pub(crate) others: u16,
 }
 
-const _: () = assert!(size_of::<Block>() <= 32);
-
 impl Block {
     pub(crate) const BLANK: Self = Self {
-        links: Links::NONE,
         bin: 0,
         length: 0,
         lifetime: Lifetime::Unmovable,

@@ -14,6 +14,7 @@
 #![forbid(unsafe_code)]
 
 use crate::MisuseKind;
+use crate::base::hint::step;
 use crate::platform::Platform;
 use crate::sync::{AtomicU32, Ordering, compare_and_swap};
 
@@ -186,6 +187,11 @@ impl Record {
         self.with_form(Form::InNext)
     }
 
+    /// The same holder's record for one frame.
+    pub(crate) const fn for_one_frame(self) -> Self {
+        self.with_form(Form::Single)
+    }
+
     #[inline(always)]
     pub(super) const fn with_form(self, form: Form) -> Self {
         if self.0 & Self::FORM == 0 {
@@ -328,6 +334,7 @@ impl Descriptor {
     /// An acquire, which pairs with the releases in `replace` and `publish`.
     #[inline(always)]
     pub(crate) fn get(&self) -> Record {
+        step();
         Record(self.0.load(Ordering::Acquire))
     }
 

@@ -187,8 +187,8 @@ impl SectionIndex {
         unsafe {
             self.links().for_each(|link| _ = link.relocate(moved));
             let mut next = self.first[0].raw();
-            while let Some(mut section) = next {
-                section.as_mut().relocate(moved);
+            while let Some(section) = next {
+                Section::relocate(section, moved);
                 next = section.as_ref().next[0].raw();
             }
         }

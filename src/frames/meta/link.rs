@@ -3,6 +3,7 @@
 use core::iter;
 use core::ptr::{self, NonNull};
 
+use crate::base::hint::step;
 use crate::sync::{AtomicPtr, Ordering};
 
 /// Gives the new address of any piece of metadata, after the direct map has moved.
@@ -19,6 +20,7 @@ impl<T> Link<T> {
     /// Unlike a reference, the result may be written through, once the caller has the metadata to itself.
     #[inline(always)]
     pub(super) fn raw(&self) -> Option<NonNull<T>> {
+        step();
         // Pairs with the release in `set`, before which the target was written.
         NonNull::new(self.0.load(Ordering::Acquire))
     }

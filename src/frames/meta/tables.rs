@@ -4,7 +4,7 @@ use core::iter;
 use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
 
-use super::block::{BlockId, GIANT};
+use super::block::GIANT;
 use super::index::SectionIndex;
 use super::key::ZoneKey;
 use super::link::{Link, Moved};
@@ -120,13 +120,13 @@ impl<L: Blank, P: Platform> Metadata<L, P> {
 
     /// Each part of `extent` that lies in a section, in ascending order.
     #[inline]
-    pub(crate) fn parts(&self, extent: Extent) -> impl Iterator<Item = (&Section, Extent)> {
+    pub(crate) fn parts(&self, extent: Extent) -> impl Iterator<Item = (&Section, Extent)> + Clone {
         self.pieces(extent, Frame::END.0)
     }
 
     /// As `parts`, in pieces that are short enough to work on under one hold of a lock.
     #[inline]
-    pub(crate) fn steps(&self, extent: Extent) -> impl Iterator<Item = (&Section, Extent)> {
+    pub(crate) fn steps(&self, extent: Extent) -> impl Iterator<Item = (&Section, Extent)> + Clone {
         self.pieces(extent, GIANT)
     }
 
@@ -136,7 +136,7 @@ impl<L: Blank, P: Platform> Metadata<L, P> {
         &self,
         mut left: Extent,
         size: u64,
-    ) -> impl Iterator<Item = (&Section, Extent)> {
+    ) -> impl Iterator<Item = (&Section, Extent)> + Clone {
         iter::from_fn(move || self.next_piece(&mut left, size))
     }
 
@@ -186,43 +186,31 @@ impl<L: Blank, P: Platform> Metadata<L, P> {
         }
     }
 
-    /// Makes room for `sections` more with that key, in a new zone if need be. `false` if that is more
-    /// than a zone can have.
+    /// Adds a zone with that key, unless there is one.
     ///
     /// # Safety
     ///
-    /// With `write`: the carver's memory is real and is the metadata's for good, nothing else is
-    /// building, and at least one such section follows.
-    pub(crate) unsafe fn carve_zone(
-        &self,
-        carver: &mut Carver,
-        key: ZoneKey,
-        sections: usize,
-        write: bool,
-    ) -> bool {
-        // SAFETY: the caller's promise. The zone's own link is set before one leads to it.
-        unsafe {
-            if self.zone(key).is_none() {
-                let zone = carver.table::<Zone<L, P>>(1).cast();
-                if write {
-                    Zone::write(zone, key);
-                    let better = self.zones().take_while(|other| other.key() < key).last();
-                    let link = better.map_or(&self.zones, |better| &better.next);
-                    zone.as_ref().next.set(link.raw());
-                    link.set(Some(zone));
-                }
+    /// With `write`: the carver's memory is real and is the metadata's for good, and nothing else is building.
+    pub(crate) unsafe fn carve_zone(&self, carver: &mut Carver, key: ZoneKey, write: bool) {
+        let zone = self.zone(key).is_none().then(|| carver.table::<Zone<L, P>>(1).cast());
+        if let Some(zone) = zone.filter(|_| write) {
+            let better = self.zones().take_while(|other| other.key() < key).last();
+            let link = better.map_or(&self.zones, |better| &better.next);
+            // SAFETY: the caller's promise. The zone's own link is set before one leads to it.
+            unsafe {
+                Zone::write(zone, key);
+                zone.as_ref().next.set(link.raw());
+                link.set(Some(zone));
             }
-            Zone::make_room(self.zone(key), carver, sections, write);
         }
-        ((self.zone(key).map_or(0, Zone::section_count) + sections) as u64) < 2 * BlockId::LIMIT - 1
     }
 
     /// Adds a section in which every block is absent.
     ///
     /// # Safety
     ///
-    /// With `write`: as for `carve_zone`, which has made room. The extent is not empty, overlaps no
-    /// section, and has at most `BlockId::LIMIT` blocks.
+    /// With `write`: as for `carve_zone`, which has made the zone. The extent is not empty, and overlaps no
+    /// section.
     pub(crate) unsafe fn carve_section(
         &self,
         carver: &mut Carver,
@@ -230,11 +218,11 @@ impl<L: Blank, P: Platform> Metadata<L, P> {
         key: ZoneKey,
         write: bool,
     ) {
-        debug_assert!(!write || (1..=BlockId::LIMIT).contains(&extent.blocks()));
         let zone = self.zone(key).filter(|_| write);
+        debug_assert!(!extent.is_empty() && zone.is_some() == write);
         // SAFETY: the caller's promise.
         unsafe {
-            let section = Section::carve(carver, extent, key, zone.map(Zone::section_count));
+            let section = Section::carve(carver, extent, key, zone.map(Zone::identity));
             if let Some(zone) = zone {
                 zone.add(section);
                 self.index.insert(section);

@@ -2,15 +2,14 @@
 //! that has its key, so the number of zones does not grow with the number of additions.
 
 use core::ptr::NonNull;
-use core::slice;
 
+use super::blocks::{Blocks, LISTS, Lists};
 use super::key::ZoneKey;
 use super::link::{Link, Moved};
-use super::section::{Blocks, Section};
-use crate::base::carver::Carver;
+use super::section::Section;
 use crate::base::extent::Extent;
 use crate::platform::Platform;
-use crate::sync::{AtomicUsize, Lock, Ordering, Padded};
+use crate::sync::{AtomicUsize, List, Lock, Ordering, Padded};
 
 /// A number of frames that changes under its zone's lock, and may be read without it.
 pub(crate) struct Count(AtomicUsize);
@@ -64,18 +63,7 @@ pub(crate) trait Blank {
     const BLANK: Self;
 }
 
-/// The first `len` entries of the table are written, and point to this zone's sections.
-#[derive(Clone, Copy)]
-struct SectionTable {
-    entries: NonNull<NonNull<Section>>,
-    len: usize,
-    capacity: usize,
-}
-
-// SAFETY: the table and the sections belong to no thread.
-unsafe impl Send for SectionTable {}
-
-/// `L` is the free lists, which the layer above defines. The layout does not depend on `P`.
+/// `L` is what else the lock guards, which the layer above defines. The layout does not depend on `P`.
 #[repr(C)]
 pub(crate) struct Zone<L, P> {
     pub(super) next: Link<Self>,
@@ -89,7 +77,7 @@ pub(crate) struct Zone<L, P> {
 #[repr(C)]
 struct Changing<L, P> {
     counts: Counts,
-    locked: Lock<(SectionTable, L), P>,
+    locked: Lock<(Lists, L), P>,
 }
 
 impl<L: Blank, P: Platform> Zone<L, P> {
@@ -101,8 +89,7 @@ impl<L: Blank, P: Platform> Zone<L, P> {
         }
         let counts =
             Counts { total: zero(), free: zero(), floor: zero(), purged: zero(), reserved: zero() };
-        let table = SectionTable { entries: NonNull::dangling(), len: 0, capacity: 0 };
-        Padded(Changing { counts, locked: Lock::new((table, L::BLANK)) })
+        Padded(Changing { counts, locked: Lock::new((Lists([List::EMPTY; LISTS]), L::BLANK)) })
     };
 
     /// Writes a zone that has no sections yet.
@@ -151,86 +138,44 @@ impl<L: Blank, P: Platform> Zone<L, P> {
     ) -> R {
         self.changing.locked.with(
             #[inline(always)]
-            |(table, lists)| {
-                // SAFETY: the invariant of the table. No other zone has these sections, and this is the
-                // only `Blocks` while the lock is held.
-                let blocks = unsafe {
-                    Blocks::new(slice::from_raw_parts(table.entries.cast().as_ptr(), table.len))
-                };
-                work(blocks, lists, self.counts())
+            |(lists, other)| {
+                // SAFETY: the lock is held, and `work` must accept any lifetime, so it cannot take this one
+                // for another's.
+                work(unsafe { Blocks::new(lists) }, other, self.counts())
             },
         )
     }
 
-    fn table(&self) -> SectionTable {
-        self.changing.locked.with(|(table, _)| *table)
+    /// What this zone's sections have as their `owner`.
+    pub(super) fn identity(&self) -> *mut u8 {
+        self.changing.locked.with(|(lists, _)| core::ptr::from_mut(lists).cast())
     }
 
-    pub(super) fn section_count(&self) -> usize {
-        self.table().len
-    }
-
-    /// Carves a larger table for `zone`, or a first one for a zone to be, if `more` sections need that.
-    /// With `write`, the zone starts to use it.
-    ///
     /// # Safety
     ///
-    /// With `write`, the carver's memory is real and is the zone's for good, and nothing else is adding
-    /// sections.
-    pub(super) unsafe fn make_room(
-        zone: Option<&Self>,
-        carver: &mut Carver,
-        more: usize,
-        write: bool,
-    ) {
-        let old = zone.map(Self::table);
-        let (len, capacity) = old.map_or((0, 0), |old| (old.len, old.capacity));
-        if len + more > capacity {
-            // Doubling keeps the tables that are left behind to the size of the one in use.
-            let capacity = (len + more).max(2 * capacity);
-            let entries = carver.packed::<NonNull<Section>>(capacity as u64).cast();
-            if let Some((zone, old)) = zone.zip(old).filter(|_| write) {
-                // SAFETY: the caller's promise. Entries never change, so the copy needs no lock.
-                unsafe { old.entries.copy_to_nonoverlapping(entries, len) };
-                zone.changing
-                    .locked
-                    .with(|(table, _)| *table = SectionTable { entries, len, capacity });
+    /// The section is written, and lasts as long as the zone. Nothing else is adding one.
+    pub(super) unsafe fn add(&self, section: NonNull<Section>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (own, all) = (section.as_ref().extent(), self.extent());
+            if all.is_empty() || own.start < all.start {
+                self.lowest.set(Some(section));
+            }
+            if own.end > all.end {
+                self.highest.set(Some(section));
             }
         }
     }
 
     /// # Safety
     ///
-    /// The section is written, is in no other zone, and lasts as long as this one.
-    pub(super) unsafe fn add(&self, section: NonNull<Section>) {
-        self.changing.locked.with(|(table, _)| {
-            assert!(table.len < table.capacity);
-            // SAFETY: there is room, and the caller vouches for the section.
-            unsafe {
-                table.entries.add(table.len).write(section);
-                let (own, all) = (section.as_ref().extent(), self.extent());
-                if table.len == 0 || own.start < all.start {
-                    self.lowest.set(Some(section));
-                }
-                if own.end > all.end {
-                    self.highest.set(Some(section));
-                }
-            }
-            table.len += 1;
-        });
-    }
-
-    /// # Safety
-    ///
     /// `moved` is right, and the zone has not been relocated yet.
     pub(super) unsafe fn relocate(&mut self, moved: Moved<'_>) {
-        let (table, _) = self.changing.0.locked.get_mut();
-        // SAFETY: the caller's promise. Every zone has a section, so the table is real.
+        for list in &mut self.changing.0.locked.get_mut().0.0 {
+            list.relocate(|first| NonNull::new(moved(first.cast().as_ptr()).cast()));
+        }
+        // SAFETY: the caller's promise.
         unsafe {
-            table.entries = NonNull::new_unchecked(moved(table.entries.cast().as_ptr()).cast());
-            for entry in slice::from_raw_parts_mut(table.entries.as_ptr(), table.len) {
-                *entry = NonNull::new_unchecked(moved(entry.cast().as_ptr()).cast());
-            }
             self.next.relocate(moved);
             self.lowest.relocate(moved);
             self.highest.relocate(moved);

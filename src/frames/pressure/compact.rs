@@ -142,8 +142,10 @@ pub(crate) fn compact_for<P: Platform>(
         // What moves out of the range needs room elsewhere in the zone.
         while !left.is_empty() && zone.counts().spare(false) >= frames {
             let count = find_places(zones, zone, context, &mut left, &mut places);
-            places[..count].sort_unstable();
-            for &(_, start) in &places[..count] {
+            while let Some(cheapest) =
+                places[..count].iter_mut().filter(|it| it.0 != u64::MAX).min()
+            {
+                let (_, start) = core::mem::replace(cheapest, (u64::MAX, Frame(0)));
                 let range = Extent::at(start, frames);
                 let _isolation = evacuator.isolate(range);
                 // The second time catches frames that were allocated or cached during the first.
@@ -151,7 +153,7 @@ pub(crate) fn compact_for<P: Platform>(
                     let alloc = || zones.alloc_exact(range, context.lifetime, false);
                     evacuator
                         .evacuate(zone, range)
-                        .then(|| alloc().or_else(|_| allocator.with_caches_drained(alloc)))
+                        .then(|| alloc().or_else(|_| allocator.caches().while_drained(alloc)))
                 });
                 if let Some(clean) = clean.into_iter().find_map(Result::ok) {
                     context.holder.inspect(|&holder| zones.record(range, holder));

@@ -1,13 +1,12 @@
 //! Whole blocks that stay free are given up to the kernel, and asked for again before they are used.
 //!
 //! A free block's kind counts how long it has been free. A purged block is on no list.
-#![forbid(unsafe_code)]
 
 use super::reclaim::Retry;
 use super::turns::Turns;
 use crate::PhysRange;
 use crate::base::extent::Extent;
-use crate::frames::alloc::{Context, Zones};
+use crate::frames::alloc::{Context, Zones, poison};
 use crate::frames::meta::{BLOCK, Kind, Lifetime, Section};
 use crate::platform::Platform;
 use crate::sync::Lock;
@@ -118,6 +117,9 @@ fn purge_idle<P: Platform>(purge: Purge, zones: &Zones<P>, turns: &Turns<P>, now
                     Some(idle)
                 })
             {
+                // SAFETY: they are out of the pool. This takes their signatures off, since the contents may
+                // now change.
+                unsafe { poison::check(zones, idle) };
                 (purge.purge)(Zones::<P>::SHIFT.range(idle));
                 zone.with_pool(|pool| pool.change_kinds(section, idle, |_| Kind::PURGED));
                 (step.start, quota) = (idle.end, quota - idle.len());

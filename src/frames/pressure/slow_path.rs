@@ -127,7 +127,7 @@ impl<P: Platform> SlowPath<'_, P> {
 
     /// Runs `work` while all that heaps and CPUs had cached is in the pools.
     pub(crate) fn with_all_drained<R>(&self, work: impl FnOnce() -> R) -> R {
-        self.allocator.with_caches_drained(|| {
+        self.allocator.caches().while_drained(|| {
             (self.shrink)(ShrinkRequest::Drain);
             work()
         })

@@ -1,22 +1,29 @@
-//! 32 lists of blocks, with a bitmap of those that are not empty.
+//! 32 of a zone's lists of blocks, with a bitmap of those that are not empty.
 
-use crate::frames::meta::{BlockId, Blocks};
-use crate::sync::List;
+use crate::frames::meta::{Block, BlockRef, Blocks};
 
 pub(super) struct Bins {
-    lists: [List<BlockId>; 32],
+    /// Which 32 lists: 0 to 3.
+    group: u8,
     occupied: u32,
 }
 
 impl Bins {
-    pub(super) const EMPTY: Self = Self { lists: [List::EMPTY; 32], occupied: 0 };
-
-    #[inline(always)]
-    pub(super) fn first(&self, bin: u8) -> Option<BlockId> {
-        self.lists[usize::from(bin % 32)].first()
+    pub(super) const fn new(group: u8) -> Self {
+        Self { group, occupied: 0 }
     }
 
-    /// The lowest bin from `bin` on that is not empty.
+    #[inline(always)]
+    fn list(&self, bin: u8) -> usize {
+        usize::from(self.group % 4 * 32 + bin % 32)
+    }
+
+    #[inline(always)]
+    pub(super) fn first<'z>(&self, blocks: &Blocks<'z>, bin: u8) -> Option<BlockRef<'z>> {
+        blocks.first(self.list(bin))
+    }
+
+    /// The lowest bin from `bin` on that is not empty. `bin` is at most 32.
     #[inline(always)]
     pub(super) fn lowest_from(&self, bin: u8) -> Option<u8> {
         let left = self.occupied & u32::MAX.checked_shl(bin.into())?;
@@ -27,33 +34,30 @@ impl Bins {
         self.occupied.checked_ilog2().map(|bin| bin as u8)
     }
 
+    /// Moves a block to another bin. Bin 0 stands for being in none.
     #[inline]
-    pub(super) fn link(&mut self, blocks: &mut Blocks<'_>, id: BlockId, bin: u8) {
-        self.lists[usize::from(bin % 32)].push(blocks, id);
-        self.occupied |= 1 << (bin % 32);
-        blocks.block(id).bin = bin;
-    }
-
-    #[inline]
-    pub(super) fn unlink(&mut self, blocks: &mut Blocks<'_>, id: BlockId) {
-        let bin = core::mem::take(&mut blocks.block(id).bin) % 32;
-        let list = &mut self.lists[usize::from(bin)];
-        list.remove(blocks, id);
-        self.occupied &= !(u32::from(list.first().is_none()) << bin);
+    pub(super) fn relink<'z>(&mut self, blocks: &mut Blocks<'z>, block: BlockRef<'z>, new: u8) {
+        let old = core::mem::replace(&mut blocks.get(block).bin, new);
+        if old != 0 {
+            blocks.remove(self.list(old), block);
+            self.occupied &= !(u32::from(self.first(blocks, old).is_none()) << (old % 32));
+        }
+        if new != 0 {
+            blocks.push(self.list(new), block);
+            self.occupied |= 1 << (new % 32);
+        }
     }
 
     /// How many blocks are linked. `None` if a link or the bitmap is wrong, or a block does not `belong`.
-    pub(super) fn count_checked(
+    pub(super) fn count_checked<'z>(
         &self,
-        blocks: &mut Blocks<'_>,
-        belongs: impl Fn(&mut Blocks<'_>, BlockId) -> bool,
+        blocks: &mut Blocks<'z>,
+        belongs: impl Fn(BlockRef<'z>, Block) -> bool,
     ) -> Option<usize> {
-        let count = |(bin, list): (u8, &List<BlockId>)| {
-            ((self.occupied >> bin & 1 != 0) == list.first().is_some()).then_some(())?;
-            list.count_checked(blocks, |blocks, id| {
-                belongs(blocks, id) && blocks.block(id).bin == bin
-            })
+        let count = |bin: u8| {
+            ((self.occupied >> bin & 1 != 0) == self.first(blocks, bin).is_some()).then_some(())?;
+            blocks.count_checked(self.list(bin), |block, it| it.bin == bin && belongs(block, it))
         };
-        (0..).zip(&self.lists).map(count).sum()
+        (0..32).map(count).sum()
     }
 }

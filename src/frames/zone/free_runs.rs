@@ -14,7 +14,7 @@ use super::audit::{Finding, check};
 use super::bins::Bins;
 use super::constraints::Constraints;
 use crate::base::extent::{Extent, Frame};
-use crate::frames::meta::{BLOCK, BlockId, Blocks, GIANT, Kind};
+use crate::frames::meta::{BLOCK, BlockRef, Blocks, GIANT, Kind, Section};
 
 /// How many runs of each bin a search looks at.
 const TRIES: u32 = 4;
@@ -25,13 +25,24 @@ fn bin_of(length: u32) -> u8 {
     if length < 16 { length as u8 } else { (12 + length.ilog2()).min(31) as u8 }
 }
 
+/// The frame so many blocks after `start`, or before it. Outside a section, its kind is `ABSENT`.
+#[inline(always)]
+fn offset(start: Frame, blocks: i64) -> Frame {
+    Frame(start.0.wrapping_add_signed(blocks * BLOCK as i64))
+}
+
+#[inline(always)]
+fn starts_a_run(section: &Section, frame: Frame) -> bool {
+    section.kind(frame).is_free() && !section.kind(offset(frame, -1)).is_free()
+}
+
 pub(super) struct FreeRuns {
     bins: Bins,
     count: u64,
 }
 
 impl FreeRuns {
-    pub(super) const EMPTY: Self = Self { bins: Bins::EMPTY, count: 0 };
+    pub(super) const EMPTY: Self = Self { bins: Bins::new(3), count: 0 };
 
     /// How many blocks are wholly free.
     pub(super) fn count(&self) -> u64 {
@@ -49,29 +60,33 @@ impl FreeRuns {
     }
 
     /// A run that is among the longest.
-    pub(super) fn long_run(&self) -> Option<BlockId> {
-        self.bins.first(self.bins.highest()?)
+    pub(super) fn long_run<'z>(&self, blocks: &Blocks<'z>) -> Option<BlockRef<'z>> {
+        self.bins.first(blocks, self.bins.highest()?)
     }
 
-    /// The frames of the run that starts at `first`.
+    /// The frames of the run that starts with `first`.
     #[inline(always)]
-    pub(super) fn extent(blocks: &mut Blocks<'_>, first: BlockId) -> Extent {
-        Extent::at(blocks.start(first), u64::from(blocks.block(first).length) * BLOCK)
+    pub(super) fn extent<'z>(blocks: &mut Blocks<'z>, first: BlockRef<'z>) -> Extent {
+        Extent::at(first.start(), u64::from(blocks.get(first).length) * BLOCK)
     }
 
-    /// The first block of the run around a free block. The anchor of that run is the block's index,
-    /// rounded down or up to some power of two, so this tries each of those.
-    pub(super) fn first_of_run(blocks: &mut Blocks<'_>, id: BlockId) -> BlockId {
-        debug_assert!(blocks.kind(id).is_free());
-        for bits in 0..usize::BITS / 2 {
-            let below = id.index() & ((1 << bits) - 1);
-            for anchor in [id.minus(below), id.plus((1 << bits) - below)] {
-                for first in [anchor, anchor.plus(1).minus(blocks.length(anchor))] {
+    /// The first block of the run around a free frame. The anchor of that run is the frame's block, rounded
+    /// down or up to some power of two, so this tries each of those.
+    pub(super) fn first_of_run<'z>(
+        blocks: &mut Blocks<'z>,
+        section: &Section,
+        frame: Frame,
+    ) -> BlockRef<'z> {
+        debug_assert!(section.kind(frame).is_free());
+        for size in (0..50).map(|doublings| BLOCK << doublings) {
+            let below = Frame(frame.0 & !(size - 1));
+            for anchor in [below, below + size] {
+                for first in [anchor, offset(anchor, 1 - i64::from(blocks.length(section, anchor)))]
+                {
                     // A block that is no anchor holds a stale length, so check the result.
-                    let starts_a_run =
-                        blocks.kind(first).is_free() && !blocks.kind(first.minus(1)).is_free();
-                    if starts_a_run && (first..first.plus(blocks.length(first))).contains(&id) {
-                        return first;
+                    let reach = u64::from(blocks.length(section, first)) * BLOCK;
+                    if starts_a_run(section, first) && frame.0.wrapping_sub(first.0) < reach {
+                        return blocks.at(section, first);
                     }
                 }
             }
@@ -79,37 +94,45 @@ impl FreeRuns {
         unreachable!("every free block is in a run")
     }
 
-    /// Makes `count` blocks free, and coalesces them with their neighbours.
-    pub(super) fn insert(&mut self, blocks: &mut Blocks<'_>, first: BlockId, count: u32) {
-        blocks.set_kinds(first, count, Kind::FREE);
-        self.count += u64::from(count);
-        let (mut length, after) = (count, first.plus(count));
-        if blocks.kind(after).is_free() {
-            length += blocks.block(after).length;
-            self.bins.unlink(blocks, after);
+    /// Makes whole blocks free, and coalesces them with their neighbours.
+    #[inline]
+    pub(super) fn insert(&mut self, blocks: &mut Blocks<'_>, section: &Section, freed: Extent) {
+        let (mut start, mut length) = (freed.start, ((freed.end - freed.start) / BLOCK) as u32);
+        (0..length).for_each(|index| {
+            blocks.change_kind(section, offset(start, index.into()), |_| Kind::FREE)
+        });
+        self.count += u64::from(length);
+        if section.kind(freed.end).is_free() {
+            let after = blocks.at(section, freed.end);
+            length += blocks.get(after).length;
+            self.bins.relink(blocks, after, 0);
         }
-        if blocks.kind(first.minus(1)).is_free() {
-            let before = blocks.block(first.minus(1)).length;
-            self.resize(blocks, first.minus(before), before + length);
-        } else {
-            self.link(blocks, first, length);
+        let is_new = !section.kind(offset(start, -1)).is_free();
+        if !is_new {
+            let last_before = blocks.at(section, offset(start, -1));
+            let before = blocks.get(last_before).length;
+            (start, length) = (offset(start, -i64::from(before)), length + before);
         }
+        let first = blocks.at(section, start);
+        debug_assert!(is_new == (blocks.get(first).bin == 0));
+        self.set_length(blocks, first, length);
     }
 
-    /// Takes `count` blocks from `taken` on out of the run at `first`. The caller changes their kinds.
+    /// Takes the whole blocks that `taken` touches out of the run at `first`. The caller changes their kinds.
     #[inline]
-    pub(super) fn remove(
+    pub(super) fn remove<'z>(
         &mut self,
-        blocks: &mut Blocks<'_>,
-        first: BlockId,
-        taken: BlockId,
-        count: u32,
+        blocks: &mut Blocks<'z>,
+        first: BlockRef<'z>,
+        taken: Extent,
     ) {
-        let before = taken.index() - first.index();
-        let after = blocks.block(first).length - before - count;
-        self.resize(blocks, first, before);
+        let (before, count) =
+            (((taken.start - first.start()) / BLOCK) as u32, taken.blocks() as u32);
+        let after = blocks.get(first).length - before - count;
+        self.set_length(blocks, first, before);
         if after > 0 {
-            self.link(blocks, taken.plus(count), after);
+            let rest = blocks.at(first.section(), offset(first.start(), (before + count).into()));
+            self.set_length(blocks, rest, after);
         }
         self.count -= u64::from(count);
     }
@@ -117,15 +140,15 @@ impl FreeRuns {
     /// Finds a place in one of the shortest runs that have one, and gives that run too. On failure, says
     /// whether there were runs that it did not look at.
     #[inline]
-    pub(super) fn find(
+    pub(super) fn find<'z>(
         &self,
-        blocks: &mut Blocks<'_>,
+        blocks: &mut Blocks<'z>,
         wanted: &Constraints,
-    ) -> Result<(BlockId, Frame), bool> {
+    ) -> Result<(BlockRef<'z>, Frame), bool> {
         let length = u32::try_from(wanted.frames.div_ceil(BLOCK)).map_err(|_| false)?;
         let (mut from, mut gave_up) = (bin_of(length), false);
         while let Some(bin) = self.bins.lowest_from(from) {
-            let mut next = self.bins.first(bin);
+            let mut next = self.bins.first(blocks, bin);
             for _ in 0..TRIES {
                 let Some(first) = next else { break };
                 let run = Self::extent(blocks, first);
@@ -138,73 +161,67 @@ impl FreeRuns {
                 if let Some(start) = at_end.or_else(|| wanted.first_in(run)) {
                     return Ok((first, start));
                 }
-                next = blocks.block(first).links.next;
+                next = blocks.next(first);
             }
             (from, gave_up) = (bin + 1, gave_up || next.is_some());
         }
         Err(gave_up)
     }
 
-    /// The anchor of the run that starts at `first`, as a distance from there.
+    /// The anchor of the run that starts at `start`, as a number of blocks from there.
     #[inline(always)]
-    fn anchor(first: BlockId, length: u32) -> u32 {
-        let (before, last) = (first.index().wrapping_sub(1), first.index() + length - 1);
-        (last & u32::MAX << ((before ^ last) | 1).ilog2()) - first.index()
+    fn anchor(start: Frame, length: u32) -> u32 {
+        let (first, last) = (start.0 / BLOCK, start.0 / BLOCK + u64::from(length - 1));
+        ((last & u64::MAX << ((first.wrapping_sub(1) ^ last) | 1).ilog2()) - first) as u32
     }
 
+    /// Makes `first` the start of a run of that length, or of none, in the right bin.
     #[inline]
-    fn write_length(blocks: &mut Blocks<'_>, first: BlockId, length: u32) {
-        if length > 2 {
-            let anchor = Self::anchor(first, length);
-            blocks.block(first.plus(anchor)).length = anchor + 1;
+    fn set_length<'z>(&mut self, blocks: &mut Blocks<'z>, first: BlockRef<'z>, length: u32) {
+        if length > 1 {
+            for distance in [Self::anchor(first.start(), length), length - 1] {
+                let block = blocks.at(first.section(), offset(first.start(), distance.into()));
+                blocks.get(block).length = distance + 1;
+            }
         }
-        blocks.block(first.plus(length - 1)).length = length;
-        blocks.block(first).length = length;
-    }
-
-    fn link(&mut self, blocks: &mut Blocks<'_>, first: BlockId, length: u32) {
-        Self::write_length(blocks, first, length);
-        self.bins.link(blocks, first, bin_of(length));
-    }
-
-    /// Changes the length of a linked run, to zero if need be.
-    #[inline]
-    fn resize(&mut self, blocks: &mut Blocks<'_>, first: BlockId, length: u32) {
-        if blocks.block(first).bin == bin_of(length) {
-            return Self::write_length(blocks, first, length);
-        }
-        self.bins.unlink(blocks, first);
-        if length > 0 {
-            self.link(blocks, first, length);
+        blocks.get(first).length = length;
+        if blocks.get(first).bin != bin_of(length) {
+            self.bins.relink(blocks, first, bin_of(length));
         }
     }
 
-    /// Checks that the bins hold exactly the runs that the kinds show.
-    pub(super) fn audit(&self, blocks: &mut Blocks<'_>, near: Frame) -> Finding {
+    /// Checks that the bins hold exactly the runs that the kinds of the zone's `sections` show.
+    pub(super) fn audit<'s>(
+        &self,
+        blocks: &mut Blocks<'_>,
+        sections: impl Iterator<Item = &'s Section>,
+        near: Frame,
+    ) -> Finding {
         let (mut runs, mut count) = (0, 0);
-        for section in blocks.sections() {
-            let mut length = 0;
-            for at in section.extent().by_block().map(|piece| piece.start) {
-                let last = section.block_of(at);
-                length = if blocks.kind(last).is_free() { length + 1 } else { 0 };
-                if length > 0 && !blocks.kind(last.plus(1)).is_free() {
-                    let (first, anchor) =
-                        (last.minus(length - 1), Self::anchor(last.minus(length - 1), length));
-                    let ends = (blocks.length(first), blocks.length(last), blocks.block(first).bin);
-                    let anchored = anchor == 0 || blocks.length(first.plus(anchor)) == anchor + 1;
-                    check(
-                        ends == (length, length, bin_of(length)) && anchored,
-                        "a free run's tags are wrong",
-                        at,
-                    )?;
-                    (runs, count) = (runs + 1, count + u64::from(length));
-                }
+        for section in sections {
+            for start in section
+                .extent()
+                .by_block()
+                .map(|it| it.start)
+                .filter(|&it| starts_a_run(section, it))
+            {
+                let length = (0..)
+                    .take_while(|&index| section.kind(offset(start, index)).is_free())
+                    .count() as u32;
+                let (first, anchor) = (blocks.at(section, start), Self::anchor(start, length));
+                let [at_anchor, at_last] =
+                    [anchor, length - 1].map(|it| blocks.length(section, offset(start, it.into())));
+                let tags = (blocks.get(first).length, blocks.get(first).bin, at_last);
+                let is_right = tags == (length, bin_of(length), length)
+                    && (anchor == 0 || at_anchor == anchor + 1);
+                check(is_right, "a free run's tags are wrong", start)?;
+                (runs, count) = (runs + 1, count + u64::from(length));
             }
         }
         check(count == self.count, "a zone's counts are wrong", near)?;
-        let linked = self.bins.count_checked(blocks, |blocks, id| {
-            blocks.kind(id).is_free() && !blocks.kind(id.minus(1)).is_free()
-        });
+        let linked = self
+            .bins
+            .count_checked(blocks, |block, _| starts_a_run(block.section(), block.start()));
         check(linked == Some(runs), "the free list is damaged", near)
     }
 }

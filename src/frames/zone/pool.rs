@@ -10,11 +10,12 @@ use super::free_runs::FreeRuns;
 use super::split::{Singles, SplitBlocks};
 use crate::base::extent::{Extent, Frame};
 use crate::frames::meta::{
-    BLOCK, Blank, Block, BlockId, Blocks, Counts, FreeMap, GIANT, Kind, Lifetime, Record, Section,
-    State,
+    BLOCK, Blank, Block, BlockRef, Blocks, Counts, FreeMap, GIANT, Kind, LISTS, Lifetime, Record,
+    Section, State,
 };
-use crate::sync::List;
 
+/// The last three lists hold the first block of each page in a huge-page reserve.
+const FIRST_RESERVE: usize = LISTS - 3;
 /// The `bin` of a held block that is on a reserve's list.
 const LISTED_IN_RESERVE: u8 = u8::MAX;
 
@@ -22,8 +23,6 @@ const LISTED_IN_RESERVE: u8 = u8::MAX;
 pub(crate) struct FreeLists {
     runs: FreeRuns,
     split: SplitBlocks,
-    /// The first block of each page in a huge-page reserve, for each of the three page sizes.
-    reserves: [List<BlockId>; 3],
     /// Goes up with every free, so that a failed search can tell whether it may have missed one.
     frees: u32,
     /// Covers every block that may need zeroing, and that idle zeroing has not been told of yet.
@@ -38,7 +37,6 @@ impl Blank for FreeLists {
     const BLANK: Self = Self {
         runs: FreeRuns::EMPTY,
         split: SplitBlocks::EMPTY,
-        reserves: [List::EMPTY; 3],
         frees: 0,
         dirtied: Extent::EMPTY,
         to_zero: [Extent::EMPTY; 2],
@@ -54,16 +52,16 @@ pub(crate) struct Allocated {
     pub(crate) clean: bool,
 }
 
-pub(crate) struct Pool<'a> {
-    blocks: Blocks<'a>,
-    lists: &'a mut FreeLists,
-    counts: &'a Counts,
+pub(crate) struct Pool<'z> {
+    blocks: Blocks<'z>,
+    lists: &'z mut FreeLists,
+    counts: &'z Counts,
 }
 
 /// Allocating.
-impl<'a> Pool<'a> {
+impl<'z> Pool<'z> {
     #[inline(always)]
-    pub(crate) fn new(blocks: Blocks<'a>, lists: &'a mut FreeLists, counts: &'a Counts) -> Self {
+    pub(crate) fn new(blocks: Blocks<'z>, lists: &'z mut FreeLists, counts: &'z Counts) -> Self {
         Self { blocks, lists, counts }
     }
 
@@ -77,43 +75,45 @@ impl<'a> Pool<'a> {
         holder: Option<Record>,
     ) -> Option<Allocated> {
         debug_assert!((1..=GIANT).contains(&wanted.frames));
-        let others = Lifetime::ALL.into_iter().filter(|&other| other != lifetime);
-        let (id, found) = self
-            .alloc_in_split(wanted, lifetime)
-            .or_else(|| self.alloc_in_runs(wanted, lifetime))
-            .or_else(|| others.into_iter().find_map(|other| self.alloc_in_split(wanted, other)))?;
-        holder.inspect(|&holder| self.blocks.record(id, found.start, holder, wanted.frames));
+        let (section, found) = match self.alloc_in_split(wanted, lifetime) {
+            Some(found) => found,
+            None => self.alloc_elsewhere(wanted, lifetime)?,
+        };
+        if let Some(holder) = holder {
+            self.blocks.record(section, found.start, holder, wanted.frames);
+        }
         Some(found)
     }
 
     /// The part of `alloc` that looks at the split blocks of one lifetime. It records nothing.
-    #[inline]
+    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
     pub(crate) fn alloc_in_split(
         &mut self,
         wanted: &Constraints,
         lifetime: Lifetime,
-    ) -> Option<(BlockId, Allocated)> {
+    ) -> Option<(&'z Section, Allocated)> {
         (wanted.frames < BLOCK).then_some(())?;
         let (id, start) = self.lists.split.find(&mut self.blocks, wanted, lifetime)?;
         self.counts.free.sub(wanted.frames);
-        let clean = self.lists.split.alloc(
-            &mut self.blocks,
-            id,
-            Offsets::at(start.offset(), wanted.frames as u32),
-        );
-        Some((id, Allocated { start, clean }))
+        let range = Offsets::at(start.offset(), wanted.frames as u32);
+        Some((
+            id.section(),
+            Allocated { start, clean: self.lists.split.alloc(&mut self.blocks, id, range) },
+        ))
     }
 
-    #[inline]
-    fn alloc_in_runs(
+    #[inline(never)]
+    fn alloc_elsewhere(
         &mut self,
         wanted: &Constraints,
         lifetime: Lifetime,
-    ) -> Option<(BlockId, Allocated)> {
-        let (first, start) = self.lists.runs.find(&mut self.blocks, wanted).ok()?;
-        let id = self.blocks.section(first).block_of(start);
-        let clean = self.cut_from_run(first, id, Extent::at(start, wanted.frames), lifetime);
-        Some((id, Allocated { start, clean }))
+    ) -> Option<(&'z Section, Allocated)> {
+        let Ok((first, start)) = self.lists.runs.find(&mut self.blocks, wanted) else {
+            let mut others = Lifetime::ALL.into_iter().filter(|&other| other != lifetime);
+            return others.find_map(|other| self.alloc_in_split(wanted, other));
+        };
+        let clean = self.cut_from_run(first, Extent::at(start, wanted.frames), lifetime);
+        Some((first.section(), Allocated { start, clean }))
     }
 
     /// Where `alloc` would put a run among the wholly free blocks, whatever its length.
@@ -132,43 +132,45 @@ impl<'a> Pool<'a> {
         longest >= wanted.frames || self.lists.runs.find(&mut self.blocks, wanted) != Err(false)
     }
 
-    /// Allocates `extent`, which starts in block `id` of the run at `first`. Blocks that it covers only in
-    /// part are split. Returns whether it is clean.
-    fn cut_from_run(
-        &mut self,
-        first: BlockId,
-        mut id: BlockId,
-        extent: Extent,
-        lifetime: Lifetime,
-    ) -> bool {
-        self.lists.runs.remove(&mut self.blocks, first, id, extent.blocks() as u32);
-        self.counts.free.sub(extent.len());
-        let mut clean = true;
+    /// Allocates `extent`, which lies in the run at `first`. Blocks that it covers only in part are split.
+    /// Returns whether it is clean.
+    #[inline]
+    fn cut_from_run(&mut self, first: BlockRef<'z>, extent: Extent, lifetime: Lifetime) -> bool {
+        let (section, mut clean) = (first.section(), true);
+        self.lists.runs.remove(&mut self.blocks, first, extent);
+        self.counts.free.sub(extent.end - extent.start);
         for piece in extent.by_block() {
-            clean &= self.blocks.kind(id).is_clean();
-            if piece.len() == BLOCK {
-                self.blocks.set_kinds(id, 1, Kind::held(lifetime));
+            clean &= section.kind(piece.start).is_clean();
+            if piece.end - piece.start == BLOCK {
+                self.blocks.change_kind(section, piece.start, |_| Kind::held(lifetime));
             } else {
-                self.split(id, lifetime, true);
+                let id = self.split(section, piece.start, lifetime, true);
                 self.lists.split.alloc(&mut self.blocks, id, Offsets::of(piece));
             }
-            id = id.plus(1);
         }
         clean
     }
 
-    fn split(&mut self, id: BlockId, lifetime: Lifetime, all_free: bool) {
-        if !self.blocks.kind(id).is_clean() {
-            self.note_dirty(self.blocks.start(id).block());
+    fn split(
+        &mut self,
+        section: &Section,
+        frame: Frame,
+        lifetime: Lifetime,
+        all_free: bool,
+    ) -> BlockRef<'z> {
+        if !section.kind(frame).is_clean() {
+            self.note_dirty(frame.block());
         }
+        let id = self.blocks.at(section, frame);
         self.lists.split.split(&mut self.blocks, id, lifetime, all_free);
+        id
     }
 
-    /// Splits a wholly free block, whose frames stay free.
-    fn split_free(&mut self, id: BlockId, lifetime: Lifetime) {
-        let first = FreeRuns::first_of_run(&mut self.blocks, id);
-        self.lists.runs.remove(&mut self.blocks, first, id, 1);
-        self.split(id, lifetime, true);
+    /// Splits the block around `frame`, in the run at `first`. Its frames stay free.
+    #[inline(never)]
+    fn split_free(&mut self, first: BlockRef<'z>, frame: Frame, lifetime: Lifetime) {
+        self.lists.runs.remove(&mut self.blocks, first, frame.block());
+        self.split(first.section(), frame, lifetime, true);
     }
 
     /// Allocates exactly `extent`, which is all in the pool. Returns whether it is clean.
@@ -181,12 +183,13 @@ impl<'a> Pool<'a> {
         debug_assert!(left.len() <= GIANT && self.first_used(section, left).is_none());
         let mut clean = true;
         while !left.is_empty() {
-            let (id, mut piece) = (section.block_of(left.start), left.clip(left.start.block()));
-            if self.blocks.kind(id).is_free() {
-                let first = FreeRuns::first_of_run(&mut self.blocks, id);
+            let mut piece = left.clip(left.start.block());
+            if section.kind(left.start).is_free() {
+                let first = FreeRuns::first_of_run(&mut self.blocks, section, left.start);
                 piece = left.clip(FreeRuns::extent(&mut self.blocks, first));
-                clean &= self.cut_from_run(first, id, piece, lifetime);
+                clean &= self.cut_from_run(first, piece, lifetime);
             } else {
+                let id = self.blocks.at(section, left.start);
                 self.counts.free.sub(piece.len());
                 clean &= self.lists.split.alloc(&mut self.blocks, id, Offsets::of(piece));
             }
@@ -203,12 +206,13 @@ impl<'a> Pool<'a> {
         mut most: u32,
         mut receive: impl FnMut(Singles<'_>),
     ) -> u32 {
-        if most > 0 && self.lists.split.fullest(lifetime).is_none() {
+        let has_singles =
+            |pool: &Self, lifetime| pool.lists.split.fullest(&pool.blocks, lifetime, 1).is_some();
+        if most > 0 && !has_singles(self, lifetime) {
             let block = Constraints { align: BLOCK, ..Constraints::anywhere(BLOCK) };
             if let Ok((first, start)) = self.lists.runs.find(&mut self.blocks, &block) {
-                self.split_free(self.blocks.section(first).block_of(start), lifetime);
-            } else if let Some(other) =
-                Lifetime::ALL.into_iter().find(|&it| self.lists.split.fullest(it).is_some())
+                self.split_free(first, start, lifetime);
+            } else if let Some(other) = Lifetime::ALL.into_iter().find(|&it| has_singles(self, it))
             {
                 // Take few from another lifetime, since each may pin a block that could otherwise empty.
                 (lifetime, most) = (other, most.div_ceil(4));
@@ -216,7 +220,7 @@ impl<'a> Pool<'a> {
         }
         let mut count = 0;
         while count < most
-            && let Some(id) = self.lists.split.fullest(lifetime)
+            && let Some(id) = self.lists.split.fullest(&self.blocks, lifetime, 1)
         {
             count +=
                 self.lists.split.alloc_singles(&mut self.blocks, id, most - count, &mut receive);
@@ -227,7 +231,7 @@ impl<'a> Pool<'a> {
 
     /// Records that `holder` has the allocated run of `frames` at `start`.
     pub(crate) fn record(&mut self, section: &Section, start: Frame, holder: Record, frames: u64) {
-        self.blocks.record(section.block_of(start), start, holder, frames);
+        self.blocks.record(section, start, holder, frames);
     }
 
     /// Keeps allocated frames for good, and stops counting them.
@@ -238,31 +242,31 @@ impl<'a> Pool<'a> {
 
     /// Gives the block around an allocated frame descriptors, so that it can be tagged.
     pub(crate) fn write_descriptors(&mut self, section: &Section, frame: Frame) {
-        self.blocks.write_descriptors(section.block_of(frame), Record::NONE);
+        self.blocks.write_descriptors(section, frame, Record::NONE);
     }
 
     /// Splits the block around an allocated frame if it is wholly held, so that its parts can be held and
     /// freed apart.
     pub(crate) fn split_held(&mut self, section: &Section, frame: Frame) {
-        let (id, base) = (section.block_of(frame), frame.block().start);
-        if let Some(lifetime) = self.blocks.kind(id).held_as() {
-            let run = section.held_at(base);
+        if let Some(lifetime) = section.kind(frame).held_as() {
+            let run = section.held_at(frame.block().start);
             run.inspect(|run| run.descriptor.set(Record::NONE));
-            self.split(id, lifetime, false);
-            run.inspect(|run| self.blocks.record(id, base, run.record, run.frames));
+            self.split(section, frame, lifetime, false);
+            run.inspect(|run| self.record(section, frame.block().start, run.record, run.frames));
         }
     }
 }
 
 /// Freeing.
-impl Pool<'_> {
+impl<'z> Pool<'z> {
     /// Frees allocated frames that have no record any more.
     pub(crate) fn free(&mut self, section: &Section, mut left: Extent) {
         debug_assert!(left.len() <= GIANT && left.clip(section.extent()).len() == left.len());
         self.count_free(left.len());
         while !left.is_empty() {
-            let (id, mut piece) = (section.block_of(left.start), left.clip(left.start.block()));
-            if self.blocks.kind(id) == Kind::SPLIT {
+            let mut piece = Extent::new(left.start, left.end.min(left.start.block().end));
+            if section.kind(piece.start) == Kind::SPLIT {
+                let id = self.blocks.at(section, piece.start);
                 if self.lists.split.free(&mut self.blocks, id, Offsets::of(piece)) {
                     self.after_free(id);
                 }
@@ -271,61 +275,102 @@ impl Pool<'_> {
                     piece.len() == BLOCK,
                     "a wholly held block is split before a part is freed"
                 );
-                let more = (1..(left.len() / BLOCK) as u32)
-                    .take_while(|&i| self.blocks.kind(id.plus(i)) != Kind::SPLIT);
-                piece = Extent::at(piece.start, (1 + more.count() as u64) * BLOCK);
-                self.insert_run(id, piece);
+                while piece.end < left.end && section.kind(piece.end) != Kind::SPLIT {
+                    piece.end = piece.end + BLOCK;
+                }
+                self.insert_run(section, piece);
             }
             left.start = piece.end;
         }
     }
 
-    /// Frees the frames that `bits` marks among the 64 aligned ones around `frame`; `count` in all. The
-    /// caller then calls `count_free`, once for many such calls.
+    /// Frees single frames from the start of `frames`, for as long as they are in `section`. Returns how many.
+    ///
+    /// Whether a frame's block must change bins is as good as random, and a mispredicted branch costs more
+    /// than the rest of the work. So the first loop only notes those blocks, and the second moves them.
     #[inline(always)]
-    pub(crate) fn free_singles(&mut self, section: &Section, frame: Frame, bits: u64, count: u16) {
-        let id = section.block_of(frame);
-        if self.lists.split.free_singles(&mut self.blocks, id, frame.offset() / 64, bits, count) {
-            self.after_free(id);
+    pub(crate) fn free_singles<T>(
+        &mut self,
+        section: &Section,
+        frames: &[T],
+        frame_of: impl Fn(&T) -> Frame,
+    ) -> usize {
+        let (mut noted, mut notes, mut done) = ([None; 32], 0, 0);
+        let extent = section.extent();
+        while notes < noted.len()
+            && let Some(first) = frames.get(done).map(&frame_of)
+            && first.0.wrapping_sub(extent.start.0) < extent.end - extent.start
+        {
+            // Frames that share a word of a free map go back together.
+            let (mut bits, from) = (1 << (first.0 % 64), done);
+            done += 1;
+            if frames.get(done).is_some_and(|next| frame_of(next).0 ^ first.0 < 64) {
+                let word = Extent::at(Frame(first.0 & !63), 64).clip(extent);
+                let places =
+                    frames[done..].iter().map(|it| frame_of(it).0.wrapping_sub(word.start.0));
+                let places = places.take_while(|&place| place < word.end - word.start);
+                let (more, count) =
+                    places.fold((0u64, 0), |(bits, count), it| (bits | 1 << (it % 64), count + 1));
+                (bits, done) = (bits | more << (word.start.0 % 64), done + count);
+            }
+            let id = self.blocks.at(section, first);
+            noted[notes] = Some(id);
+            notes += usize::from(SplitBlocks::free_singles(
+                self.blocks.with_map(id),
+                first.offset() / 64,
+                bits,
+                (done - from) as u16,
+            ));
         }
+        for &id in noted[..notes].iter().flatten() {
+            // A block may be noted twice, and have coalesced the first time.
+            if section.kind(id.start()) == Kind::SPLIT
+                && self.lists.split.after_singles(&mut self.blocks, id)
+            {
+                self.after_free(id);
+            }
+        }
+        self.count_free(done as u64);
+        done
     }
 
     #[inline(always)]
-    pub(crate) fn count_free(&mut self, frames: u64) {
+    fn count_free(&mut self, frames: u64) {
         self.counts.free.add(frames);
         self.lists.frees = self.lists.frees.wrapping_add(1);
     }
 
     /// A split block is no longer clean, and coalesces if all its frames are free.
     #[inline(never)]
-    fn after_free(&mut self, id: BlockId) {
-        let (frames, block) = (self.blocks.start(id).block(), self.blocks.block(id));
+    fn after_free(&mut self, id: BlockRef<'z>) {
+        let block = self.blocks.get(id);
         block.clean = false;
         if u64::from(block.free) == BLOCK && !block.isolated {
             self.lists.split.unlink(&mut self.blocks, id);
-            self.insert_run(id, frames);
+            self.insert_run(id.section(), id.start().block());
         } else {
-            self.note_dirty(frames);
+            self.note_dirty(id.start().block());
         }
     }
 
-    fn insert_run(&mut self, first: BlockId, frames: Extent) {
-        self.lists.runs.insert(&mut self.blocks, first, (frames.len() / BLOCK) as u32);
+    #[inline(never)]
+    fn insert_run(&mut self, section: &Section, frames: Extent) {
+        self.lists.runs.insert(&mut self.blocks, section, frames);
         self.note_dirty(frames);
     }
 
     /// Makes absent frames at the start of `extent` free: up to 512 whole blocks, or some frames of one.
     /// Returns those frames. If there are none, its `end` says where to try next.
     pub(crate) fn bring_online(&mut self, section: &Section, extent: Extent) -> Extent {
-        let (at, id) = (extent.start, section.block_of(extent.start));
+        let at = extent.start;
         let most = if at.offset() == 0 { extent.len().min(GIANT) / BLOCK } else { 0 };
         let whole =
-            (0..most as u32).take_while(|&i| self.blocks.kind(id.plus(i)) == Kind::ABSENT).count();
+            (0..most).take_while(|index| section.kind(at + index * BLOCK) == Kind::ABSENT).count();
         let mut found = Extent::at(at, whole as u64 * BLOCK);
         if whole == 0 {
-            if self.blocks.kind(id) == Kind::ABSENT {
-                self.blocks.write_descriptors(id, Record::single(State::Absent));
-                self.split(id, Lifetime::Unmovable, false);
+            if section.kind(at) == Kind::ABSENT {
+                self.blocks.write_descriptors(section, at, Record::single(State::Absent));
+                self.split(section, at, Lifetime::Unmovable, false);
             }
             let descriptors = section.descriptors(extent);
             let present =
@@ -344,21 +389,29 @@ impl Pool<'_> {
 }
 
 /// Looking.
-impl Pool<'_> {
+impl<'z> Pool<'z> {
+    #[inline]
+    fn split_at(&mut self, section: &Section, frame: Frame) -> Option<BlockRef<'z>> {
+        (section.kind(frame) == Kind::SPLIT).then(|| self.blocks.at(section, frame))
+    }
+
+    /// The record of the block around `frame`, if it is split.
+    pub(crate) fn split_block(&mut self, section: &Section, frame: Frame) -> Option<&mut Block> {
+        self.split_at(section, frame).map(|id| self.blocks.get(id))
+    }
+
     /// A copy of the free map of the block around `frame`, whatever its kind.
     pub(crate) fn free_map(&mut self, section: &Section, frame: Frame) -> FreeMap {
-        match section.kind(frame) {
-            kind if kind.is_free() => FreeMap::FULL,
-            Kind::SPLIT => *self.blocks.entry(section.block_of(frame)).1,
-            _ => FreeMap::EMPTY,
+        match self.split_at(section, frame) {
+            Some(id) => *self.blocks.with_map(id).1,
+            None if section.kind(frame).is_free() => FreeMap::FULL,
+            None => FreeMap::EMPTY,
         }
     }
 
     /// As `free_map`, and a split block's bound becomes exact.
     pub(crate) fn measured_map(&mut self, section: &Section, frame: Frame) -> FreeMap {
-        if section.kind(frame) == Kind::SPLIT {
-            self.lists.split.tighten(&mut self.blocks, section.block_of(frame));
-        }
+        self.split_at(section, frame).inspect(|&id| self.lists.split.tighten(&mut self.blocks, id));
         self.free_map(section, frame)
     }
 
@@ -378,7 +431,7 @@ impl Pool<'_> {
         let first = section
             .kind(frame)
             .is_free()
-            .then(|| FreeRuns::first_of_run(&mut self.blocks, section.block_of(frame)))?;
+            .then(|| FreeRuns::first_of_run(&mut self.blocks, section, frame))?;
         Some(FreeRuns::extent(&mut self.blocks, first))
     }
 
@@ -390,15 +443,10 @@ impl Pool<'_> {
         })
     }
 
-    /// The record of the block around `frame`, if it is split.
-    pub(crate) fn split_block(&mut self, section: &Section, frame: Frame) -> Option<&mut Block> {
-        (section.kind(frame) == Kind::SPLIT).then(|| self.blocks.block(section.block_of(frame)))
-    }
-
-    /// The record of any block, for tests that damage it.
+    /// The blocks themselves, for tests that damage them.
     #[cfg(all(test, not(loom)))]
-    pub(crate) fn any_block(&mut self, section: &Section, frame: Frame) -> &mut Block {
-        self.blocks.block(section.block_of(frame))
+    pub(crate) fn blocks(&mut self) -> &mut Blocks<'z> {
+        &mut self.blocks
     }
 
     /// How many blocks are wholly free.
@@ -413,8 +461,9 @@ impl Pool<'_> {
 
     /// Where a few of the longest free extents are likely to start.
     pub(crate) fn roomy_places(&self) -> [Option<Frame>; 4] {
-        let [a, b, c] = Lifetime::ALL.map(|lifetime| self.lists.split.roomy_block(lifetime));
-        [self.lists.runs.long_run(), a, b, c].map(|id| id.map(|id| self.blocks.start(id)))
+        let [a, b, c] =
+            Lifetime::ALL.map(|lifetime| self.lists.split.roomy_block(&self.blocks, lifetime));
+        [self.lists.runs.long_run(&self.blocks), a, b, c].map(|id| id.map(BlockRef::start))
     }
 
     /// A number that changes whenever something is freed.
@@ -422,15 +471,24 @@ impl Pool<'_> {
         self.lists.frees
     }
 
-    /// Checks that the lists hold exactly the free runs and the split blocks, and that the counts agree.
-    pub(crate) fn audit(&mut self, near: Frame) -> Finding {
-        self.lists.runs.audit(&mut self.blocks, near)?;
-        let free = self.lists.split.audit(&mut self.blocks, near)? + self.whole_blocks() * BLOCK;
-        let purged_in = |it: &&Section| {
-            it.extent().by_block().filter(|piece| it.kind(piece.start) == Kind::PURGED).count()
-                as u64
-        };
-        let purged = self.blocks.sections().iter().map(purged_in).sum::<u64>() * BLOCK;
+    /// Checks that the lists hold exactly the free runs and the split blocks of the zone's `sections`, and that
+    /// the counts agree.
+    pub(crate) fn audit<'s>(
+        &mut self,
+        sections: impl Iterator<Item = &'s Section> + Clone,
+        near: Frame,
+    ) -> Finding {
+        check(
+            self.blocks.pointers_are_sound(sections.clone()),
+            "a list of blocks is damaged",
+            near,
+        )?;
+        self.lists.runs.audit(&mut self.blocks, sections.clone(), near)?;
+        let free = self.lists.split.audit(&mut self.blocks, sections.clone(), near)?
+            + self.whole_blocks() * BLOCK;
+        let kinds =
+            sections.flat_map(|it| it.extent().by_block().map(|piece| it.kind(piece.start)));
+        let purged = kinds.filter(|&kind| kind == Kind::PURGED).count() as u64 * BLOCK;
         check(
             (free, purged) == (self.counts.free.get(), self.counts.purged.get()),
             "a zone's counts are wrong",
@@ -446,31 +504,30 @@ impl Pool<'_> {
         &mut self,
         section: &Section,
         extent: Extent,
-        change: impl FnMut(Kind) -> Kind,
+        mut change: impl FnMut(Kind) -> Kind,
     ) {
-        self.blocks.change_kinds(section.block_of(extent.start), extent.blocks() as u32, change);
+        extent
+            .by_block()
+            .for_each(|piece| self.blocks.change_kind(section, piece.start, &mut change));
     }
 
     /// Moves a split block to the bins of another lifetime.
     pub(crate) fn set_lifetime(&mut self, section: &Section, frame: Frame, lifetime: Lifetime) {
-        if let Some(&mut Block { isolated, .. }) = self.split_block(section, frame) {
-            self.lists.split.reclassify(
-                &mut self.blocks,
-                section.block_of(frame),
-                lifetime,
-                isolated,
-            );
+        if let Some(id) = self.split_at(section, frame) {
+            let isolated = self.blocks.get(id).isolated;
+            self.lists.split.reclassify(&mut self.blocks, id, lifetime, isolated);
         }
     }
 
     /// Hides the free frames of the block around `frame` from the quick search, or shows them again.
     /// A walk finds them either way.
     pub(crate) fn isolate(&mut self, section: &Section, frame: Frame, isolated: bool) {
-        let id = section.block_of(frame);
         if isolated && section.kind(frame).is_free() {
-            self.split_free(id, Lifetime::Movable);
+            let first = FreeRuns::first_of_run(&mut self.blocks, section, frame);
+            self.split_free(first, frame, Lifetime::Movable);
         }
-        if let Some(&mut Block { lifetime, free, .. }) = self.split_block(section, frame) {
+        if let Some(id) = self.split_at(section, frame) {
+            let Block { lifetime, free, .. } = *self.blocks.get(id);
             self.lists.split.reclassify(&mut self.blocks, id, lifetime, isolated);
             if u64::from(free) == BLOCK {
                 self.after_free(id);
@@ -486,9 +543,9 @@ impl Pool<'_> {
         start: Frame,
         frames: u64,
     ) {
-        let id = section.block_of(start);
-        self.lists.reserves[reserve].push(&mut self.blocks, id);
-        self.blocks.block(id).bin = LISTED_IN_RESERVE;
+        let id = self.blocks.at(section, start);
+        self.blocks.push(FIRST_RESERVE + reserve, id);
+        self.blocks.get(id).bin = LISTED_IN_RESERVE;
         self.counts.reserved.add(frames);
     }
 
@@ -500,18 +557,18 @@ impl Pool<'_> {
         start: Frame,
         frames: u64,
     ) -> bool {
-        let id = section.block_of(start);
-        let is_listed = core::mem::take(&mut self.blocks.block(id).bin) == LISTED_IN_RESERVE;
+        let id = self.blocks.at(section, start);
+        let is_listed = core::mem::take(&mut self.blocks.get(id).bin) == LISTED_IN_RESERVE;
         if is_listed {
-            self.lists.reserves[reserve].remove(&mut self.blocks, id);
-            self.blocks.record(id, start, Record::NONE, frames);
+            self.blocks.remove(FIRST_RESERVE + reserve, id);
+            self.record(section, start, Record::NONE, frames);
             self.counts.reserved.sub(frames);
         }
         is_listed
     }
 
     pub(crate) fn first_reserved(&self, reserve: usize) -> Option<Frame> {
-        self.lists.reserves[reserve].first().map(|id| self.blocks.start(id))
+        self.blocks.first(FIRST_RESERVE + reserve).map(BlockRef::start)
     }
 
     /// Tells idle zeroing to look at these frames again.

@@ -13,7 +13,7 @@ use super::constraints::Constraints;
 use super::free_map::Offsets;
 use crate::base::extent::Frame;
 use crate::frames::meta::{
-    BLOCK, Block, BlockId, Blocks, FreeMap, Kind, Lifetime, Record, Section,
+    BLOCK, Block, BlockRef, Blocks, FreeMap, Kind, Lifetime, Record, Section,
 };
 
 /// The least bound of each bin, and one past the greatest. A block with no free frame is in no bin.
@@ -91,7 +91,8 @@ pub(super) struct SplitBlocks {
 }
 
 impl SplitBlocks {
-    pub(super) const EMPTY: Self = Self { by_lifetime: [Bins::EMPTY; 3], isolated: 0 };
+    pub(super) const EMPTY: Self =
+        Self { by_lifetime: [Bins::new(0), Bins::new(1), Bins::new(2)], isolated: 0 };
 
     /// No free extent within a split block is longer. `None` while some blocks are kept out of the bins.
     pub(super) fn bound(&self) -> Option<u64> {
@@ -100,67 +101,76 @@ impl SplitBlocks {
     }
 
     /// A block of that lifetime that is among the emptiest.
-    pub(super) fn roomy_block(&self, lifetime: Lifetime) -> Option<BlockId> {
+    pub(super) fn roomy_block<'z>(
+        &self,
+        blocks: &Blocks<'z>,
+        lifetime: Lifetime,
+    ) -> Option<BlockRef<'z>> {
         let bins = &self.by_lifetime[lifetime as usize];
-        bins.first(bins.highest()?)
+        bins.first(blocks, bins.highest()?)
     }
 
-    /// The fullest block of that lifetime that has a free frame.
+    /// The fullest block of that lifetime whose bound is in `bin` or a higher one.
     #[inline(always)]
-    pub(super) fn fullest(&self, lifetime: Lifetime) -> Option<BlockId> {
+    pub(super) fn fullest<'z>(
+        &self,
+        blocks: &Blocks<'z>,
+        lifetime: Lifetime,
+        bin: u8,
+    ) -> Option<BlockRef<'z>> {
         let bins = &self.by_lifetime[lifetime as usize];
-        bins.first(bins.lowest_from(1)?)
+        bins.first(blocks, bins.lowest_from(bin)?)
     }
 
     /// Splits a block that is on no list. All its frames are free, or none.
     #[inline(never)]
-    pub(super) fn split(
+    pub(super) fn split<'z>(
         &mut self,
-        blocks: &mut Blocks<'_>,
-        id: BlockId,
+        blocks: &mut Blocks<'z>,
+        id: BlockRef<'z>,
         lifetime: Lifetime,
         all_free: bool,
     ) {
-        let (clean, free) = (blocks.kind(id).is_clean(), if all_free { BLOCK as u16 } else { 0 });
-        blocks.write_descriptors(id, Record::NONE);
-        blocks.set_kinds(id, 1, Kind::SPLIT);
-        let (block, map) = blocks.entry(id);
-        *block = Block { lifetime, clean, free, known_length: free, ..Block::BLANK };
+        let (section, start, free) =
+            (id.section(), id.start(), if all_free { BLOCK as u16 } else { 0 });
+        let (block, map) = blocks.with_map(id);
+        *block = Block {
+            lifetime,
+            clean: section.kind(start).is_clean(),
+            free,
+            known_length: free,
+            ..Block::BLANK
+        };
         *map = if all_free { FreeMap::FULL } else { FreeMap::EMPTY };
+        blocks.write_descriptors(section, start, Record::NONE);
+        blocks.change_kind(section, start, |_| Kind::SPLIT);
         self.rebin(blocks, id);
     }
 
     /// Moves a block to the bin that its bound calls for.
-    #[inline(never)]
-    fn rebin(&mut self, blocks: &mut Blocks<'_>, id: BlockId) {
-        let block = blocks.block(id);
-        let (old, new) = (block.bin, if block.isolated { 0 } else { bin_of(block.bound()) });
-        let bins = &mut self.by_lifetime[block.lifetime as usize];
-        if new != old && old != 0 {
-            bins.unlink(blocks, id);
-        }
-        if new != old && new != 0 {
-            bins.link(blocks, id, new);
+    #[inline]
+    fn rebin<'z>(&mut self, blocks: &mut Blocks<'z>, id: BlockRef<'z>) {
+        let block = blocks.get(id);
+        let bin = bin_of(block.bound());
+        if bin != block.bin && !block.isolated {
+            self.by_lifetime[block.lifetime as usize].relink(blocks, id, bin);
         }
     }
 
-    pub(super) fn unlink(&mut self, blocks: &mut Blocks<'_>, id: BlockId) {
-        let Block { bin, lifetime, .. } = *blocks.block(id);
-        if bin != 0 {
-            self.by_lifetime[lifetime as usize].unlink(blocks, id);
-        }
+    pub(super) fn unlink<'z>(&mut self, blocks: &mut Blocks<'z>, id: BlockRef<'z>) {
+        self.by_lifetime[blocks.get(id).lifetime as usize].relink(blocks, id, 0);
     }
 
     /// Changes the bins that a block belongs in.
-    pub(super) fn reclassify(
+    pub(super) fn reclassify<'z>(
         &mut self,
-        blocks: &mut Blocks<'_>,
-        id: BlockId,
+        blocks: &mut Blocks<'z>,
+        id: BlockRef<'z>,
         lifetime: Lifetime,
         isolated: bool,
     ) {
         self.unlink(blocks, id);
-        let block = blocks.block(id);
+        let block = blocks.get(id);
         self.isolated = self.isolated + u32::from(isolated) - u32::from(block.isolated);
         (block.lifetime, block.isolated) = (lifetime, isolated);
         self.rebin(blocks, id);
@@ -168,8 +178,13 @@ impl SplitBlocks {
 
     /// Allocates some free frames of a block. Returns whether they hold only zeroes.
     #[inline]
-    pub(super) fn alloc(&mut self, blocks: &mut Blocks<'_>, id: BlockId, range: Offsets) -> bool {
-        let (block, map) = blocks.entry(id);
+    pub(super) fn alloc<'z>(
+        &mut self,
+        blocks: &mut Blocks<'z>,
+        id: BlockRef<'z>,
+        range: Offsets,
+    ) -> bool {
+        let (block, map) = blocks.with_map(id);
         debug_assert!(range.len() > 0 && map.next_used(range.start) >= range.end);
         map.flip(range);
         block.free -= range.len() as u16;
@@ -182,17 +197,20 @@ impl SplitBlocks {
         }
         block.others = block.others.min(block.free);
         let clean = block.clean;
-        if block.bin != bin_of(block.bound()) {
-            self.rebin(blocks, id);
-        }
+        self.rebin(blocks, id);
         clean
     }
 
     /// Frees some allocated frames of a block. Returns whether the block needs more care: it is wholly
     /// free now, or it was clean.
     #[inline]
-    pub(super) fn free(&mut self, blocks: &mut Blocks<'_>, id: BlockId, range: Offsets) -> bool {
-        let (block, map) = blocks.entry(id);
+    pub(super) fn free<'z>(
+        &mut self,
+        blocks: &mut Blocks<'z>,
+        id: BlockRef<'z>,
+        range: Offsets,
+    ) -> bool {
+        let (block, map) = blocks.with_map(id);
         debug_assert!(range.len() > 0 && !map.has(range.start) && !map.has(range.end - 1));
         map.flip(range);
         block.free += range.len() as u16;
@@ -205,47 +223,53 @@ impl SplitBlocks {
         block.known_start = select(length > known, start, block.known_start);
         block.known_length = known.max(length);
         let needs_care = block.clean || u64::from(block.free) == BLOCK;
-        if block.bin != bin_of(block.bound()) {
-            self.rebin(blocks, id);
-        }
+        self.rebin(blocks, id);
         needs_care
     }
 
-    /// As `free`, for the `count` frames that `bits` marks in one word of the free map.
+    /// Frees the `count` frames that `bits` marks in one word of a block's free map, and does no more.
+    /// Returns whether the caller must call `after_singles`, which it may put off.
     #[inline(always)]
     pub(super) fn free_singles(
-        &mut self,
-        blocks: &mut Blocks<'_>,
-        id: BlockId,
+        (block, map): (&mut Block, &mut FreeMap),
         word: u32,
         bits: u64,
         count: u16,
     ) -> bool {
-        let (block, map) = blocks.entry(id);
         debug_assert!(*map.word(word) & bits == 0 && bits.count_ones() == count.into());
         *map.word(word) |= bits;
         block.free += count;
-        let needs_care = block.clean || u64::from(block.free) == BLOCK;
-        if block.free > block.others {
-            block.others = loose_bound(block.free);
-            self.rebin(blocks, id);
-        }
-        needs_care
+        let has_outgrown = block.free > block.others;
+        block.others = select(has_outgrown, loose_bound(block.free), block.others);
+        has_outgrown | block.clean
+    }
+
+    /// Returns whether the block needs more care, as `free` does.
+    #[inline(always)]
+    pub(super) fn after_singles<'z>(&mut self, blocks: &mut Blocks<'z>, id: BlockRef<'z>) -> bool {
+        self.rebin(blocks, id);
+        blocks.get(id).clean || u64::from(blocks.get(id).free) == BLOCK
     }
 
     /// Passes up to `most` free frames of a block to `receive`, and returns how many.
     #[inline(always)]
-    pub(super) fn alloc_singles(
+    pub(super) fn alloc_singles<'z>(
         &mut self,
-        blocks: &mut Blocks<'_>,
-        id: BlockId,
+        blocks: &mut Blocks<'z>,
+        id: BlockRef<'z>,
         most: u32,
-        receive: impl FnOnce(Singles<'_>),
+        receive: &mut impl FnMut(Singles<'_>),
     ) -> u32 {
-        let (section, base) = (blocks.section(id), blocks.start(id));
-        let (block, map) = blocks.entry(id);
+        let (block, map) = blocks.with_map(id);
         let count = u32::from(block.free).min(most).min(64);
-        receive(Singles { section, base, clean: block.clean, count, words: map.summary(), map });
+        receive(Singles {
+            section: id.section(),
+            base: id.start(),
+            clean: block.clean,
+            count,
+            words: map.summary(),
+            map,
+        });
         block.free -= count as u16;
         debug_assert!(map.count() == block.free.into());
         (block.others, block.known_length) = (block.bound().min(loose_bound(block.free)), 0);
@@ -256,23 +280,20 @@ impl SplitBlocks {
     /// Finds a place for a run of less than a block, in the fullest block of one lifetime that has one.
     /// It gives up after a few blocks.
     #[inline]
-    pub(super) fn find(
+    pub(super) fn find<'z>(
         &mut self,
-        blocks: &mut Blocks<'_>,
+        blocks: &mut Blocks<'z>,
         wanted: &Constraints,
         lifetime: Lifetime,
-    ) -> Option<(BlockId, Frame)> {
+    ) -> Option<(BlockRef<'z>, Frame)> {
         let (length, mut tries) = (wanted.frames as u16, TRIES);
         // Every bound in these bins is long enough. A block that turns out not to be leaves them.
-        while tries > TRIES_IN_A_BIN {
-            let bins = &self.by_lifetime[lifetime as usize];
-            let Some(id) = bins.lowest_from(bin_of(length - 1) + 1).and_then(|bin| bins.first(bin))
-            else {
-                break;
-            };
+        while tries > TRIES_IN_A_BIN
+            && let Some(id) = self.fullest(blocks, lifetime, bin_of(length - 1) + 1)
+        {
             if let Some(start) = self.find_in_block(blocks, id, wanted) {
                 return Some((id, start));
-            } else if blocks.block(id).bound() >= length {
+            } else if blocks.get(id).bound() >= length {
                 break;
             }
             tries -= 1;
@@ -283,20 +304,20 @@ impl SplitBlocks {
     /// For when the obvious block misses the alignment, boundary or ceiling, or there is none: tries a few
     /// blocks of each bin, starting with the bin in which only some are long enough.
     #[inline(never)]
-    fn find_further(
+    fn find_further<'z>(
         &mut self,
-        blocks: &mut Blocks<'_>,
+        blocks: &mut Blocks<'z>,
         wanted: &Constraints,
         lifetime: Lifetime,
         mut tries: u32,
-    ) -> Option<(BlockId, Frame)> {
+    ) -> Option<(BlockRef<'z>, Frame)> {
         let mut from = bin_of(wanted.frames as u16);
         while let Some(bin) = self.by_lifetime[lifetime as usize].lowest_from(from) {
-            let mut next = self.by_lifetime[lifetime as usize].first(bin);
+            let mut next = self.fullest(blocks, lifetime, bin);
             for _ in 0..TRIES_IN_A_BIN {
                 let Some(id) = next else { break };
-                next = blocks.block(id).links.next;
-                if u64::from(blocks.block(id).bound()) >= wanted.frames {
+                next = blocks.next(id);
+                if u64::from(blocks.get(id).bound()) >= wanted.frames {
                     tries = tries.checked_sub(1)?;
                     if let Some(start) = self.find_in_block(blocks, id, wanted) {
                         return Some((id, start));
@@ -309,29 +330,28 @@ impl SplitBlocks {
     }
 
     #[inline(always)]
-    fn find_in_block(
+    fn find_in_block<'z>(
         &mut self,
-        blocks: &mut Blocks<'_>,
-        id: BlockId,
+        blocks: &mut Blocks<'z>,
+        id: BlockRef<'z>,
         wanted: &Constraints,
     ) -> Option<Frame> {
-        let (base, block) = (blocks.start(id), blocks.block(id));
+        let block = blocks.get(id);
         let known = Offsets::at(block.known_start.into(), block.known_length.into());
-        wanted.first_in(known.from(base)).or_else(|| self.search_block(blocks, id, wanted))
+        wanted.first_in(known.from(id.start())).or_else(|| self.search_block(blocks, id, wanted))
     }
 
     /// Measures a block, and tries its longest free extent and then the others.
     #[inline(never)]
-    fn search_block(
+    fn search_block<'z>(
         &mut self,
-        blocks: &mut Blocks<'_>,
-        id: BlockId,
+        blocks: &mut Blocks<'z>,
+        id: BlockRef<'z>,
         wanted: &Constraints,
     ) -> Option<Frame> {
-        let base = blocks.start(id);
-        let (block, map) = blocks.entry(id);
-        let longest = Self::measure(block, map).from(base);
-        let others = || map.extents(base).find_map(|free| wanted.first_in(free));
+        let (block, map) = blocks.with_map(id);
+        let longest = Self::measure(block, map).from(id.start());
+        let others = || map.extents(id.start()).find_map(|free| wanted.first_in(free));
         let may_fit = u64::from(block.others) >= wanted.frames;
         let start = wanted.first_in(longest).or_else(|| may_fit.then(others)?);
         if start.is_none() {
@@ -341,8 +361,8 @@ impl SplitBlocks {
     }
 
     /// Makes a block's bound exact, so that later searches pass it over if it is too full.
-    pub(super) fn tighten(&mut self, blocks: &mut Blocks<'_>, id: BlockId) {
-        let (block, map) = blocks.entry(id);
+    pub(super) fn tighten<'z>(&mut self, blocks: &mut Blocks<'z>, id: BlockRef<'z>) {
+        let (block, map) = blocks.with_map(id);
         Self::measure(block, map);
         self.rebin(blocks, id);
     }
@@ -363,12 +383,18 @@ impl SplitBlocks {
     }
 
     /// Checks each split block against its map, and the bins against the blocks. Counts their free frames.
-    pub(super) fn audit(&self, blocks: &mut Blocks<'_>, near: Frame) -> Finding<u64> {
+    pub(super) fn audit<'s>(
+        &self,
+        blocks: &mut Blocks<'_>,
+        sections: impl Iterator<Item = &'s Section>,
+        near: Frame,
+    ) -> Finding<u64> {
         let (mut binned, mut free) = (0, 0);
-        for section in blocks.sections() {
+        for section in sections {
             let starts = section.extent().by_block().map(|piece| piece.start);
             for at in starts.filter(|&at| section.kind(at) == Kind::SPLIT) {
-                let (block, map) = blocks.entry(section.block_of(at));
+                let id = blocks.at(section, at);
+                let (block, map) = blocks.with_map(id);
                 let counted =
                     map.count() == block.free.into() && (block.isolated || *map != FreeMap::FULL);
                 check(counted, "a block's free count is not that of its map", at)?;
@@ -386,8 +412,8 @@ impl SplitBlocks {
             }
         }
         let linked = Lifetime::ALL.into_iter().map(|lifetime| {
-            self.by_lifetime[lifetime as usize].count_checked(blocks, |blocks, id| {
-                blocks.kind(id) == Kind::SPLIT && blocks.block(id).lifetime == lifetime
+            self.by_lifetime[lifetime as usize].count_checked(blocks, |id, block| {
+                id.section().kind(id.start()) == Kind::SPLIT && block.lifetime == lifetime
             })
         });
         check(

@@ -1,0 +1,67 @@
+//! With the `poison` feature, a mapped frame that the kernel frees is filled with a pattern, which is checked
+//! when the frame is allocated again. Without the feature nothing here does anything.
+//!
+//! Not every free frame holds the pattern: some were never used, and some were zeroed. So a poisoned frame is
+//! marked by a signature at its start, middle and end, and any one of those that survives is enough.
+
+use core::ptr::NonNull;
+
+use super::zones::Zones;
+use crate::PhysAddr;
+use crate::base::extent::{Extent, Frame};
+use crate::base::poison::{self, ENABLED};
+use crate::platform::Platform;
+
+/// Each mapped frame of `run`, with its bytes and its signature; without the feature, none.
+#[inline(always)]
+fn mapped<P: Platform>(zones: &Zones<P>, run: Extent) -> impl Iterator<Item = (NonNull<u8>, u64)> {
+    let frames =
+        if ENABLED { run.clip(Extent::new(Frame(0), zones.ceiling())) } else { Extent::EMPTY }
+            .frames();
+    frames.filter_map(|frame| {
+        Some((NonNull::new(zones.pointer_to(frame))?, frame.0 ^ 0xdfdf_f4ee_dfdf_dfdf))
+    })
+}
+
+const fn places<P: Platform>() -> [usize; 3] {
+    [0, P::FRAME_SIZE / 2, P::FRAME_SIZE - size_of::<u64>()]
+}
+
+/// # Safety
+///
+/// The run is allocated, and nothing else uses it.
+#[inline(always)]
+pub(crate) unsafe fn fill<P: Platform>(zones: &Zones<P>, run: Extent) {
+    for (bytes, signature) in mapped(zones, run) {
+        // SAFETY: the frame is mapped and aligned, and the caller has it.
+        unsafe {
+            poison::fill(bytes, P::FRAME_SIZE);
+            places::<P>().into_iter().for_each(|at| bytes.add(at).cast().write(signature));
+        }
+    }
+}
+
+/// Takes the signatures off the frames of a run, and gives the first address that was written while free.
+///
+/// # Safety
+///
+/// As for `fill`.
+#[inline(always)]
+pub(crate) unsafe fn check<P: Platform>(zones: &Zones<P>, run: Extent) -> Option<PhysAddr> {
+    let mut first = None;
+    for (bytes, signature) in mapped(zones, run) {
+        let mut is_poisoned = false;
+        // SAFETY: as in `fill`. The read is volatile, because the program may never have written this RAM.
+        unsafe {
+            for place in places::<P>().map(|at| bytes.add(at)) {
+                if place.cast::<u64>().read_volatile() == signature {
+                    poison::fill(place, size_of::<u64>());
+                    is_poisoned = true;
+                }
+            }
+            first =
+                first.or(is_poisoned.then(|| poison::first_damage(bytes, P::FRAME_SIZE)).flatten());
+        }
+    }
+    first.map(|address| zones.to_physical(address))
+}

@@ -1,0 +1,115 @@
+//! Many frames in one call: a batch of frees, and runs whose frames are each an allocation of their own.
+
+use super::meta::{BLOCK, Client};
+use super::{AllocError, Frames, Request};
+use crate::base::extent::Extent;
+use crate::platform::Platform;
+use crate::{Bytes, FrameCount, Misuse, PhysAddr};
+
+impl<P: Platform> Request<'_, '_, P> {
+    /// Allocates the run with each of its frames as an allocation of its own, and returns the address of the
+    /// first. They are then freed or shared one by one, or freed together by [`Frames::free_each`].
+    /// Compaction does not move them.
+    ///
+    /// Beside the search it takes time in the number of frames, holding a lock for 512 at a time.
+    ///
+    /// # Errors
+    ///
+    /// As for [`alloc`](Self::alloc).
+    pub fn alloc_each(self) -> Result<PhysAddr, AllocError> {
+        let run = self.alloc()?;
+        let (frames, count, start) = (run.owner, run.frames(), run.into_raw());
+        let (zones, held) =
+            (frames.zones_ref(), frames.allocator.holders().find(start, None, Client::Kernel));
+        let holder = held.map_or_else(
+            |_| unreachable!("the run was just recorded"),
+            |it| it.record.for_one_frame(),
+        );
+        for (section, piece) in
+            zones.pieces(Extent::at(Frames::<P>::SHIFT.floor(start), count.get()), BLOCK)
+        {
+            if section.kind(piece.start).held_as().is_some() {
+                zones.with_pool(section, |pool| pool.split_held(section, piece.start));
+            }
+            section.descriptors(piece).iter().for_each(|it| it.set(holder));
+        }
+        Ok(start)
+    }
+}
+
+impl<P: Platform> Frames<P> {
+    /// Frees the run of `frames` at each of `starts`, as [`free`](Self::free) would: for the pages of a process
+    /// that exits. Single frames go back to their zones up to 128 for each lock, past this CPU's cache.
+    ///
+    /// Takes time in the number of runs, with interrupts open in between. An interrupt handler may call it.
+    ///
+    /// # Errors
+    ///
+    /// The first bad free. Each one is refused and reported by itself, and all the other runs are freed.
+    ///
+    /// # Safety
+    ///
+    /// As for `free`, for each run.
+    pub unsafe fn free_batch(
+        &self,
+        starts: &[PhysAddr],
+        frames: impl Into<FrameCount>,
+    ) -> Result<(), Misuse> {
+        // SAFETY: the caller's promise.
+        unsafe { self.free_all(starts.iter().copied(), frames.into()) }
+    }
+
+    /// Frees `frames` neighbouring frames that are each an allocation of their own, such as those of
+    /// [`Request::alloc_each`]. A shared one loses one reference.
+    ///
+    /// Time and context are as for [`free_batch`](Self::free_batch).
+    ///
+    /// # Errors
+    ///
+    /// The first frame that is not held as a single one. It is reported, and nothing changes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free), for each frame.
+    pub unsafe fn free_each(
+        &self,
+        start: PhysAddr,
+        frames: impl Into<FrameCount>,
+    ) -> Result<(), Misuse> {
+        let count = frames.into().get();
+        let starts = (0..count).map(|index| start + index * Bytes::of(P::FRAME_SIZE));
+        let check = |at: PhysAddr| {
+            self.allocator
+                .holders()
+                .find(at, Some(1), Client::Kernel)
+                .map(drop)
+                .map_err(|it| it.at(at.get()))
+        };
+        starts.clone().try_for_each(check).inspect_err(|&misuse| self.allocator.report(misuse))?;
+        // SAFETY: the caller's promise.
+        unsafe { self.free_all(starts, FrameCount::new(1)) }
+    }
+
+    /// # Safety
+    ///
+    /// As for `free`, for each run.
+    #[inline(always)]
+    unsafe fn free_all(
+        &self,
+        starts: impl Iterator<Item = PhysAddr>,
+        frames: FrameCount,
+    ) -> Result<(), Misuse> {
+        /// Fewer frames than this are not worth a zone's lock.
+        const FEW: usize = 32;
+        let mut outcome = Ok(());
+        // SAFETY: the caller's promise.
+        let mut free_one = |start| outcome = outcome.and(unsafe { self.free(start, frames) });
+        if frames.get() == 1 && starts.size_hint().0 >= FEW && !crate::base::poison::ENABLED {
+            self.allocator.free_singles(starts, &mut free_one);
+            self.pressure.reserves.top_up(&self.allocator);
+        } else {
+            starts.for_each(free_one);
+        }
+        outcome
+    }
+}
