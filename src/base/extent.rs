@@ -42,7 +42,7 @@ impl FrameShift {
 
     /// The first frame that starts at or after `address`.
     pub(crate) const fn ceil(self, address: PhysAddr) -> Frame {
-        Frame(address.get().div_ceil(self.bytes()))
+        Frame(self.floor(address).0 + (address.get() & (self.bytes() - 1) != 0) as u64)
     }
 
     #[inline(always)]
@@ -130,13 +130,15 @@ impl Extent {
     }
 
     /// The part that lies inside `bounds`.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn clip(self, bounds: Self) -> Self {
         Self { start: self.start.max(bounds.start), end: self.end.min(bounds.end) }
     }
 
     /// The least extent that covers both.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn hull(self, other: Self) -> Self {
         if self.is_empty() {
             other

@@ -42,6 +42,11 @@ pub(crate) fn sort(regions: &mut [Region]) {
     fn key(region: &Region) -> (PhysAddr, NodeId, u8) {
         (region.range().start(), region.node(), region.capabilities().bits())
     }
+    /// Unlike a slice's own `swap`, this links no `memmove`, which takes over 1 KiB on a board.
+    fn swap(regions: &mut [Region], low: usize, high: usize) {
+let (before, after) = regions.split_at_mut(high);
+core::mem::swap(&mut before[low], &mut after[0]);
+}
     fn sink(heap: &mut [Region], mut parent: usize) {
         loop {
             let mut child = 2 * parent + 1;
@@ -51,7 +56,7 @@ pub(crate) fn sort(regions: &mut [Region]) {
             if child >= heap.len() || key(&heap[parent]) >= key(&heap[child]) {
                 return;
             }
-            heap.swap(parent, child);
+            swap(heap, parent, child);
             parent = child;
         }
     }
@@ -59,7 +64,7 @@ pub(crate) fn sort(regions: &mut [Region]) {
         sink(regions, parent);
     }
     for last in (1..regions.len()).rev() {
-        regions.swap(0, last);
+        swap(regions, 0, last);
         sink(&mut regions[..last], 0);
     }
 }

@@ -3,7 +3,7 @@
 //! A lock is held for one block at a time, so what a walk finds may be gone by the time it is allocated.
 #![forbid(unsafe_code)]
 
-use super::zones::Zones;
+use super::zones::{Zone, Zones};
 use crate::base::extent::{Extent, Frame};
 use crate::frames::meta::{BLOCK, FreeMap, Kind, Section, ZoneKey};
 use crate::frames::zone::Pool;
@@ -58,34 +58,42 @@ impl<'a, P: Platform> Walk<'a, P> {
             let is_wanted = (self.admits)(key) && zone.counts().free.get() > 0;
             while at < part.end {
                 let Some(steps) = self.steps.checked_sub(1) else { return false };
-                let (kind, mut run) = (section.kind(at), Extent::EMPTY);
+                let (kind, mut next) = (section.kind(at), at + BLOCK);
                 self.steps = steps;
                 if !is_wanted {
                     break;
                 } else if kind.is_free() || kind == Kind::SPLIT {
-                    let map = zone.with_pool(|pool| match pool.free_run_at(section, at) {
-                        Some(whole) => {
-                            run = Extent::new(at, whole.end);
-                            FreeMap::EMPTY
+                    let (map, mut from) = (self.look(zone, section, at, &mut next), 0);
+                    while let Some(mut free) = map.next_extent(at, &mut from) {
+                        // A run of whole blocks shows as one full map, and goes on to `next`.
+                        if free.len() == BLOCK {
+                            free.end = next;
                         }
-                        None => (self.view)(pool, section, at),
-                    });
-                    for free in map
-                        .extents(at)
-                        .chain([run])
-                        .map(|it| it.clip(part))
-                        .filter(|it| !it.is_empty())
-                    {
-                        joined = if joined.end == free.start { joined.hull(free) } else { free };
-                        if visit(key, joined) {
-                            return true;
+                        free = free.clip(part);
+                        if !free.is_empty() {
+                            joined = Extent::new(if joined.end == free.start && !joined.is_empty() { joined.start } else { free.start }, free.end);
+                            if visit(key, joined) {
+                                return true;
+                            }
                         }
                     }
                 }
-                at = run.end.max(at + BLOCK);
+                at = next;
             }
         }
         false
+    }
+
+    /// The free frames of the block at `base`. If it is in a run of whole ones, `next` moves to that run's end.
+    #[inline(never)]
+    fn look(&self, zone: &Zone<P>, section: &Section, base: Frame, next: &mut Frame) -> FreeMap {
+        zone.with_pool(|pool| match pool.free_run_at(section, base) {
+            Some(run) => {
+                *next = run.end;
+                FreeMap::FULL
+            }
+            None => (self.view)(pool, section, base),
+        })
     }
 
     /// The frames of the longest free extent.

@@ -61,7 +61,8 @@ impl<P: Platform> Zones<P> {
         self.distances.with(|it| *it = distances);
     }
 
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn zone_of(&self, section: &Section) -> &Zone<P> {
         self.zone(section.key()).unwrap_or_else(|| unreachable!("every section is in a zone"))
     }

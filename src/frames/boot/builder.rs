@@ -82,14 +82,18 @@ impl<P: Platform> Builder<'_, P> {
         // SAFETY: the caller's promise. A plan's sections overlap no others, and are not too long.
         unsafe {
             self.tables.carve(carver, self.caches, write);
-            plan.zones().for_each(|key| self.zones.carve_zone(carver, key, write));
+            let mut done = None;
+            while let Some(key) = plan.key_above(done) {
+self.zones.carve_zone(carver, key, write);
+done = Some(key);
+}
             for span in plan.spans().filter(|span| !span.awaits.is_empty()) {
                 self.zones.carve_dormant(carver, span.extent, span.awaits, write);
             }
-            for section in plan.sections() {
-                self.zones.carve_section(carver, section.extent, section.key, write);
-                frames += section.extent.len();
-            }
+            plan.for_each_section(&mut |extent, key| {
+self.zones.carve_section(carver, extent, key, write);
+frames += extent.len();
+});
         }
         frames <= 1 << 40
     }
@@ -121,7 +125,7 @@ impl<P: Platform> Builder<'_, P> {
                 (self.caches, self.settings.bytes) =
                     (CacheSize::default(), self.settings.bytes + bytes);
                 self.bring_plan_online(&plan, withheld);
-                if !plan.advance(placement.longest / frames.max(1)) {
+                if !plan.advance(placement.longest >= 2 * frames) {
                     return Ok(());
                 }
             } else {

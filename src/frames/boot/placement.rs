@@ -9,8 +9,8 @@ use crate::frames::meta::{Lifetime, ZoneKey};
 use crate::platform::Platform;
 use crate::{GIB, MIB};
 
-/// What is bad about a place, the worst first: it is in the first MiB; the 1 GiB pages and the 2 MiB pages
-/// that it spoils; how scarce its capabilities are; how low it lies.
+/// What is bad about a place, the worst first: it is in the first MiB; how much of 1 GiB pages and of 2 MiB
+/// pages it spoils; how scarce its capabilities are; how low it lies.
 type Cost = (bool, u64, u64, u16, Reverse<Frame>);
 
 pub(crate) struct Placement {
@@ -46,10 +46,11 @@ impl Placement {
     }
 
     fn weigh(&mut self, start: Frame, free: Extent, key: ZoneKey) {
+        // The pages of a size that the place touches, among those that lie wholly in `free`.
         let spoiled = |bytes: u64| {
             let page = bytes >> self.shift.bits();
-            let first = (start.0 / page).max(free.start.0.div_ceil(page));
-            (start.0 + self.frames).div_ceil(page).min(free.end.0 / page).saturating_sub(first)
+            let (floor, ceil) = (|it: Frame| Frame(it.0 & !(page - 1)), |it: Frame| Frame((it.0 + page - 1) & !(page - 1)));
+            Extent::new(floor(start), ceil(start + self.frames)).clip(Extent::new(ceil(free.start), floor(free.end))).len()
         };
         let low = self.shift.address(start) < MIB.into();
         let cost =

@@ -22,13 +22,6 @@ pub(super) struct Plan<'a> {
     pub(super) existing: &'a dyn Fn(Frame) -> Option<Extent>,
 }
 
-/// A section that does not exist yet.
-#[derive(Clone, Copy)]
-pub(super) struct Planned {
-    pub(super) extent: Extent,
-    pub(super) key: ZoneKey,
-}
-
 impl Plan<'_> {
     /// The spans, as far as they lie in the part.
     pub(super) fn spans(&self) -> impl Iterator<Item = Span> {
@@ -57,40 +50,37 @@ impl Plan<'_> {
         })
     }
 
-    /// The new sections, in ascending order.
-    pub(super) fn sections(&self) -> impl Iterator<Item = Planned> {
-        let mut spans = self.new_spans();
-        let mut left = spans.next();
-        iter::from_fn(move || {
-            let mut section: Option<Planned> = None;
-            while let Some(span) = &mut left {
-                let (depth, limit) = self.bands.above(span.extent.start);
-                let key = ZoneKey::new(span.node, span.capabilities, depth);
-                let piece = Extent::new(span.extent.start, span.extent.end.min(limit));
-                match &mut section {
-                    None => section = Some(Planned { extent: piece, key }),
-                    Some(it) if it.key == key && self.bridges(it.extent.end, piece.start) => {
-                        it.extent.end = piece.end;
-                    }
-                    Some(_) => break,
+    /// Shows `visit` the new sections, in ascending order.
+    #[inline(never)]
+    pub(super) fn for_each_section(&self, visit: &mut dyn FnMut(Extent, ZoneKey)) {
+        let mut open = None::<(Extent, ZoneKey)>;
+        for Span { mut extent, node, capabilities, .. } in self.new_spans() {
+            while !extent.is_empty() {
+                let (bands_above, limit) = self.bands.above(extent.start);
+                let (piece, key) = (Extent::new(extent.start, extent.end.min(limit)), ZoneKey::new(node, capabilities, bands_above));
+                match &mut open {
+                    Some((section, own)) if *own == key && self.bridges(section.end, piece.start) => section.end = piece.end,
+                    _ => open.replace((piece, key)).into_iter().for_each(|(done, key)| visit(done, key)),
                 }
-                span.extent.start = piece.end;
-                if span.extent.is_empty() {
-                    left = spans.next();
-                }
+                extent.start = piece.end;
             }
-            section
-        })
+        }
+        open.into_iter().for_each(|(last, key)| visit(last, key));
     }
 
     fn bridges(&self, from: Frame, to: Frame) -> bool {
         to - from <= BRIDGED && (self.existing)(from).is_none_or(|covered| covered.start >= to)
     }
 
-    /// Each key that new sections have, once.
-    pub(super) fn zones(&self) -> impl Iterator<Item = ZoneKey> {
-        let above = |done| self.sections().map(|it| it.key).filter(|&key| Some(key) > done).min();
-        iter::successors(above(None), move |&done| above(Some(done)))
+    /// The lowest key above `done` that a new section has.
+    pub(super) fn key_above(&self, done: Option<ZoneKey>) -> Option<ZoneKey> {
+        let mut lowest = None;
+        self.for_each_section(&mut |_, key| {
+            if Some(key) > done && lowest.is_none_or(|lowest| key < lowest) {
+                lowest = Some(key);
+            }
+        });
+        lowest
     }
 
     /// Narrows the part to about half its spans, or half of its only one. False if it cannot.
@@ -105,14 +95,14 @@ impl Plan<'_> {
         self.part.end > extent.start
     }
 
-    /// Moves on to the next part, with up to `times` as many spans as this one. False at the map's end.
-    pub(super) fn advance(&mut self, times: u64) -> bool {
+    /// Moves on to the next part, with as many spans as this one, or `twice` as many. False at the map's end.
+    pub(super) fn advance(&mut self, twice: bool) -> bool {
         let count = self.spans().count();
         self.part = Extent::new(self.part.end, Frame::END);
         while self.spans.clone().next().is_some_and(|span| span.extent.end <= self.part.start) {
             self.spans.next();
         }
-        self.keep_spans(count * times.clamp(1, 2) as usize);
+        self.keep_spans(count << u8::from(twice));
         self.spans().next().is_some()
     }
 

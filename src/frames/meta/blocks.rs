@@ -79,7 +79,8 @@ impl<'z> Blocks<'z> {
     }
 
     /// The block around `frame`. Its record is written first, if it never was.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn at(&mut self, section: &Section, frame: Frame) -> BlockRef<'z> {
         let record = section.records.wrapping_add(section.block_index(frame) as usize);
         if self.kind_cell(section, frame).load(Ordering::Relaxed) & HAS_RECORD == 0 {
@@ -90,7 +91,8 @@ impl<'z> Blocks<'z> {
     }
 
     /// The `length` of the block around `frame`, or 0 if it has no record. Unlike `at`, this writes nothing.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn length(&mut self, section: &Section, frame: Frame) -> u32 {
         if section.flagged_kind(section.block_index(frame)) & HAS_RECORD == 0 {
             return 0;
@@ -127,7 +129,8 @@ impl<'z> Blocks<'z> {
     }
 
     /// Changes the kind of the block around `frame`.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn change_kind(
         &mut self,
         section: &Section,

@@ -182,13 +182,15 @@ impl Section {
 
     /// The kind of the block around `frame`; `ABSENT` if that is not in the section. Without the zone's lock
     /// it may be out of date at once.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn kind(&self, frame: Frame) -> Kind {
         Kind(self.flagged_kind(self.block_index(frame)) & Kind::BITS)
     }
 
     /// The descriptor of `frame`, if that is in the section and has one yet.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn descriptor(&self, frame: Frame) -> Option<&Descriptor> {
         let index = frame.0.wrapping_sub(self.start.0);
         if index >= self.frames {
@@ -205,7 +207,8 @@ impl Section {
 
     /// The descriptors of `frames`, as far as they lie in the section and in their first block. There
     /// are none if that block has none yet.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn descriptors(&self, frames: Extent) -> &[Descriptor] {
         let frames = frames.clip(frames.start.block()).clip(self.extent());
         if self.descriptor(frames.start).is_none() {
@@ -223,7 +226,8 @@ impl Section {
     }
 
     /// The run that starts at `frame`, if one does.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn held_at(&self, frame: Frame) -> Option<Held<'_>> {
         let index = self.block_index(frame);
         let flagged = self.flagged_kind(index);

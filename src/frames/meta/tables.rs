@@ -103,7 +103,8 @@ impl<L: Blank, P: Platform> Metadata<L, P> {
     }
 
     /// The lowest section that ends after `frame`.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn section_from(&self, frame: Frame) -> Option<&Section> {
         self.index.from(frame)
     }
@@ -113,7 +114,8 @@ impl<L: Blank, P: Platform> Metadata<L, P> {
         self.index.below(frame)
     }
 
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn section_at(&self, frame: Frame) -> Option<&Section> {
         self.section_from(frame).filter(|section| section.contains(frame))
     }
@@ -140,7 +142,8 @@ impl<L: Blank, P: Platform> Metadata<L, P> {
         iter::from_fn(move || self.next_piece(&mut left, size))
     }
 
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     fn next_piece(&self, left: &mut Extent, size: u64) -> Option<(&Section, Extent)> {
         let section = (!left.is_empty()).then(|| self.section_from(left.start))??;
         let mut piece = left.clip(section.extent());

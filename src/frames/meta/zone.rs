@@ -122,7 +122,8 @@ impl<L: Blank, P: Platform> Zone<L, P> {
     }
 
     /// From its lowest frame to its highest.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn extent(&self) -> Extent {
         let ends = self.lowest.get().zip(self.highest.get());
         ends.map_or(Extent::default(), |(low, high)| {

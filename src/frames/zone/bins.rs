@@ -24,7 +24,8 @@ impl Bins {
     }
 
     /// The lowest bin from `bin` on that is not empty. `bin` is at most 32.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) fn lowest_from(&self, bin: u8) -> Option<u8> {
         let left = self.occupied & u32::MAX.checked_shl(bin.into())?;
         (left != 0).then(|| left.trailing_zeros() as u8)
@@ -35,7 +36,8 @@ impl Bins {
     }
 
     /// Moves a block to another bin. Bin 0 stands for being in none.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) fn relink<'z>(&mut self, blocks: &mut Blocks<'z>, block: BlockRef<'z>, new: u8) {
         let old = core::mem::replace(&mut blocks.get(block).bin, new);
         if old != 0 {

@@ -23,7 +23,8 @@ impl Constraints {
     }
 
     /// The lowest place for the run in `free`.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn first_in(&self, free: Extent) -> Option<Frame> {
         let mut start = free.start.0 + (self.phase.wrapping_sub(free.start.0) & (self.align - 1));
         if start ^ (start + self.frames - 1) >= self.boundary {

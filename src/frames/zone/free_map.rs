@@ -59,7 +59,8 @@ impl FreeMap {
     }
 
     /// Inverts a range that is not empty, and is all set or all clear.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) fn flip(&mut self, range: Offsets) {
         let last = range.end - 1;
         // Each mask inverts from its edge to the end of its word; within one word they cancel there.
@@ -75,11 +76,18 @@ impl FreeMap {
     /// The first frame from `from` on that is not free, or 512.
     #[inline(always)]
     pub(super) fn next_used(&self, from: u32) -> u32 {
+        self.next_where(from, u64::MAX)
+    }
+
+    /// The first frame from `from` on whose bit differs from those of `skipped`, or 512.
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
+    fn next_where(&self, from: u32, skipped: u64) -> u32 {
         let mut mask = u64::MAX << (from % 64);
         for index in from / 64..8 {
-            let used = !self.0[index as usize] & mask;
-            if used != 0 {
-                return index * 64 + used.trailing_zeros();
+            let found = (self.0[index as usize] ^ skipped) & mask;
+            if found != 0 {
+                return index * 64 + found.trailing_zeros();
             }
             mask = u64::MAX;
         }
@@ -120,9 +128,17 @@ impl FreeMap {
         0
     }
 
+    /// The next free extent from the offset `from` on, in the block that starts at `base`. Moves `from` past it.
+    pub(crate) fn next_extent(&self, base: Frame, from: &mut u32) -> Option<Extent> {
+        let start = self.next_where(*from, 0);
+        *from = self.next_used(start);
+        (start < 512).then(|| Offsets { start, end: *from }.from(base))
+    }
+
     /// The free extents of the block that starts at `base`, in ascending order.
-    pub(crate) fn extents(&self, base: Frame) -> impl Iterator<Item = Extent> + use<> {
-        self.free_extents().map(move |it| it.from(base))
+    pub(crate) fn extents(&self, base: Frame) -> impl Iterator<Item = Extent> {
+        let mut from = 0;
+        core::iter::from_fn(move || self.next_extent(base, &mut from))
     }
 
     /// The map without the free frames that have no free neighbour.
@@ -135,8 +151,9 @@ impl FreeMap {
         }))
     }
 
-    /// Every maximal range of free frames, in ascending order.
-    #[inline]
+    /// As `extents`, and quicker for a whole pass, since it finds every edge first.
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) fn free_extents(&self) -> FreeExtents {
         // An edge is a bit that differs from the one below it; edges are starts and ends in turn.
         let mut edges = Self::EMPTY;
@@ -157,7 +174,8 @@ pub(super) struct FreeExtents {
 impl FreeExtents {
     /// Removes the lowest edge, or gives 512. Edges lie at random, so a branch here would often be
     /// mispredicted.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     fn pop(&mut self) -> u32 {
         let index = (self.words | 1 << 8).trailing_zeros();
         let word = self.edges.word(index);

@@ -148,7 +148,8 @@ impl SplitBlocks {
     }
 
     /// Moves a block to the bin that its bound calls for.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     fn rebin<'z>(&mut self, blocks: &mut Blocks<'z>, id: BlockRef<'z>) {
         let block = blocks.get(id);
         let bin = bin_of(block.bound());
