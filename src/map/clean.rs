@@ -44,9 +44,9 @@ pub(crate) fn sort(regions: &mut [Region]) {
     }
     /// Unlike a slice's own `swap`, this links no `memmove`, which takes over 1 KiB on a board.
     fn swap(regions: &mut [Region], low: usize, high: usize) {
-let (before, after) = regions.split_at_mut(high);
-core::mem::swap(&mut before[low], &mut after[0]);
-}
+        let (before, after) = regions.split_at_mut(high);
+        core::mem::swap(&mut before[low], &mut after[0]);
+    }
     fn sink(heap: &mut [Region], mut parent: usize) {
         loop {
             let mut child = 2 * parent + 1;

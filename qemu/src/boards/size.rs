@@ -32,6 +32,8 @@ const CALLS: [(&str, &str); 7] = [
 ];
 
 const FLASH_LIMIT: u64 = 4608;
+/// For a whole program that starts the frames, takes one, and uses a typed cache.
+const FRAMES_FLASH_LIMIT: u64 = 40 * 1024;
 const MASKED_LIMIT: u64 = 1000;
 const POOL_FLASH_LIMIT: u64 = 512;
 const POOL_INSTRUCTIONS_LIMIT: u64 = 80;
@@ -153,6 +155,8 @@ pub fn print() -> Result<()> {
         let panics = if unwanted.is_empty() { "no" } else { "yes" };
         println!("{title:21} {flash:6} {routines:21} {ram:11} {panics:>18}");
     }
+    let frames = Footprint::of_program("frames")?.flash;
+    println!("\nA whole program with `Frames` and one `Cache` takes {frames} bytes of flash");
     let tables = [
         ("for each kind of work", "work", WORKS),
         ("with that many blocks live and free", "blocks", BLOCKS),
@@ -186,6 +190,8 @@ pub(super) fn check_footprint() -> Result<()> {
         ensure!(flash <= limit, "{heap} adds {flash} bytes of flash");
         ensure!(unwanted.is_empty(), "{heap} links {unwanted:?}");
     }
+    let frames = Footprint::of_program("frames")?.flash;
+    ensure!(frames <= FRAMES_FLASH_LIMIT, "`Frames` and a `Cache` take {frames} bytes of flash");
     let asserting = Footprint::of("llff")?;
     ensure!(!asserting.unwanted.is_empty(), "the search misses embedded-alloc's assertions");
     Ok(())

@@ -17,10 +17,9 @@ fn summary(line: &str) -> Option<Tally> {
 }
 
 pub(super) fn run() -> Result<Tally> {
-    let mut tally = test(&["--workspace", "--all-features"])?;
-    // `poison` and `stress` turn the heaps' fast paths off. Unoptimised, these build in a moment.
-    let unoptimised = "--config=profile.dev.package.framewright.opt-level=0";
-    tally += test(&[unoptimised, "--package=framewright", "--test=heap", "--test=arena"])?;
+    // `poison` and `stress` turn the fast paths off, so the library is tested without them and with them.
+    let mut tally = test(&["--workspace"])?;
+    tally += test(&["--package=framewright", "--all-features"])?;
     Ok(tally)
 }
 

@@ -71,7 +71,14 @@ impl<'a, P: Platform> Walk<'a, P> {
                         }
                         free = free.clip(part);
                         if !free.is_empty() {
-                            joined = Extent::new(if joined.end == free.start && !joined.is_empty() { joined.start } else { free.start }, free.end);
+                            joined = Extent::new(
+                                if joined.end == free.start && !joined.is_empty() {
+                                    joined.start
+                                } else {
+                                    free.start
+                                },
+                                free.end,
+                            );
                             if visit(key, joined) {
                                 return true;
                             }

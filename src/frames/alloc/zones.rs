@@ -78,7 +78,8 @@ impl<P: Platform> Zones<P> {
     }
 
     /// One of the zones' counts, added up. It takes no lock.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn sum(&self, count: impl Fn(&Counts) -> u64) -> u64 {
         self.zones().map(|zone| count(zone.counts())).sum()
     }

@@ -84,16 +84,16 @@ impl<P: Platform> Builder<'_, P> {
             self.tables.carve(carver, self.caches, write);
             let mut done = None;
             while let Some(key) = plan.key_above(done) {
-self.zones.carve_zone(carver, key, write);
-done = Some(key);
-}
+                self.zones.carve_zone(carver, key, write);
+                done = Some(key);
+            }
             for span in plan.spans().filter(|span| !span.awaits.is_empty()) {
                 self.zones.carve_dormant(carver, span.extent, span.awaits, write);
             }
             plan.for_each_section(&mut |extent, key| {
-self.zones.carve_section(carver, extent, key, write);
-frames += extent.len();
-});
+                self.zones.carve_section(carver, extent, key, write);
+                frames += extent.len();
+            });
         }
         frames <= 1 << 40
     }

@@ -49,8 +49,13 @@ impl Placement {
         // The pages of a size that the place touches, among those that lie wholly in `free`.
         let spoiled = |bytes: u64| {
             let page = bytes >> self.shift.bits();
-            let (floor, ceil) = (|it: Frame| Frame(it.0 & !(page - 1)), |it: Frame| Frame((it.0 + page - 1) & !(page - 1)));
-            Extent::new(floor(start), ceil(start + self.frames)).clip(Extent::new(ceil(free.start), floor(free.end))).len()
+            let (floor, ceil) = (
+                |it: Frame| Frame(it.0 & !(page - 1)),
+                |it: Frame| Frame((it.0 + page - 1) & !(page - 1)),
+            );
+            Extent::new(floor(start), ceil(start + self.frames))
+                .clip(Extent::new(ceil(free.start), floor(free.end)))
+                .len()
         };
         let low = self.shift.address(start) < MIB.into();
         let cost =

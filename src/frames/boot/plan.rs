@@ -57,10 +57,20 @@ impl Plan<'_> {
         for Span { mut extent, node, capabilities, .. } in self.new_spans() {
             while !extent.is_empty() {
                 let (bands_above, limit) = self.bands.above(extent.start);
-                let (piece, key) = (Extent::new(extent.start, extent.end.min(limit)), ZoneKey::new(node, capabilities, bands_above));
+                let (piece, key) = (
+                    Extent::new(extent.start, extent.end.min(limit)),
+                    ZoneKey::new(node, capabilities, bands_above),
+                );
                 match &mut open {
-                    Some((section, own)) if *own == key && self.bridges(section.end, piece.start) => section.end = piece.end,
-                    _ => open.replace((piece, key)).into_iter().for_each(|(done, key)| visit(done, key)),
+                    Some((section, own))
+                        if *own == key && self.bridges(section.end, piece.start) =>
+                    {
+                        section.end = piece.end
+                    }
+                    _ => open
+                        .replace((piece, key))
+                        .into_iter()
+                        .for_each(|(done, key)| visit(done, key)),
                 }
                 extent.start = piece.end;
             }

@@ -70,7 +70,8 @@ impl<'z> Blocks<'z> {
     }
 
     /// The kind of the block around `frame`, for changing. Panics if that is not a block of this zone.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     fn kind_cell<'s>(&self, section: &'s Section, frame: Frame) -> &'s AtomicU8 {
         match section.kind_cell(section.block_index(frame)) {
             Some(cell) if ptr::addr_eq(section.owner, &raw const *self.lists) => cell,
@@ -162,7 +163,8 @@ impl<'z> Blocks<'z> {
 
     /// Records that `holder` has the allocated run of `frames` at `start`, which is in a split block or is
     /// the first frame of a wholly held one.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn record(&mut self, section: &Section, start: Frame, holder: Record, frames: u64) {
         if frames < BLOCK
             && u64::from(start.offset()) + frames <= BLOCK

@@ -91,7 +91,8 @@ impl<L: Blank, P: Platform> Metadata<L, P> {
         self.zones.chain(|zone| &zone.next)
     }
 
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn zone(&self, key: ZoneKey) -> Option<&Zone<L, P>> {
         self.zones().find(|zone| zone.key() == key)
     }

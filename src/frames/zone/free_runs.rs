@@ -95,7 +95,8 @@ impl FreeRuns {
     }
 
     /// Makes whole blocks free, and coalesces them with their neighbours.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) fn insert(&mut self, blocks: &mut Blocks<'_>, section: &Section, freed: Extent) {
         let (mut start, mut length) = (freed.start, ((freed.end - freed.start) / BLOCK) as u32);
         (0..length).for_each(|index| {
@@ -119,7 +120,8 @@ impl FreeRuns {
     }
 
     /// Takes the whole blocks that `taken` touches out of the run at `first`. The caller changes their kinds.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) fn remove<'z>(
         &mut self,
         blocks: &mut Blocks<'z>,

@@ -178,7 +178,8 @@ impl SplitBlocks {
     }
 
     /// Allocates some free frames of a block. Returns whether they hold only zeroes.
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) fn alloc<'z>(
         &mut self,
         blocks: &mut Blocks<'z>,
