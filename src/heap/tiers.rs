@@ -143,9 +143,9 @@ impl<P: Platform> KernelHeap<'_, P> {
         let doubles = (old + old / 2..=2 * old).contains(&size)
             && size < smallest_run::<P>()
             && align < P::FRAME_SIZE;
-        let roomy = || Layout::from_size_align(2 * size, align).ok().and_then(Class::of);
-        match Class::of(new).map(|asked| (asked, if doubles { roomy() } else { Some(asked) })) {
-            Some((asked, Some(class))) => {
+        let roomy = Layout::from_size_align(size << u32::from(doubles), align).ok();
+        match Class::of(new).zip(roomy.and_then(Class::of)) {
+            Some((asked, class)) => {
                 // SAFETY: a class has slabs of its size.
                 let slot = unsafe { self.cpus(class).alloc(class.size()) };
                 let slot = slot.or_else(|| self.alloc_slot(class))?;
@@ -174,7 +174,7 @@ impl<P: Platform> KernelHeap<'_, P> {
         new: Layout,
     ) -> Option<NonNull<u8>> {
         let tag = FrameUse::likely_at(self.pages, address)?;
-        let UseKind::Class(class) = tag.kind() else { return None };
+        let class = tag.class()?;
         // SAFETY: the tag is a slab's. Two live blocks do not overlap, and each has the bytes copied.
         unsafe {
             let slot = SlabCache::find_slot(self.pages, tag, address).ok()?;

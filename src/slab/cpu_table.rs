@@ -134,7 +134,11 @@ impl<'a, P: Platform> CpuTable<'a, P> {
     /// The cache has slabs, not runs, and its slots are `size` bytes long.
     #[inline(always)]
     pub(crate) unsafe fn alloc(&self, size: usize) -> Option<Slot> {
-        let slot = self.with(P::Cpus::id(), CpuSlots::pop)??;
+        let slot = self.with(
+            P::Cpus::id(),
+            #[inline(always)]
+            |cpu| cpu.pop(),
+        )??;
         // SAFETY: the slot has left the magazine.
         unsafe { slot.mark_held(self.pages, size) };
         Some(slot)

@@ -238,9 +238,11 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     ) -> Result<Slot, MisuseKind> {
         // SAFETY: the caller's promise; every offset in a slab has a state byte.
         unsafe {
-            let slab = Slab::at::<P>(pages.pointer(address), tag);
-            let index = tag.offset_in_slab::<P>(address) as u32 / slab.header().size;
-            slab.slot(index as usize).check(address)
+            // The block comes from the address, not from the header, so its users need not wait for these loads.
+            let (block, offset) = (pages.pointer(address), tag.offset_in_slab::<P>(address) as u32);
+            let slab = Slab::at::<P>(block, tag);
+            let (index, inside) = (offset / slab.header().size, offset % slab.header().size);
+            Slot::new(NonNull::new_unchecked(block), slab.state(index as usize)).check(inside == 0)
         }
     }
 

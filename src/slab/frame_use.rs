@@ -89,8 +89,14 @@ impl FrameUse {
             60 => UseKind::Run,
             61 => UseKind::HeldRun,
             62 => UseKind::FreedRun,
-            index => Class::at(index as usize).map_or(UseKind::Tables, UseKind::Class),
+            _ => self.class().map_or(UseKind::Tables, UseKind::Class),
         }
+    }
+
+    /// The size class, if this is a slab of one.
+    #[inline]
+    pub(crate) fn class(self) -> Option<Class> {
+        Class::at((self.0 & 63) as usize)
     }
 
     #[inline]

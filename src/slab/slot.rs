@@ -71,11 +71,11 @@ impl Slot {
         self.get() >= HELD
     }
 
-    /// Whether a free of `address`, which is in this slot, is that of a live block.
+    /// Whether a free of this slot's first byte, or of another, is that of a live block.
     #[inline]
-    pub(super) fn check(self, address: usize) -> Result<Self, MisuseKind> {
+    pub(super) fn check(self, is_first_byte: bool) -> Result<Self, MisuseKind> {
         match self.get() {
-            HELD.. if self.address() == address => Ok(self),
+            HELD.. if is_first_byte => Ok(self),
             HELD.. => Err(MisuseKind::Interior),
             RESERVED => Err(MisuseKind::Foreign),
             _ => Err(MisuseKind::Double),
