@@ -136,14 +136,15 @@ impl<P: Platform> KernelHeap<'_, P> {
     }
 
     /// A place at hand for a block that has outgrown `old` bytes. One that doubles is likely to do so
-    /// again, so it gets room for that: a slot of twice its size, or a chunk with free granules after it.
+    /// again, so it gets room for that: a slot of twice its size and at least 64 bytes, or a chunk with free granules after it.
     #[inline(always)]
     pub(crate) fn alloc_growing(self, old: usize, new: Layout) -> Option<NonNull<[u8]>> {
         let (size, align) = (new.size(), new.align());
         let doubles = (old + old / 2..=2 * old).contains(&size)
             && size < smallest_run::<P>()
             && align < P::FRAME_SIZE;
-        let roomy = Layout::from_size_align(size << u32::from(doubles), align).ok();
+        let roomy =
+            Layout::from_size_align(if doubles { (2 * size).max(64) } else { size }, align).ok();
         match Class::of(new).zip(roomy.and_then(Class::of)) {
             Some((asked, class)) => {
                 // SAFETY: a class has slabs of its size.
@@ -198,7 +199,7 @@ impl<P: Platform> KernelHeap<'_, P> {
     pub(crate) unsafe fn free_cached(self, address: usize, layout: Layout) -> bool {
         let Some(class) = Class::of(layout) else { return false };
         // SAFETY: the caller's promise.
-        unsafe { self.cpus(class).free(address) }
+        unsafe { self.cpus(class).free(address, class.divisor()) }
     }
 
     /// The second fast path: frees a chunk into this CPU's magazine. `false` means that nothing happened.

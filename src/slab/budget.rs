@@ -42,6 +42,12 @@ impl Budget {
         }
     }
 
+    /// The bytes of the next slab for a depot that has `held`. Long slabs have fewer headers to miss in the
+    /// processor's cache, but on a small machine the unused ends of 40 classes' slabs add up.
+    pub(super) fn next_slab(self, held: usize) -> usize {
+        (if self.ram >= 48 << 20 { held } else { held / 8 }).min(self.slab_limit())
+    }
+
     /// The most bytes that a depot keeps in empty slabs, unless it has only one.
     pub(super) fn empty_limit(self) -> usize {
         (self.ram / 1024).min(1 << 20)

@@ -22,6 +22,32 @@ const SIZES: [u16; Class::COUNT] = {
 };
 const _: () = assert!(SIZES[Class::COUNT - 1] as usize == Class::LARGEST);
 
+const DIVISORS: [Divisor; Class::COUNT] = {
+    let (mut divisors, mut index) = ([Divisor(0); Class::COUNT], 0);
+    while index < Class::COUNT {
+        divisors[index] = Divisor::new(SIZES[index] as usize);
+        index += 1;
+    }
+    divisors
+};
+
+/// `2^64 / size`, rounded up, which divides by `size` with one multiplication.
+#[derive(Clone, Copy)]
+pub(crate) struct Divisor(u64);
+
+impl Divisor {
+    pub(super) const fn new(size: usize) -> Self {
+        Self(if size < 2 { 0 } else { u64::MAX / size as u64 + 1 })
+    }
+
+    /// The quotient, if there is no remainder. Exact while both numbers are below `2^32`.
+    #[inline(always)]
+    pub(super) fn divide_exactly(self, offset: usize) -> Option<usize> {
+        let product = offset as u128 * u128::from(self.0);
+        ((product as u64) < self.0).then_some((product >> 64) as usize)
+    }
+}
+
 /// Indexed by the offset of a request's last byte, in units of 8.
 const BY_SIZE: [Class; Class::LARGEST / 8] = {
     let mut table = [Class(0); Class::LARGEST / 8];
@@ -66,6 +92,11 @@ impl Class {
         usize::from(SIZES[self.index()])
     }
 
+    #[inline]
+    pub(crate) fn divisor(self) -> Divisor {
+        DIVISORS.get(self.index()).copied().unwrap_or(Divisor(0))
+    }
+
     /// The strictest alignment that a request in this class can have.
     pub(crate) fn align(self) -> usize {
         1 << self.size().trailing_zeros()
@@ -75,6 +106,16 @@ impl Class {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_divisor_divides_every_offset_in_a_slab_exactly() {
+        for size in Class::all().map(Class::size).chain([1600, 40_000, 458_744]) {
+            for offset in (0..2 << 20).step_by(if cfg!(miri) { 40_008 } else { 8 }) {
+                let quotient = (offset % size == 0).then_some(offset / size);
+                assert_eq!(Divisor::new(size).divide_exactly(offset), quotient);
+            }
+        }
+    }
 
     #[test]
     fn every_small_layout_gets_the_smallest_class_that_fits_and_aligns() {

@@ -4,7 +4,7 @@ use core::ptr::NonNull;
 
 use super::header::Slab;
 use super::slot::{FREE, HELD};
-use super::{Class, FrameUse, Slot, SlotSpec, UseKind};
+use super::{Class, Divisor, FrameUse, Slot, SlotSpec, UseKind};
 use crate::CpuId;
 use crate::base::hint::prefetch;
 use crate::base::poison;
@@ -22,9 +22,6 @@ pub(crate) struct CpuSlots {
     pub(super) requests: u64,
     /// The kind and the node of that depot.
     pub(super) depot: FrameUse,
-    /// `2^64 / size`, rounded up. Times an offset, it has the slot's index in its high half, and its low
-    /// half is below the reciprocal only at a slot's first byte.
-    reciprocal: u64,
 }
 
 impl CpuSlots {
@@ -34,7 +31,6 @@ impl CpuSlots {
         claim: None,
         requests: 0,
         depot: FrameUse::new(UseKind::Tables, 63),
-        reciprocal: 0,
     };
 
     /// # Safety
@@ -45,7 +41,6 @@ impl CpuSlots {
             magazine: unsafe { Magazine::new(slots) },
             // No depot until the CPU's node is known.
             depot: FrameUse::new(spec.kind, 63),
-            reciprocal: u64::MAX / spec.size as u64 + 1,
             ..Self::NONE
         }
     }
@@ -149,42 +144,32 @@ impl<'a, P: Platform> CpuTable<'a, P> {
     /// division and without the reason.
     ///
     /// # Safety
-    /// The cache has slabs, not runs. The user has finished with
+    /// `divisor` is the size of the cache's slots. The user has finished with
     /// the block, and no other CPU frees a slab at `address` meanwhile. None can if the block is live.
     #[inline(always)]
-    pub(crate) unsafe fn free(&self, address: usize) -> bool {
+    pub(crate) unsafe fn free(&self, address: usize, divisor: Divisor) -> bool {
         // Poison must be written with no lock held.
         if poison::ENABLED || !P::CPU_CACHES {
             return false;
         }
         prefetch(address);
         let Some(tag) = FrameUse::likely_at(self.pages, address) else { return false };
-        let (block, offset) = (self.pages.pointer(address), tag.offset_in_slab::<P>(address));
-        let push = self.with(
-            P::Cpus::id(),
-            #[inline(always)]
-            |cpu| {
-                let product = offset as u128 * u128::from(cpu.reciprocal);
-                if tag.depot() != cpu.depot || product as u64 >= cpu.reciprocal {
-                    return false;
-                }
-                // SAFETY: the tag is a slab's, and each offset in a slab of this cache has a state byte.
-                let slot = unsafe {
-                    let slab = Slab::at::<P>(block, tag);
-                    if matches!(self.storage, CpuStorage::Typed(_, it) if it != slab.header().owner)
-                    {
-                        return false;
-                    }
-                    Slot::new(NonNull::new_unchecked(block), slab.state((product >> 64) as usize))
-                };
-                let pushed = slot.get() == HELD && cpu.magazine.push(slot);
-                if pushed {
-                    slot.set(FREE);
-                }
-                pushed
-            },
-        );
-        push == Some(true)
+        let (kind, owner) = match self.storage {
+            CpuStorage::Class(_, class) => (UseKind::Class(class), None),
+            CpuStorage::Typed(_, owner) => (UseKind::Typed, Some(owner)),
+        };
+        let index = divisor.divide_exactly(tag.offset_in_slab::<P>(address));
+        let (Some(index), true) = (index, tag.is(kind)) else { return false };
+        // SAFETY: the tag is a slab's, and each offset in a slab of this cache has a state byte.
+        unsafe {
+            let block = self.pages.pointer(address);
+            let slab = Slab::at::<P>(block, tag);
+            if owner.is_some_and(|owner| owner != slab.header().owner) {
+                return false;
+            }
+            let slot = Slot::new(NonNull::new_unchecked(block), slab.state(index));
+            slot.get() == HELD && self.free_found(slot, tag.node())
+        }
     }
 
     /// As [`free`](Self::free), for a slot that has been checked.

@@ -161,7 +161,7 @@ impl<'a, P: Platform> SlabCache<'a, P> {
     fn grow(&self, home: usize, effort: Effort) -> Option<Slot> {
         let (held, seed) = self.with_depot(home, |depot| (depot.frames, depot.slabs));
         // A cache of a few objects has short slabs. As it grows they get longer, and waste less.
-        let frames = (held / 8).min(self.budget.slab_limit() / P::FRAME_SIZE).clamp(1, 4);
+        let frames = (self.budget.next_slab(held * P::FRAME_SIZE) / P::FRAME_SIZE).clamp(1, 4);
         let spec = &self.spec;
         let find = |frames, share| SlabShape::find(spec, P::FRAME_SIZE, frames, share);
         let shortest = find(1, 0)?;

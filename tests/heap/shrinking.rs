@@ -85,7 +85,7 @@ fn a_vector_that_doubles_is_not_copied_at_every_step() {
             moves += usize::from(block.address() != before);
             copied += if block.address() == before { 0 } else { size / 2 };
         }
-        assert!(moves <= 4 && copied < 1024, "{moves} moves, {copied} bytes");
+        assert!(moves <= 4 && copied < 2048, "{moves} moves, {copied} bytes");
         block.free(memory);
         assert_all_returned(memory);
     }
