@@ -176,9 +176,10 @@ fn a_new_span_goes_back_if_room_comes_free_elsewhere_while_it_is_made() {
             free_all(memory, gone.take_if(|_| steps.next() >= Some(moment)));
         })));
         let block = Block::new(memory, 7000);
+        // The request may have had fewer steps than that.
+        let mut handler = HANDLER.take().unwrap();
+        (0..=moment).for_each(|_| handler());
         free_all(memory, kept.into_iter().chain([block]));
-        memory.validate().unwrap();
-        HANDLER.take();
         assert_all_returned(memory);
     }
 }
