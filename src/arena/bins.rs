@@ -23,6 +23,24 @@ impl Bin {
         Self((coarseness << precision) + (granules >> coarseness))
     }
 
+    /// As [`of`](Self::of), for a chunk of under 4 KiB. A table of that size suits a host, where three
+    /// shifts and a bit scan take longer.
+    #[inline(always)]
+    pub(super) fn look_up(granules: usize, precision: usize) -> Option<Self> {
+        static BINS: [[u8; 512]; 6] = {
+            let (mut bins, mut index) = ([[0; 512]; 6], 0usize);
+            while index < 6 * 512 {
+                let (precision, granules) = (index / 512, index % 512);
+                let coarseness = (granules >> precision | 1).ilog2() as usize;
+                bins[precision][granules] =
+                    ((coarseness << precision) + (granules >> coarseness)) as u8;
+                index += 1;
+            }
+            bins
+        };
+        Some(Self((*BINS.get(precision)?.get(granules)?).into()))
+    }
+
     #[inline(always)]
     pub(super) const fn next(self) -> Self {
         Self(self.0 + 1)
@@ -95,6 +113,18 @@ impl Occupancy {
                 return Some(Bin(index * 32 + bit_length(marks) - 1));
             }
             (index, wanted) = (index.checked_sub(1)?, !0);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Bin;
+
+    #[test]
+    fn the_table_agrees_with_the_formula() {
+        for (precision, granules) in (0..6).flat_map(|it| (0..512).map(move |len| (it, len))) {
+            assert!(Bin::look_up(granules, precision) == Some(Bin::of(granules, precision)));
         }
     }
 }

@@ -5,6 +5,7 @@
 //! The `unsafe fn`s here need exclusive use of the range, sizes that have been rounded, and places
 //! among its granules. With the `poison` feature, a step vets the chunks that it is about to use.
 
+use core::hint::assert_unchecked;
 use core::ops::ControlFlow::{self, Break, Continue};
 
 use super::bins::Bin;
@@ -32,6 +33,7 @@ impl Range {
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) unsafe fn take(self, size: usize) -> Place {
         // SAFETY: a head leads to a node or to nothing, and a chunk that has been cut off is on no list.
+        // No chunk lies at `Place::NONE`; saying so spares the callers a second test.
         unsafe {
             let start = if let Some(own) = self.geometry().exact_bin(size)
                 && let node @ Place(1..) = self.load(self.geometry().head(own))
@@ -44,6 +46,7 @@ impl Range {
                     start => start,
                 }
             };
+            assert_unchecked(start != Place::NONE);
             self.charge(size);
             if ABSOLUTE && Marks::in_one_word(Extent::at(start, size)) {
                 self.marks().toggle_short(start, size);
@@ -59,7 +62,7 @@ impl Range {
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     unsafe fn cut(self, size: usize) -> Place {
         let geometry = self.geometry();
-        // SAFETY: the bins cover every size that fits, and a head leads to a node or to nothing.
+        // SAFETY: the bins cover every size that fits, and a head leads to a chunk's node or to nothing.
         unsafe {
             let from = match geometry.exact_bin(size) {
                 Some(Bin(0)) => return Place::NONE,
@@ -80,6 +83,7 @@ impl Range {
                 return Place::NONE;
             }
             let chunk = self.chunk_of(node).extent;
+            assert_unchecked(chunk.start != Place::NONE);
             let rest = Extent::new(chunk.start + size, chunk.end);
             if !BRANCHLESS && geometry.stays_in_bin(chunk.size(), rest.size()) {
                 self.tag(rest);

@@ -81,7 +81,7 @@ impl Heap {
 
 /// Makes a firmware [`Heap`](crate::arena::Heap) the allocator of all C code in the program.
 ///
-/// ```no_run
+/// ```no_run,standalone_crate
 /// use framewright::arena::Heap;
 ///
 /// static HEAP: Heap = Heap::new();

@@ -50,12 +50,6 @@ pub(super) struct Geometry {
     lead: u16,
 }
 
-#[inline(always)]
-fn field<T: Copy>(field: &T) -> T {
-    // SAFETY: a reference may be read.
-    unsafe { words::fresh(field) }
-}
-
 impl Geometry {
     /// Lays out `size` bytes at `address`, for blocks that start and end at multiples of `step`. That
     /// is a power of two, from a granule to 64 KiB.
@@ -106,9 +100,9 @@ impl Geometry {
 
     #[inline(always)]
     fn precision(&self) -> usize {
-        let precision = field(&self.precision);
+        let precision = self.precision;
         // SAFETY: a geometry is planned, or was compared with a plan. This spares the mask of a shift.
-        unsafe { core::hint::assert_unchecked(precision < 8) };
+        unsafe { core::hint::assert_unchecked(precision < 6) };
         precision.into()
     }
 
@@ -131,16 +125,21 @@ impl Geometry {
     /// The bytes that a block of `size` takes. An empty one takes a step, so that it has an address.
     #[inline(always)]
     pub(super) fn round(&self, size: usize) -> usize {
-        (size.saturating_sub(1) | usize::from(self.step_mask)).wrapping_add(1)
+        round_up(size, self.step_mask.into())
     }
 
     /// The bin for a chunk of `size`, which is no more than the range has.
     #[inline(always)]
     pub(super) fn bin(&self, size: usize) -> Bin {
-        match self.exact_bin(size) {
-            Some(bin) if !COUNTS_ZEROS => bin,
-            _ => Bin::of(size / GRANULE, self.precision()),
-        }
+        let quick = if BRANCHLESS {
+            Bin::look_up(size / GRANULE, self.precision())
+        } else {
+            self.exact_bin(size).filter(|_| !COUNTS_ZEROS)
+        };
+        quick.unwrap_or_else(
+            #[inline(always)]
+            || Bin::of(size / GRANULE, self.precision()),
+        )
     }
 
     /// The bin for any `size`, if all its chunks have just that size.
@@ -165,7 +164,7 @@ impl Geometry {
     /// The link that holds the first chunk of `bin`.
     #[inline(always)]
     pub(super) fn head(&self, bin: Bin) -> Place {
-        Place(field(&self.heads) as usize + bin.0 * size_of::<u32>())
+        Place(self.heads as usize + bin.0 * size_of::<u32>())
     }
 
     /// The bin that a `link` is the head of, unless it lies in a chunk.
@@ -179,6 +178,12 @@ impl Geometry {
             is_head.then(bin)
         }
     }
+}
+
+/// Rounds `size` up to a multiple of `step_mask + 1` that is not 0, unless that overflows.
+#[inline(always)]
+pub(super) const fn round_up(size: usize, step_mask: usize) -> usize {
+    (size.saturating_sub(1) | step_mask).wrapping_add(1)
 }
 
 /// Takes 8 bytes on every target.

@@ -15,11 +15,10 @@
 //!
 //! As guards, the range's first edge is marked as an end, and its last as a start.
 
-use core::hint::{assert_unchecked, select_unpredictable};
+use core::hint::assert_unchecked;
 
 use super::bits::{bit_length, lowest_bit};
-use super::place::{Extent, GRANULE, Place};
-use super::words::fresh;
+use super::place::{BRANCHLESS, Extent, GRANULE, Place};
 
 /// The bytes that one word describes.
 pub(super) const SPAN: usize = 32 * GRANULE;
@@ -137,10 +136,11 @@ impl Marks {
         let first = self.word(block.start);
         // SAFETY: the type's contract. The size goes to a word that lies wholly inside the block.
         unsafe {
-            (*first).starts = fresh(&raw mut (*first).starts) ^ bit(block.start);
+            (*first).starts ^= bit(block.start);
             let last = self.word(block.end);
-            (*last).ends = fresh(&raw mut (*last).ends) ^ bit(block.end);
-            if last.addr() - first.addr() > Self::WORD {
+            (*last).ends ^= bit(block.end);
+            // The first test is implied by the second, and is quicker to settle.
+            if (!BRANCHLESS || block.size() > SPAN) && last.addr() - first.addr() > Self::WORD {
                 (*first.add(1)).ends ^= block.size() as u32 | SIZE_MARK;
             }
         }
@@ -178,11 +178,11 @@ impl Marks {
         unsafe {
             let (word, low, high) = self.short(start, size);
             // Of the edges after the start, up to the end, only the end may be marked as one.
-            let ends = fresh(&raw const (*word).ends);
+            let ends = (*word).ends;
             if ends & (high - low) << 1 != high {
                 return None;
             }
-            let starts = fresh(&raw const (*word).starts);
+            let starts = (*word).starts;
             if starts & low == 0 {
                 return None;
             }
@@ -200,17 +200,19 @@ impl Marks {
         // read here. They decide nothing, since a live block's own end comes first.
         unsafe {
             let (here, next) = (*first, *first.add(1));
-            let next_ends = select_unpredictable(next.holds_size(), 0, next.ends);
-            let ends = (u64::from(next_ends) << 32 | u64::from(here.ends))
-                >> (block.start.0 / GRANULE % 32);
-            let length = (ends >> 1).trailing_zeros() as usize + 1;
-            if (here.starts & bit(block.start) == 0) | (length != block.size() / GRANULE) {
+            let low = bit(block.start);
+            let ends = u64::from(next.ends) << 32 | u64::from(here.ends);
+            let end = u64::from(low) << (block.size() / GRANULE);
+            // A size in the next word would look like an end at its first edge.
+            let is_size = (end == 1 << 32) & next.holds_size();
+            if (here.starts & low == 0) | (ends & (end - u64::from(low)) << 1 != end) | is_size {
                 return None;
             }
-            let after = (*last).starts & bit(block.end);
-            (*first).starts = here.starts ^ bit(block.start);
-            (*last).ends ^= bit(block.end);
-            Some(Sides { before: ends as u32 & 1, after })
+            let high = (end | end >> 32) as u32;
+            let after = (*last).starts & high;
+            (*first).starts = here.starts ^ low;
+            (*last).ends ^= high;
+            Some(Sides { before: here.ends & low, after })
         }
     }
 
@@ -236,12 +238,9 @@ impl Marks {
             } else {
                 return None;
             }
-            (*first).starts = fresh(&raw mut (*first).starts) ^ low;
+            (*first).starts ^= low;
             (*last).ends ^= high;
-            Some(Sides {
-                before: fresh(&raw mut (*first).ends) & low,
-                after: (*last).starts & high,
-            })
+            Some(Sides { before: (*first).ends & low, after: (*last).starts & high })
         }
     }
 

@@ -8,7 +8,7 @@ use core::ptr::NonNull;
 
 use super::bank::Role;
 use super::blocks::Growth;
-use super::control::{Geometry, Range};
+use super::control::{Geometry, Range, round_up};
 use super::place::{GRANULE, Place};
 use super::range::Keeper;
 use super::{Chunk, InitError, OutOfMemory, Stats};
@@ -52,6 +52,12 @@ impl Keeper for Arena<'_> {
     #[inline(always)]
     fn exclusive<R>(&self, step: impl FnOnce() -> R) -> R {
         step()
+    }
+
+    /// An arena has no cache line.
+    #[inline(always)]
+    fn round(&self, _: Range, size: usize) -> usize {
+        round_up(size, GRANULE - 1)
     }
 
     fn report(&self, kind: MisuseKind, address: usize) {

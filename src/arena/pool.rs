@@ -14,12 +14,11 @@ use core::sync::atomic::{AtomicU32, fence};
 
 use super::bank::Role;
 use super::control::{Geometry, Range};
-use super::error::corrupt_at;
 use super::first_layout::FirstLayout;
 use super::place::GRANULE;
 use super::{Arena, InitError, OutOfMemory};
 use crate::base::poison;
-use crate::{Bytes, Capabilities, Corruption, Misuse, ResizeError};
+use crate::{Bytes, Capabilities, Misuse, ResizeError};
 
 /// Every mapping is aligned to this, so a block aligned to no more is aligned in all of them.
 const ALIGN: usize = 4096;
@@ -75,7 +74,11 @@ pub enum PoolError {
         bits: u32,
     },
     /// The pool cannot be upgraded, since its records contradict each other.
-    Damaged(Corruption),
+    #[non_exhaustive]
+    Damaged {
+        /// Where that shows, in bytes from the start of the pool.
+        offset: u64,
+    },
 }
 
 impl fmt::Display for PoolError {
@@ -84,7 +87,9 @@ impl fmt::Display for PoolError {
             Self::Misaligned => write!(f, "a pool must start at a multiple of {ALIGN}"),
             Self::Size(error) => error.fmt(f),
             Self::NotAPool => f.write_str("the range holds no pool"),
-            Self::Damaged(corruption) => corruption.fmt(f),
+            Self::Damaged { offset } => {
+                write!(f, "the pool is damaged: its records disagree near offset {offset:#x}")
+            }
             Self::Version { found, expected } => {
                 write!(
                     f,
@@ -226,7 +231,7 @@ impl SharedPool {
                 let (version, size, geometry) = found?;
                 let range = NonNull::slice_from_raw_parts(start.add(HEADER), size - HEADER);
                 let layout = FirstLayout::of(range.len(), version & POISONED != 0);
-                let damaged = |offset| PoolError::Damaged(corrupt_at(range.addr().get() + offset));
+                let damaged = |offset| PoolError::Damaged { offset: (HEADER + offset) as u64 };
                 layout.check(range.as_ref()).map_err(damaged)?;
 
                 let header = start.cast::<Header>().as_ptr();

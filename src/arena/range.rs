@@ -12,7 +12,7 @@ use core::ops::ControlFlow::{Break, Continue};
 use core::ptr::NonNull;
 
 use super::blocks::Growth;
-use super::control::Range;
+use super::control::{Range, round_up};
 use super::place::{Extent, GRANULE, Place};
 use super::words;
 use crate::base::poison;
@@ -28,13 +28,16 @@ const WORDS_A_STEP: usize = 16;
 /// Takes constant time; an interrupt handler may call it.
 #[must_use]
 pub const fn usable_size_for(layout: Layout) -> usize {
-    (layout.size().saturating_sub(1) | (GRANULE - 1)) + 1
+    round_up(layout.size(), GRANULE - 1)
 }
 
 /// What a range needs from the allocator that it belongs to.
 pub(super) trait Keeper {
     /// Runs `step` with exclusive use of the range.
     fn exclusive<R>(&self, step: impl FnOnce() -> R) -> R;
+
+    /// The bytes that a block of `size` takes in `range`.
+    fn round(&self, range: Range, size: usize) -> usize;
 
     /// Called inside a step, when `size` bytes have been taken.
     #[inline(always)]
@@ -75,7 +78,7 @@ impl Range {
         keeper: &impl Keeper,
         layout: Layout,
     ) -> Option<NonNull<[u8]>> {
-        let size = self.geometry().round(layout.size());
+        let size = keeper.round(self, layout.size());
         // SAFETY: the keeper excludes others during each step, and what is taken is the caller's.
         unsafe {
             if layout.align() <= GRANULE && !poison::ENABLED {
@@ -130,7 +133,7 @@ impl Range {
         start: Place,
         size: usize,
     ) -> Result<(), MisuseKind> {
-        let block = Extent::at(start, self.geometry().round(size));
+        let block = Extent::at(start, keeper.round(self, size));
         // SAFETY: the keeper excludes others during each step; the block is checked before use.
         unsafe {
             self.poison_tail(keeper, block, 0);
@@ -163,10 +166,9 @@ impl Range {
         new_size: usize,
         growth: Growth,
     ) -> Result<NonNull<[u8]>, Unchanged> {
-        let old = Extent::at(start, self.geometry().round(size));
+        let old = Extent::at(start, keeper.round(self, size));
         // Only a size that no range can serve wraps to 0.
-        let size =
-            self.geometry().round(new_size).checked_sub(1).map_or(usize::MAX, |last| last + 1);
+        let size = keeper.round(self, new_size).checked_sub(1).map_or(usize::MAX, |last| last + 1);
         // SAFETY: the keeper excludes others during each step; the block is checked before use.
         unsafe {
             self.poison_tail(keeper, old, size);

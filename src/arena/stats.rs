@@ -3,7 +3,6 @@
 
 use core::fmt;
 
-use super::BankId;
 use crate::{Bytes, Capabilities};
 
 /// A heap at one moment. `used + free + overhead` is always the size of its memory.
@@ -44,8 +43,6 @@ impl fmt::Display for Stats {
 pub struct BankStats {
     /// The address of the bank's first byte.
     pub start: usize,
-    /// What it was [named](super::Bank::with_id).
-    pub id: BankId,
     /// What the bank can do.
     pub capabilities: Capabilities,
     /// Its figures. `failures` includes requests that a later bank then served.

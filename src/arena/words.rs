@@ -6,21 +6,7 @@
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
-use super::place::ABSOLUTE;
-
 const ON_BOARD: bool = cfg!(all(target_pointer_width = "32", target_os = "none"));
-
-/// Reads a value where it is needed. Left to itself the compiler reads early and only once, and on the
-/// seven registers of a Cortex-M0 it then has to keep the value on the stack.
-///
-/// # Safety
-///
-/// As for `ptr::read`.
-#[inline(always)]
-pub(super) unsafe fn fresh<T: Copy>(value: *const T) -> T {
-    // SAFETY: the caller's promise.
-    unsafe { if ABSOLUTE { value.read_volatile() } else { value.read() } }
-}
 
 /// # Safety
 ///

@@ -43,8 +43,7 @@ fn a_demand_for_one_bank_uses_no_other_also_when_a_block_moves() {
         assert!(second.realloc(block.as_ptr(), bytes(100), 2000).is_null());
         assert!(!second.realloc(block.as_ptr(), bytes(100), 400).is_null());
     }
-    let banks: Vec<_> = heap.banks().map(|bank| (bank.id.get(), bank.stats.used.get())).collect();
-    assert_eq!(banks, [(0, 0), (2, 504)]);
+    assert_eq!(used_by_bank(&heap), [0, 504]);
 }
 
 #[test]

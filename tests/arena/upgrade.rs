@@ -149,7 +149,7 @@ fn with_any_bit_of_its_tables_flipped_a_pool_is_refused_unchanged_or_converts_to
             }
             Err(error) => {
                 assert!(loaded.bytes() == &image[..]);
-                damaged += usize::from(matches!(error, PoolError::Damaged(_)));
+                damaged += usize::from(matches!(error, PoolError::Damaged { .. }));
             }
         }
         image[bit / 8] ^= 1 << (bit % 8);
@@ -161,5 +161,5 @@ fn with_any_bit_of_its_tables_flipped_a_pool_is_refused_unchanged_or_converts_to
 fn a_write_to_the_free_memory_of_a_poisoned_pool_is_damage() {
     let mut image = image("poisoned");
     *image.last_mut().unwrap() = 0;
-    assert!(matches!(Loaded::new(&image).upgrade(), Err(PoolError::Damaged(_))));
+    assert!(matches!(Loaded::new(&image).upgrade(), Err(PoolError::Damaged { .. })));
 }

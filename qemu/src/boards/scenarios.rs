@@ -82,6 +82,8 @@ const SCENARIOS: &[Scenario] = &[
         ],
     ),
     Scenario::new("bad-frees", &["heap out of memory", EMPTY, "misuses: 12"]).and(each_is_named),
+    // Five heaps, each with 200 starts, 70 sizes and 7 live blocks.
+    Scenario::new("every-bad-free", &["69965 frees were refused"]),
     Scenario::new(
         "start",
         &[

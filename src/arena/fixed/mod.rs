@@ -76,8 +76,11 @@ impl<const N: usize> Ledger<N> {
 /// drop(second);
 /// assert_eq!((packet[0], PACKETS.used(), PACKETS.free()), (7, 1, 1));
 /// ```
+pub struct FixedPool<T, const N: usize>(Parts<T, N>);
+
+/// The ledger comes first, within reach of the short loads of a Cortex-M0.
 #[repr(C)]
-pub struct FixedPool<T, const N: usize> {
+struct Parts<T, const N: usize> {
     ledger: Mutex<Ledger<N>>,
     slots: UnsafeCell<MaybeUninit<[Slot<T>; N]>>,
 }
@@ -91,7 +94,7 @@ impl<T, const N: usize> FixedPool<T, N> {
     #[must_use]
     pub const fn new() -> Self {
         const { assert!(N <= u16::MAX as usize, "a fixed pool has at most 65,535 slots") };
-        Self {
+        Self(Parts {
             ledger: Mutex::new(Ledger {
                 top: Cell::new(0),
                 used: Cell::new(0),
@@ -99,12 +102,12 @@ impl<T, const N: usize> FixedPool<T, N> {
                 links: [const { Cell::new(0) }; N],
             }),
             slots: UnsafeCell::new(MaybeUninit::uninit()),
-        }
+        })
     }
 
     #[inline(always)]
     fn with_ledger<R>(&self, work: impl FnOnce(&Ledger<N>) -> R) -> R {
-        critical_section::with(|section: CriticalSection<'_>| work(self.ledger.borrow(section)))
+        critical_section::with(|section: CriticalSection<'_>| work(self.0.ledger.borrow(section)))
     }
 
     /// Moves `value` into a free slot.
@@ -143,7 +146,7 @@ impl<T, const N: usize> FixedPool<T, N> {
     /// If a raw pointer holds that slot, it is the caller's and is not used again.
     pub unsafe fn from_raw(&self, value: NonNull<T>) -> Result<Pooled<'_, T, N>, Misuse> {
         let address = value.addr().get();
-        let offset = address.wrapping_sub(self.slots.get().addr());
+        let offset = address.wrapping_sub(self.0.slots.get().addr());
         let slot = SlotIndex(divide_exactly(offset, const { Divisor::of(size_of::<Slot<T>>()) }));
         let kind = if offset >= size_of::<[Slot<T>; N]>() {
             MisuseKind::Foreign
@@ -266,7 +269,10 @@ impl<T, const N: usize> Pooled<'_, T, N> {
         debug_assert!(self.slot.0 < N);
         // SAFETY: an owner's slot is in the pool.
         unsafe {
-            NonNull::new_unchecked(self.pool.slots.get()).cast::<Slot<T>>().add(self.slot.0).cast()
+            NonNull::new_unchecked(self.pool.0.slots.get())
+                .cast::<Slot<T>>()
+                .add(self.slot.0)
+                .cast()
         }
     }
 

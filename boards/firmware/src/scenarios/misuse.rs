@@ -3,9 +3,11 @@
 use core::alloc::GlobalAlloc;
 
 use defmt::{info, unwrap};
-use framewright::arena;
+use framewright::arena::{self, Bank};
 
 use super::block::{Block, layout};
+use super::carve;
+use super::ranges::heap_on;
 use crate::HEAP;
 use crate::cpu::timer;
 use crate::ram::Ram;
@@ -47,4 +49,35 @@ pub fn bad_frees(ram: Ram<'_>) {
     defmt::assert!(Block::new(&HEAP, 1 << 30, 8, 0).is_none());
     drop((first, last));
     info!("{}", HEAP.stats());
+}
+
+/// Frees every start with every size. The check differs by how a block lies over the bitmap's words, and
+/// a 32-bit core has its own code for it.
+pub fn every_start_and_size(mut ram: Ram<'_>) {
+    const SIZES: [usize; 9] = [8, 248, 256, 8, 264, 16, 520, 8, 240];
+    let memory = carve(&mut ram.leftover, 2560, 256).as_mut_ptr().cast();
+    let mut refused = 0;
+    for skew in [8, 16, 128, 248, 256] {
+        // SAFETY: the last heap on this memory is gone.
+        let heap = heap_on(unsafe { Bank::from_raw(memory, 2560) });
+        let _skew = unwrap!(Block::new(&heap, skew, 8, 0));
+        let mut blocks = SIZES.map(|size| Block::new(&heap, size, 8, 1));
+        let first = unwrap!(blocks[0].as_ref()).as_ptr();
+        (blocks[3], blocks[5]) = (None, None);
+        for (at, size) in (0..200).flat_map(|at| (1..=70).map(move |size| (at * 8, size * 8))) {
+            let start = first.wrapping_add(at);
+            let mut live = blocks
+                .iter()
+                .zip(SIZES)
+                .filter_map(|(block, size)| Some((block.as_ref()?.as_ptr(), size)));
+            if !live.any(|block| block == (start, size)) {
+                // SAFETY: the free is wrong, so it is refused.
+                unsafe { heap.dealloc(start, layout(size, 8)) };
+            }
+        }
+        drop(blocks);
+        unwrap!(heap.validate());
+        refused += heap.stats().misuses;
+    }
+    info!("{=u32} frees were refused", refused);
 }

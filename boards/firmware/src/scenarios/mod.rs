@@ -27,6 +27,7 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("churn", churn::with_patterns),
     ("exhaustion", churn::exhaustion_and_recovery),
     ("bad-frees", misuse::bad_frees),
+    ("every-bad-free", misuse::every_start_and_size),
     ("timer", interrupts::timer_handler_allocates),
     ("pool", pool::shared_with_a_handler),
     ("start", start::static_buffer_and_second_start),

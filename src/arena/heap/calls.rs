@@ -1,0 +1,224 @@
+//! Allocating, freeing and resizing over the banks of a [`Heap`].
+//!
+//! A plain call first tries the sole bank, if the heap has one. Whatever that does not settle, the general
+//! path tries again, and it alone counts and reports failures.
+
+use core::alloc::{GlobalAlloc, Layout};
+use core::ptr::{self, NonNull};
+
+use super::{Heap, call_hook};
+use crate::arena::blocks::Growth;
+use crate::arena::control::Range;
+use crate::arena::demand::{Plain, Selector, or_null};
+use crate::arena::place::{GRANULE, Place};
+use crate::arena::range::{Keeper, Unchanged, count};
+use crate::arena::{OutOfMemory, words};
+use crate::base::poison;
+use crate::{Misuse, MisuseKind, ResizeError};
+
+/// A size of 0 stays 0, which the steps refuse. The call then takes the general path.
+#[inline(always)]
+const fn to_granules(size: usize) -> usize {
+    (size + GRANULE - 1) & !(GRANULE - 1)
+}
+
+impl Heap {
+    #[inline(always)]
+    fn find(&self, address: usize) -> Option<(Range, Place)> {
+        self.ranges().find_map(|range| Some((range, range.place_of(address)?)))
+    }
+
+    #[inline(always)]
+    fn find_or_report(&self, address: usize) -> Option<(Range, Place)> {
+        let found = self.find(address);
+        if found.is_none() {
+            self.report(MisuseKind::Foreign, address);
+        }
+        found
+    }
+
+    /// Serves a plain request.
+    #[inline(always)]
+    pub(in crate::arena) fn alloc_plain(&self, layout: Layout) -> *mut u8 {
+        if layout.align() <= GRANULE && !poison::ENABLED {
+            // SAFETY: this is inside a critical section, and the sole bank rounds to granules.
+            let block = self.exclusive(|| unsafe {
+                let range = self.sole()?;
+                let start = range.take(to_granules(layout.size()));
+                (start != Place::NONE).then(|| range.pointer(start))
+            });
+            if let Some(block) = block {
+                return block.as_ptr();
+            }
+        }
+        or_null(self.alloc_in(Plain, layout))
+    }
+
+    #[inline(never)]
+    pub(in crate::arena) fn alloc_in(
+        &self,
+        banks: impl Selector,
+        layout: Layout,
+    ) -> Option<NonNull<[u8]>> {
+        for range in self.ranges() {
+            if banks.admits(&range.control().role)
+                // SAFETY: the heap keeps its own ranges.
+                && let Some(block) = unsafe { range.allocate(self, layout) }
+            {
+                return Some(block);
+            }
+        }
+        self.fail(banks, layout);
+        None
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn fail(&self, banks: impl Selector, layout: Layout) {
+        let hook = self.with_events(|events| {
+            count(&events.failures);
+            events.on_out_of_memory.get()
+        });
+        call_hook(hook, OutOfMemory::new(layout, banks.capabilities()));
+    }
+
+    #[inline]
+    pub(in crate::arena) fn alloc_zeroed_in(
+        &self,
+        banks: impl Selector,
+        layout: Layout,
+    ) -> Option<NonNull<[u8]>> {
+        // SAFETY: the block was just allocated, and is made of granules.
+        self.alloc_in(banks, layout)
+            .inspect(|block| unsafe { words::zero(block.cast(), block.len()) })
+    }
+
+    /// Resizes out of the block's free neighbours if that works, and else moves it to one of `banks`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`resize_in_place`](Self::resize_in_place).
+    #[inline]
+    pub(in crate::arena) unsafe fn realloc_in(
+        &self,
+        banks: impl Selector,
+        address: usize,
+        size: usize,
+        new: Layout,
+    ) -> Option<NonNull<[u8]>> {
+        let (range, start) = self.find_or_report(address)?;
+        let aligned = address & (new.align() - 1) == 0;
+        let growth = if banks.admits(&range.control().role) {
+            Growth::Downward { align: new.align() }
+        } else {
+            Growth::InPlace
+        };
+        // SAFETY: the caller's promise. The resize proves the block live before it is read; for one
+        // that has to move anyway, it does nothing else. Both blocks are made of granules.
+        unsafe {
+            let new_size = if aligned { new.size() } else { size };
+            match range.resize_block(self, start, size, new_size, growth) {
+                Ok(resized) if aligned => return Some(resized),
+                Err(Unchanged::Misuse(_)) => return None,
+                _ => {}
+            }
+            let moved = self.alloc_in(banks, new)?;
+            words::copy(
+                range.pointer(start),
+                moved.cast(),
+                size.min(new.size()).next_multiple_of(4),
+            );
+            self.free_at(address, size);
+            Some(moved)
+        }
+    }
+
+    /// Resizes a block without moving it. Shrinking always works.
+    ///
+    /// # Errors
+    ///
+    /// Too little is free right after the block, or no live block of that size begins there.
+    ///
+    /// # Safety
+    ///
+    /// If a live block begins at `block`, it is the caller's, who after a success uses only the
+    /// returned pointer.
+    #[inline]
+    pub unsafe fn resize_in_place(
+        &self,
+        block: NonNull<u8>,
+        layout: Layout,
+        new_size: usize,
+    ) -> Result<NonNull<[u8]>, ResizeError> {
+        let address = block.addr().get();
+        let (range, start) =
+            self.find_or_report(address).ok_or(MisuseKind::Foreign.at(address as u64))?;
+        // SAFETY: the heap keeps its own ranges; the rest is the caller's promise.
+        let resized =
+            unsafe { range.resize_block(self, start, layout.size(), new_size, Growth::InPlace) };
+        resized.map_err(|unchanged| unchanged.at(address))
+    }
+
+    /// # Safety
+    ///
+    /// If a live block begins at `address`, it is the caller's and is not used again.
+    #[inline(always)]
+    pub(in crate::arena) unsafe fn free_inline(&self, address: usize, size: usize) {
+        // SAFETY: this is inside a critical section, and the sole bank rounds to granules.
+        let give =
+            |range: Range| Some(unsafe { range.give(range.place_of(address)?, to_granules(size)) });
+        if poison::ENABLED || self.exclusive(|| self.sole().and_then(give)) != Some(true) {
+            // SAFETY: the caller's promise.
+            unsafe { self.free_in_any(self, address, size) }
+        }
+    }
+
+    /// `keeper` is `self`. The parameter makes this generic, for the reason at the top of `heap`.
+    #[inline(never)]
+    unsafe fn free_in_any(&self, keeper: &impl Keeper, address: usize, size: usize) {
+        if let Some((range, start)) = self.find_or_report(address) {
+            // SAFETY: the heap keeps its own ranges. A refusal has been reported already.
+            let _ = unsafe { range.free(keeper, start, size) };
+        }
+    }
+
+    /// As [`free_inline`](Self::free_inline), through the one copy of its code, which is in `dealloc`.
+    ///
+    /// # Safety
+    ///
+    /// Likewise. `size` is that of a layout.
+    #[inline(always)]
+    pub(in crate::arena) unsafe fn free_at(&self, address: usize, size: usize) {
+        // SAFETY: the caller's promise; `dealloc` uses only the pointer's address.
+        unsafe {
+            self.dealloc(
+                ptr::without_provenance_mut(address),
+                Layout::from_size_align_unchecked(size, 1),
+            );
+        }
+    }
+
+    /// The size of the live block at `address`, for a call that is a misuse if there is none.
+    #[inline]
+    pub(in crate::arena) fn size_or_report(&self, address: usize) -> Option<usize> {
+        let (range, start) = self.find_or_report(address)?;
+        // SAFETY: the heap keeps its own ranges.
+        unsafe {
+            range.usable_size(self, start).map_err(|kind| range.report(self, kind, address)).ok()
+        }
+    }
+
+    /// The usable length of a live block, in constant time for each bank.
+    ///
+    /// # Errors
+    ///
+    /// No live block begins at `block`. This is not counted as a misuse.
+    #[inline]
+    pub fn usable_size(&self, block: NonNull<u8>) -> Result<usize, Misuse> {
+        let address = block.addr().get();
+        let found = self.find(address).ok_or(MisuseKind::Foreign);
+        // SAFETY: the heap keeps its own ranges.
+        let size = found.and_then(|(range, start)| unsafe { range.usable_size(self, start) });
+        size.map_err(|kind| kind.at(address as u64))
+    }
+}
