@@ -102,6 +102,11 @@
 #define FW_ON_NODE 64
 
 /**
+ * For fw_run_alloc: each frame is an allocation of its own, to be shared or freed by itself.
+ */
+#define FW_FRAME_BY_FRAME 128
+
+/**
  * The most bytes in a cache's name.
  */
 #define FW_MAX_NAME 31
@@ -122,7 +127,7 @@
 #define FW_DEVICE 2
 
 /**
- * How a call ended. A call that fails changes nothing.
+ * How a call ended. A call that fails changes no live allocation.
  */
 typedef enum fw_status {
     FW_OK = 0,
@@ -368,6 +373,10 @@ typedef struct fw_stats {
      */
     uint64_t free_frames;
     /**
+     * The most that have been in use at once, counting those in the CPUs' caches.
+     */
+    uint64_t peak_frames;
+    /**
      * The free frames that are in the CPUs' caches.
      */
     uint64_t cached_frames;
@@ -516,6 +525,14 @@ FW_MUST_USE enum fw_status fw_run_alloc(const struct fw_request *request, uint64
  * Handler: yes.
  */
 enum fw_status fw_run_free(uint64_t address, uint64_t frames);
+
+/**
+ * Frees neighbouring frames that are each an allocation of their own, as with FW_FRAME_BY_FRAME.
+ * If any of them is not, none is freed.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_frames_free(uint64_t address, uint64_t frames);
 
 /**
  * Allocates a page of `size` bytes, such as 2 MiB or 1 GiB: a run that long and that aligned.

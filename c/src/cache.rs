@@ -40,6 +40,23 @@ unsafe fn objects(cache: *const fw_cache) -> Result<&'static RawCache<Machine>> 
     Ok(&unsafe { argument(cache) }?.objects)
 }
 
+/// Not inlined, so that the cache is not on the stack while its block is allocated.
+///
+/// # Safety
+///
+/// `cache` can be written, and stays until it is destroyed.
+#[inline(never)]
+unsafe fn build(cache: *mut fw_cache, name: &str, layout: Layout) {
+    // SAFETY: the caller's promise. The copy of the name lasts as long as the cache beside it.
+    unsafe {
+        (&raw mut (*cache).name).write([0; FW_MAX_NAME]);
+        let copy = &mut (&mut (*cache).name)[..name.len()];
+        copy.copy_from_slice(name.as_bytes());
+        let objects = RawCache::new(str::from_utf8_unchecked(copy), MEMORY.frames(), layout);
+        (&raw mut (*cache).objects).write(objects);
+    }
+}
+
 /// Creates a cache for objects of `size` bytes. `align` is a power of two, or 0 for 16. The name,
 /// which is copied, is for fw_report: UTF-8, of at most FW_MAX_NAME bytes.
 ///
@@ -62,14 +79,8 @@ pub unsafe extern "C" fn fw_cache_create(
         started()?;
         let block = MEMORY.c_aligned_alloc(align_of::<fw_cache>(), size_of::<fw_cache>());
         let cache = NonNull::new(block.cast::<fw_cache>()).ok_or(FW_NO_MEMORY)?.as_ptr();
-        // SAFETY: the block is new and fits. The copy of the name lasts as long as the cache beside it.
-        unsafe {
-            (&raw mut (*cache).name).write([0; FW_MAX_NAME]);
-            let copy = &mut (&mut (*cache).name)[..name.len()];
-            copy.copy_from_slice(name.as_bytes());
-            let objects = RawCache::new(str::from_utf8_unchecked(copy), MEMORY.frames(), layout);
-            (&raw mut (*cache).objects).write(objects);
-        }
+        // SAFETY: the block is new and fits.
+        unsafe { build(cache, name, layout) };
         Ok(cache)
     };
     // SAFETY: the header's rule on pointers.

@@ -20,6 +20,10 @@ pub const FW_USER: u32 = 16;
 pub const FW_RECLAIMABLE: u32 = 32;
 /// For fw_run_alloc: they lie on the request's `node`, or the request fails.
 pub const FW_ON_NODE: u32 = 64;
+/// For fw_run_alloc: each frame is an allocation of its own, to be shared or freed by itself.
+pub const FW_FRAME_BY_FRAME: u32 = 128;
+
+const FOR_RUNS: u32 = FW_ON_NODE | FW_FRAME_BY_FRAME;
 
 /// A request for contiguous frames.
 #[repr(C)]
@@ -60,8 +64,7 @@ fn with_flags(mut request: Demand, flags: u32) -> Result<Demand> {
 
 impl fw_request {
     fn serve(&self) -> Result<u64> {
-        let mut request =
-            with_flags(MEMORY.frames().request(self.frames), self.flags & !FW_ON_NODE)?;
+        let mut request = with_flags(MEMORY.frames().request(self.frames), self.flags & !FOR_RUNS)?;
         if self.align != 0 {
             request = request.align(self.align);
         }
@@ -74,7 +77,8 @@ impl fw_request {
         if self.flags & FW_ON_NODE != 0 {
             request = request.on_node(NodeId::new(self.node));
         }
-        Ok(request.alloc_raw()?.get())
+        let is_whole = self.flags & FW_FRAME_BY_FRAME == 0;
+        Ok(if is_whole { request.alloc_raw() } else { request.alloc_each() }?.get())
     }
 }
 
@@ -125,6 +129,16 @@ pub unsafe extern "C" fn fw_run_free(address: u64, frames: u64) -> fw_status {
     status(|| Ok(unsafe { MEMORY.frames().free(PhysAddr::new(address), frames) }?))
 }
 
+/// Frees neighbouring frames that are each an allocation of their own, as with FW_FRAME_BY_FRAME.
+/// If any of them is not, none is freed.
+///
+/// Handler: yes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_frames_free(address: u64, frames: u64) -> fw_status {
+    // SAFETY: the caller's promise.
+    status(|| Ok(unsafe { MEMORY.frames().free_each(PhysAddr::new(address), frames) }?))
+}
+
 /// Allocates a page of `size` bytes, such as 2 MiB or 1 GiB: a run that long and that aligned.
 ///
 /// Handler: yes.
@@ -132,7 +146,7 @@ pub unsafe extern "C" fn fw_run_free(address: u64, frames: u64) -> fw_status {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_huge_alloc(size: u64, flags: u32, address: *mut u64) -> fw_status {
     let alloc = || {
-        require(flags & FW_ON_NODE == 0)?;
+        require(flags & FOR_RUNS == 0)?;
         let frames = page_frames(size)?;
         fw_request { frames, align: size, below: 0, boundary: 0, flags, node: 0 }.serve()
     };

@@ -10,6 +10,8 @@ pub struct fw_stats {
     pub total_frames: u64,
     /// Those that nobody holds.
     pub free_frames: u64,
+    /// The most that have been in use at once, counting those in the CPUs' caches.
+    pub peak_frames: u64,
     /// The free frames that are in the CPUs' caches.
     pub cached_frames: u64,
     /// The size of the records of the frames.
@@ -34,6 +36,7 @@ pub unsafe extern "C" fn fw_get_stats(stats: *mut fw_stats) -> fw_status {
         Ok(fw_stats {
             total_frames: frames.total.get(),
             free_frames: frames.free.get(),
+            peak_frames: MEMORY.frames().peak().get(),
             cached_frames: frames.cached.get(),
             metadata_bytes: frames.metadata.get(),
             heap_used_bytes: heap.used().get(),

@@ -128,6 +128,9 @@ pub unsafe extern "C" fn fw_init(
     status(|| {
         // SAFETY: the header's rule on pointers.
         let (_, config) = unsafe { (argument(regions)?, argument(config)?) };
+        if started().is_ok() {
+            return Err(FW_ALREADY_STARTED);
+        }
         if count > FW_MAX_REGIONS {
             return Err(FW_TOO_MANY);
         }

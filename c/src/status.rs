@@ -6,7 +6,7 @@ use framewright::{AllocError, ClaimError, HoldError, InitError, Misuse, MisuseKi
 
 pub(crate) use fw_status::*;
 
-/// How a call ended. A call that fails changes nothing.
+/// How a call ended. A call that fails changes no live allocation.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum fw_status {

@@ -1,22 +1,19 @@
 /* Printing, failing, and measuring the stack. */
 #include "test.h"
 
+/* As docs/c.md states. */
+enum { STACK_LIMIT = 4096 };
 enum { PAINTED_WORDS = 2048, PAINT = 0x5a5a1234 };
 
 static volatile uint64_t *painted_top;
 
-/* The deepest call of each group, which is the first whose prefix the call's text has. The limits
- * are those that docs/c.md states. */
+/* The deepest call of each group. A call belongs to the first group whose prefix its text has. */
 static struct group {
-    const char *prefix;
-    uint64_t limit, bytes;
-    const char *call;
+    const char *prefix, *call;
+    uint64_t bytes;
 } groups[] = {
-    {"fw_init", 16000, 0, 0},         {"fw_add_ram", 16000, 0, 0},
-    {"fw_vm_init", 16000, 0, 0},      {"fw_vm", 16000, 0, 0},
-    {"fw_stack_", 16000, 0, 0},       {"fw_map_", 16000, 0, 0},
-    {"fw_cache_create", 16000, 0, 0}, {"fw_report", 16000, 0, 0},
-    {"fw_validate", 16000, 0, 0},     {"", 16000, 0, 0},
+    {.prefix = "fw_init"}, {.prefix = "fw_vm"}, {.prefix = "fw_stack_"},
+    {.prefix = "fw_map_"}, {.prefix = ""},
 };
 
 static size_t length_of(const char *text) {
@@ -67,7 +64,7 @@ void report_stack(void) {
         print(" bytes in ");
         print(group->call);
         print("\n");
-        CHECK(group->bytes <= group->limit);
+        CHECK(group->bytes <= STACK_LIMIT);
     }
 }
 

@@ -46,6 +46,13 @@ static void test_runs(void) {
     EXPECT(FW_NO_MEMORY,
            fw_run_alloc(&(fw_request){.frames = 1, .flags = FW_ON_NODE, .node = 1}, &run));
 
+    OK(fw_run_alloc(&(fw_request){.frames = 6, .flags = FW_FRAME_BY_FRAME}, &run));
+    OK(fw_frame_free(run + 2 * PAGE));
+    REFUSED(FW_DOUBLE_FREE, run + 2 * PAGE, fw_frames_free(run, 6));
+    CHECK(free_frames() == before - 5 && fw_frames_free(run, UINT64_MAX) != FW_OK);
+    OK(fw_frames_free(run, 2));
+    OK(fw_frames_free(run + 3 * PAGE, 3));
+
     OK(fw_huge_alloc(2 * MIB, FW_RECLAIMABLE, &run));
     CHECK(run % (2 * MIB) == 0 && free_frames() == before - 512);
     OK(fw_huge_free(run, 2 * MIB));
@@ -127,6 +134,9 @@ void test_pressure(void) {
     EXPECT(FW_NO_MEMORY, fw_cache_alloc(cache, &pointer));
     EXPECT(FW_NO_MEMORY, fw_cache_create("late", 8, 0, &cache));
     OK(fw_frame_alloc(FW_CRITICAL, &taken[taken_count++]));
+    fw_stats stats;
+    OK(fw_get_stats(&stats));
+    CHECK(stats.peak_frames >= stats.total_frames - stats.free_frames);
 
     while ((block = blocks)) blocks = *block, CHECK(fw_free(block) == FW_OK);
     OK(fw_cache_destroy(cache));
