@@ -1,4 +1,4 @@
-//! Guest tests of the recipes and of the runner's own search for loaders.
+//! Guest tests of the code that kernels copy, and of the runner's own search for loaders.
 
 use std::process::Command;
 use std::{env, fs, io};
@@ -28,6 +28,15 @@ pub fn tests() -> Vec<GuestTest> {
         case(&[AArch64, RiscV64], "loader_device_tree_may_have_long_names")
             .kernel(Kernel::Demo)
             .driven_by(with_long_names),
+        case(&[RiscV64], "tutorial_kernel_starts_on_a_small_stack")
+            .kernel(Kernel::Tutorial)
+            .driven_by(|guest, boot| {
+                boot(guest)?
+                    .lines()
+                    .filter(|it| it.starts_with("stack: "))
+                    .for_each(|it| eprintln!("{it}"));
+                Ok(())
+            }),
     ];
     let others = [
         GuestTest::new(

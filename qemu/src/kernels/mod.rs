@@ -28,6 +28,7 @@ enum Kernel {
     Loaders,
     Scenarios,
     SmallStack,
+    Tutorial,
 }
 
 impl Kernel {
@@ -38,8 +39,21 @@ impl Kernel {
             Self::Loaders => ("loaders", "release"),
             Self::Scenarios => ("scenarios", "release"),
             Self::SmallStack => ("small-stack", "dev"),
+            Self::Tutorial => ("tutorial", "release"),
         };
-        let arguments = vec![format!("--package={name}")];
+        let mut arguments = vec![format!("--package={name}")];
+        if self == Self::Tutorial {
+            // Cargo's own release settings, without building every dependency again.
+            for setting in [
+                "opt-level=3",
+                "debug-assertions=false",
+                "overflow-checks=false",
+                "codegen-units=16",
+            ] {
+                let set = |package| format!("--config=profile.release.package.{package}.{setting}");
+                arguments.extend([name, "framewright"].map(set));
+            }
+        }
         Build { profile, arguments, ..Build::new(WORKSPACE, name, target) }
     }
 }
