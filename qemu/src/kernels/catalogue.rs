@@ -66,6 +66,7 @@ fn frames() -> Vec<Case> {
             "frames_come_in_whole_batches_or_not_at_all",
             "frames_for_dma_are_zeroed_low_and_within_a_boundary",
             "frames_keep_their_metadata_where_they_are_told",
+            "frames_of_a_run_are_freed_page_by_page",
             "frames_refuse_bad_frees",
         ],
     ));

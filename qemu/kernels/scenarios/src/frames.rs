@@ -7,6 +7,7 @@ use core::iter;
 use fastrand::Rng;
 use framewright::{
     AllocError, Bytes, ClaimError, GIB, KIB, Lifetime, MIB, MisuseKind, PhysAddr, PhysRange,
+    Purpose,
 };
 
 use crate::FRAMES;
@@ -20,6 +21,7 @@ pub const SCENARIOS: &[Scenario] = scenarios![
     frames_serve_every_2m_and_1g_run,
     frames_are_claimed_split_and_merged,
     frames_are_shared_until_the_last_release,
+    frames_of_a_run_are_freed_page_by_page,
     frames_for_dma_are_zeroed_low_and_within_a_boundary,
     frames_come_in_whole_batches_or_not_at_all,
     huge_reserve_outlasts_small_requests,
@@ -113,6 +115,23 @@ fn frames_are_claimed_split_and_merged() {
     drop(head);
     let head = FRAMES.claim(PhysRange::new(range.start(), tail.start())).unwrap();
     assert_eq!(head.merge(tail).unwrap().range(), range);
+}
+
+fn frames_of_a_run_are_freed_page_by_page() {
+    let user_pages = || FRAMES.purposes().find(|it| it.0 == Purpose::USER).map(|it| it.1.get());
+    let start = FRAMES.request(600).purpose(Purpose::USER).alloc_each().unwrap();
+    let frame = |index: u64| start + index * (4 * KIB);
+    assert_eq!(user_pages(), Some(600));
+    // SAFETY: each frame is freed once for each of its holders.
+    unsafe {
+        FRAMES.share(frame(300)).unwrap();
+        FRAMES.free(frame(7), 1).unwrap();
+        FRAMES.free_each(frame(0), 7).unwrap();
+        FRAMES.free_each(frame(8), 592).unwrap();
+        assert_eq!((user_pages(), FRAMES.holders(frame(300))), (Some(1), Ok(1)));
+        FRAMES.free(frame(300), 1).unwrap();
+    }
+    assert_eq!(user_pages(), None);
 }
 
 fn frames_are_shared_until_the_last_release() {
