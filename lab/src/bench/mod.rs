@@ -40,7 +40,7 @@ enum Group {
     /// 2 MiB blocks that a Linux trace touches, with and without compaction
     #[cfg(feature = "tools")]
     Placement,
-    /// Time and memory at ten times the frames, live objects or map entries
+    /// Time and memory at ten times the frames, live objects, mappings or map entries
     #[cfg(feature = "tools")]
     Growth,
 }

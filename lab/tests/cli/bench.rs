@@ -43,17 +43,18 @@ fn timed_workloads_give_a_row_each() {
 fn every_daily_workload_runs_on_us_and_on_a_peer() {
     let rows = figures("daily -w *-small,handoff-small-2t --rounds 1 -a framewright,talc,bitmap");
     let workloads = ["typed", "fork", "process-life", "packets", "buffers", "vec-growth", "parse"];
-    for workload in workloads.into_iter().chain(["board"]) {
+    for workload in workloads.into_iter().chain(["process-life-batch", "board"]) {
         assert!(rows[&format!("{workload}-small framewright")] > 0.0);
     }
     assert!(rows["handoff-small-2t framewright"] > 0.0);
-    assert_eq!(rows.len(), 2 * 9, "{rows:?}");
+    assert_eq!(rows.len(), 2 * 10, "{rows:?}");
 }
 
 #[test]
 fn an_aged_machine_gives_a_time_and_a_masked_stretch_for_each_call() {
     let rows = figures("aged -w *-striped-1G*,frame-*added-1G* --rounds 2");
-    let calls = ["small", "frame-free", "huge-free", "long", "refused", "drain", "compact", "add"];
+    let calls =
+        ["small", "frame-free", "exit", "huge-free", "long", "refused", "drain", "compact", "add"];
     for row in calls.map(|call| format!("{call}-striped")).into_iter().chain(["frame-added".into()])
     {
         for figure in ["", "-masked", "-masked-first"] {

@@ -51,3 +51,13 @@ fn a_map_that_cannot_work_names_the_cause() {
     assert_refused("map FILE", "0x0 0x1000 usable", "metadata");
     assert_refused("map FILE", "0x0 0xffffffffffffffff usable", "over the limit of 64 TiB");
 }
+
+/// No range can hold the metadata, which therefore comes in many pieces.
+#[test]
+fn a_map_of_as_many_regions_as_the_limit_allows_is_counted() {
+    let region = |i: u64| format!("{:#x} {:#x} usable\n", i << 22, (i << 22) + (2 << 20));
+    let report = json("map FILE", (0..100_000).rev().map(region).collect::<String>());
+    let figure = |name: &str| report[name].as_u64().unwrap();
+    assert_eq!(figure("frames"), 100_000 * 512);
+    assert!((99_000..100_000).contains(&figure("pages_2m")), "{report}");
+}

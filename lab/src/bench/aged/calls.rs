@@ -55,10 +55,9 @@ pub static CALLS: &[Call] = &[
     }),
     Call::request("long", 16, |machine, _| take(machine, 1536, |request| request)),
     Call::request("claim", SCATTERED_FRAMES, claim),
-    Call::request("share", SCATTERED_FRAMES, share).after(|machine| {
-        (0..SCATTERED_FRAMES).for_each(|i| _ = claim(machine, i));
-        machine.set_results_aside();
-    }),
+    Call::request("share", SCATTERED_FRAMES, share).after(hold_scattered_frames),
+    Call::other("exit", 1, |machine, _| machine.free_props_in_a_batch())
+        .after(hold_scattered_frames),
     // The heap's tables are in the way of a request for all of the RAM.
     Call::other("refused", 8, |machine, _| {
         take(machine, machine.size().get() / FRAME_SIZE, Request::no_wait)
@@ -122,6 +121,11 @@ fn share(machine: &mut Machine<'_>, index: usize) -> Option<()> {
         machine.keep(start, 1);
     }
     Some(())
+}
+
+fn hold_scattered_frames(machine: &mut Machine<'_>) {
+    (0..SCATTERED_FRAMES).for_each(|index| _ = claim(machine, index));
+    machine.set_results_aside();
 }
 
 /// Leaves scattered frames, blocks and empty slabs in the caches.

@@ -226,6 +226,18 @@ impl<'host> Machine<'host> {
         }
     }
 
+    /// Frees the single frames that were set aside in one call, as a process that exits does.
+    pub fn free_props_in_a_batch(&mut self) -> Option<()> {
+        let mut starts = Vec::with_capacity(self.props.len());
+        self.props.retain(|held| {
+            let &Held::Frames { start, frames: 1 } = held else { return true };
+            starts.push(start);
+            false
+        });
+        // SAFETY: a `Held` is the right to free, and these are gone.
+        unsafe { self.frames().free_batch(&starts, 1) }.ok()
+    }
+
     /// Frees what the calls gave, in the order in which they did. Returns how many frees that took.
     pub fn free_results(&mut self) -> usize {
         let (memory, count) = (self.memory, self.results.len());

@@ -19,6 +19,7 @@ use crate::bench::timing::{Lane, Outcome, Stop, on_threads, time};
 use crate::cpu::{self, Shared};
 use crate::ram::Ram;
 
+const ENTRIES_IN_A_TABLE: usize = 512;
 const FRAMES_ABOVE_THE_HOLE: u32 = 1 << 18;
 
 /// The calls behind which every allocator is timed.
@@ -30,6 +31,11 @@ trait Pages: Send + Sync {
     ///
     /// `page` came from `alloc` and is freed once.
     unsafe fn free(&self, page: PhysAddr);
+
+    /// # Safety
+    ///
+    /// As for `free`, for each of `pages`.
+    unsafe fn free_batch(&self, pages: &[PhysAddr]);
 
     /// A page with one reference.
     fn alloc_counted(&self) -> Option<PhysAddr>;
@@ -89,6 +95,11 @@ impl<const MOVABLE: bool> Pages for Ours<MOVABLE> {
         let _ = unsafe { self.frames.free(page, 1) };
     }
 
+    unsafe fn free_batch(&self, pages: &[PhysAddr]) {
+        // SAFETY: the caller's promise. A refusal is counted, and `check` looks at the count.
+        let _ = unsafe { self.frames.free_batch(pages, 1) };
+    }
+
     fn alloc_counted(&self) -> Option<PhysAddr> {
         self.alloc()
     }
@@ -136,6 +147,12 @@ impl<A: frames::Frames> Pages for Peer<A> {
     unsafe fn free(&self, page: PhysAddr) {
         // SAFETY: the caller's promise.
         unsafe { self.frames.lock().free(Frame::at(page)) }
+    }
+
+    unsafe fn free_batch(&self, pages: &[PhysAddr]) {
+        let mut frames = self.frames.lock();
+        // SAFETY: the caller's promise.
+        pages.iter().for_each(|&page| unsafe { frames.free(Frame::at(page)) });
     }
 
     fn alloc_counted(&self) -> Option<PhysAddr> {
@@ -204,13 +221,20 @@ impl Process {
         })
     }
 
-    fn live(&mut self, faults: &Faults, lane: Lane<'_>) -> Outcome {
+    fn live(&mut self, faults: &Faults, batched: bool, lane: Lane<'_>) -> Outcome {
         let (pages, table) = lane.ready((&*self.pages, &mut self.table[..]));
         time(faults.repeats() * table.len(), || {
             (0..faults.repeats()).try_for_each(|_| {
                 lane.deadline.each(&faults.0[..], |&page| {
                     pages.alloc().map(|frame| table[page as usize] = frame)
                 })?;
+                if batched {
+                    for leaf in table.chunks(ENTRIES_IN_A_TABLE) {
+                        // SAFETY: every entry was just filled, and is visited once.
+                        unsafe { pages.free_batch(leaf) };
+                    }
+                    return Ok(());
+                }
                 lane.deadline.each(&*table, |&page| {
                     // SAFETY: every entry was just filled, and is visited once.
                     unsafe { pages.free(page) };
@@ -225,6 +249,8 @@ impl Process {
 enum Work {
     Fork,
     Life,
+    /// The exit frees the pages of each page table in one call.
+    BatchedLife,
 }
 
 /// The kind of process that a row has.
@@ -244,7 +270,7 @@ fn enter(contest: &mut Contest<'_>, rows: [Row; 2], setting: Setting, work: Work
         Entrant { name: "bitmap-allocator", start: Peer::<peers::Bitmap>::start },
     ];
     // A `fork` never reaches the peer behind the counts, so two of them are plenty.
-    if work == Work::Life {
+    if work != Work::Fork {
         entrants.push(Entrant { name: "free-list", start: Peer::<peers::FreeList>::start });
     }
     for Row { workload, threads } in rows {
@@ -268,7 +294,8 @@ fn enter(contest: &mut Contest<'_>, rows: [Row; 2], setting: Setting, work: Work
             }
             let figure = on_threads(&mut processes, deadline, &|process, lane| match work {
                 Work::Fork => process.fork(faults, lane),
-                Work::Life => process.live(faults, lane),
+                Work::Life => process.live(faults, false, lane),
+                Work::BatchedLife => process.live(faults, true, lane),
             })?;
             pages.check().map(|()| figure)
         })?;
@@ -278,9 +305,11 @@ fn enter(contest: &mut Contest<'_>, rows: [Row; 2], setting: Setting, work: Work
 
 pub fn run(contest: &mut Contest<'_>) -> Result<()> {
     let plain = Setting { ours: Ours::<false>::start, size: 16_384, across_the_hole: true };
-    for (name, work, targets) in
-        [("fork", Work::Fork, [0.5, 0.5]), ("process-life", Work::Life, [1.3, 2.0])]
-    {
+    for (name, work, targets) in [
+        ("fork", Work::Fork, [0.5, 0.5]),
+        ("process-life", Work::Life, [1.3, 2.0]),
+        ("process-life-batch", Work::BatchedLife, [1.3, 2.0]),
+    ] {
         for (suffix, size) in sizes([plain.size, 512, 131_072]) {
             enter(contest, rows(name, suffix, Some(targets)), Setting { size, ..plain }, work)?;
         }
