@@ -28,7 +28,7 @@ pub fn tests() -> Vec<GuestTest> {
         case(&[AArch64, RiscV64], "loader_device_tree_may_have_long_names")
             .kernel(Kernel::Demo)
             .driven_by(with_long_names),
-        case(&[RiscV64], "tutorial_kernel_starts_on_a_small_stack")
+        case(&[RiscV64], "tutorial_kernel_starts_on_under_3k_of_stack")
             .kernel(Kernel::Tutorial)
             .driven_by(|guest, boot| {
                 boot(guest)?

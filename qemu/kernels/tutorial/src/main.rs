@@ -16,8 +16,8 @@ use machine::{Boot, cpu, println};
 
 use mm::MEMORY;
 
-/// What xv6 boots on.
-const LIMIT: usize = 4096;
+/// xv6 boots on 4,096 bytes, and needs some of them itself.
+const LIMIT: usize = 3072;
 const PAINT: u8 = 0xa5;
 
 machine::entry!(main);
