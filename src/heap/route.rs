@@ -26,14 +26,9 @@ impl Route {
         if let Some(class) = Class::of(layout) {
             return Self::Slot(class);
         }
-        // A block of whole frames is a run if the frames' own CPU caches keep runs of its length.
-        let is_cached_run = |size: usize| {
-            size.is_multiple_of(P::FRAME_SIZE)
-                && (size <= 8 * P::FRAME_SIZE || size.is_power_of_two())
-        };
         let is_run = layout.size() >= smallest_run::<P>()
             || layout.align() >= P::FRAME_SIZE
-            || is_cached_run(granules_for(layout.size()) * GRANULE);
+            || (granules_for(layout.size()) * GRANULE).is_multiple_of(P::FRAME_SIZE);
         if is_run { Self::Run } else { Self::Chunk }
     }
 }

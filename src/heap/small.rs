@@ -18,7 +18,13 @@ pub(super) struct Small<P> {
 }
 
 fn spec(class: Class) -> SlotSpec {
-    SlotSpec { size: class.size(), align: class.align(), kind: UseKind::Class(class), owner: 0 }
+    SlotSpec {
+        size: class.size(),
+        align: class.align(),
+        kind: UseKind::Class(class),
+        owner: 0,
+        serial: 0,
+    }
 }
 
 fn one_of_each() -> usize {

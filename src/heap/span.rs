@@ -226,8 +226,10 @@ impl Span {
             let mark = self.get(start);
             let (state, len) = (mark & CACHED, usize::from(mark & LENGTH));
             let chunk = (start < end).then(|| self.chunk(start, len.clamp(1, end - start)))?;
-            let last = if state == FREE || len == 1 { mark } else { 0 };
-            let is_whole = (state != 0 && len == chunk.len() && self.get(chunk.end() - 1) == last)
+            // The holder of a chunk may change its first mark meanwhile, so that is read only once.
+            let ends_well =
+                || len == 1 || self.get(chunk.end() - 1) == if state == FREE { mark } else { 0 };
+            let is_whole = (state != 0 && len == chunk.len() && ends_well())
                 && (start + 1..chunk.end()).all(|granule| self.get(granule) & HELD == 0);
             start = chunk.end();
             Some((chunk, is_whole.then_some(state)))

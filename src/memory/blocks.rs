@@ -223,7 +223,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
 
     /// Resizes a block in place, or moves it. On failure the block is unchanged. A block that shrinks
     /// moves if that frees memory and a smaller place is at hand, and otherwise stays, so that it fails
-    /// only if `new` asks for an alignment that it lacks. `new` is not empty.
+    /// only if `new` asks for a stricter alignment. `new` is not empty.
     ///
     /// # Safety
     /// The block is the caller's, who uses it only through the result if this succeeds.

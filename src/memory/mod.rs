@@ -62,7 +62,7 @@ use crate::sync::{AtomicPtr, Ordering};
 ///
 /// # Resizing
 ///
-/// A shrink never fails, through any interface, unless it also asks for an alignment that the block lacks.
+/// A shrink never fails, through any interface, unless it also asks for a stricter alignment.
 /// The block moves if that frees memory and a smaller place is at hand. A block that grows by half to
 /// double its size is put where it can double again without moving.
 ///

@@ -5,7 +5,7 @@
 //!          30            17 16      12 11      6 5      0
 //! slab    | header, words  |  frame   |  node   |  kind  |
 //! span    |    arena     |        frame         |  kind  |
-//! run     |        the cache's identity         |  kind  |
+//! run     |        the cache's serial number    |  kind  |
 //! ```
 //!
 //! `frame` counts from the start of the slab or span, and `node` is an index in a `NodeSet`.
@@ -42,7 +42,7 @@ impl FrameUse {
     /// A slab's header starts below this offset.
     pub(super) const HEADER_REACH: usize = 1 << 16;
 
-    /// `detail` is a slab's node, or the identity of a run's cache.
+    /// `detail` is a slab's node, or the serial number of a run's cache.
     pub(crate) const fn new(kind: UseKind, detail: usize) -> Self {
         let kind = match kind {
             UseKind::Class(class) => class.index() as u32,

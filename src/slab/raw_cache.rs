@@ -51,6 +51,8 @@ pub struct RawCache<P: Platform> {
     magazines: TypedMagazines<P>,
     /// The bits of a `NodeSet`; 0 until the cache is registered with the frames.
     nodes: AtomicUsize,
+    /// Tells this cache's runs from those of others. It is set before `nodes` is.
+    serial: AtomicUsize,
     counter: PeakCounter,
     depots: [DepotLock<P>; DEPOTS],
 }
@@ -75,6 +77,7 @@ impl<P: Platform> RawCache<P> {
             divisor: Divisor::new(0),
             magazines: TypedMagazines::new(),
             nodes: AtomicUsize::new(0),
+            serial: AtomicUsize::new(0),
             counter: PeakCounter::new(),
             depots: [const { Depot::locked() }; DEPOTS],
         };
@@ -95,14 +98,14 @@ impl<P: Platform> RawCache<P> {
 
     #[inline]
     fn spec(&self) -> SlotSpec {
-        let owner = ptr::from_ref(self).addr();
-        SlotSpec { size: self.size, align: self.align, kind: self.kind, owner }
+        let (owner, serial) = (ptr::from_ref(self).addr(), self.serial.load(Ordering::Relaxed));
+        SlotSpec { size: self.size, align: self.align, kind: self.kind, owner, serial }
     }
 
     #[inline(always)]
     fn cpus(&self) -> CpuTable<'_, P> {
         // SAFETY: a cache keeps its frames, and stays where it is while it has magazines.
-        unsafe { self.magazines.table(self.frames.pages(), self.spec().owner) }
+        unsafe { self.magazines.table(self.frames.pages(), ptr::from_ref(self).addr()) }
     }
 
     pub(super) fn engine(&self) -> SlabCache<'_, P> {
@@ -120,8 +123,8 @@ impl<P: Platform> RawCache<P> {
     }
 
     fn nodes(&self) -> NodeSet {
-        // The value is all that is passed on, so this orders nothing.
-        NodeSet(self.nodes.load(Ordering::Relaxed))
+        // Pairs with the release in `register`.
+        NodeSet(self.nodes.load(Ordering::Acquire))
     }
 
     fn is_registered(&self) -> bool {
@@ -144,22 +147,35 @@ impl<P: Platform> RawCache<P> {
         slot.map(Slot::block).or_else(|| self.alloc_uncached()).ok_or(Refused(()))
     }
 
+    /// Several CPUs may get here at once. The first values stay, since tags and tables depend on them.
+    #[cold]
+    fn register(&'static self) {
+        static LAST_SERIAL: AtomicUsize = AtomicUsize::new(0);
+        let (pages, mut last) = (self.frames.pages(), 0);
+        // SAFETY: the cache is borrowed until it is destroyed, and `on_shrink` expects this pointer.
+        unsafe { pages.register(NonNull::from(self).cast()) };
+        let swap =
+            |cell, old, new| compare_and_swap::<P, AtomicUsize>(cell, old, new, Ordering::AcqRel);
+        while let Err(found) = swap(&LAST_SERIAL, last, last.wrapping_add(1)) {
+            last = found;
+        }
+        _ = swap(&self.serial, 0, last.wrapping_add(1));
+        _ = swap(&self.nodes, 0, NodeSet::of(pages).0);
+    }
+
     #[inline(never)]
     fn alloc_uncached(&'static self) -> Option<NonNull<u8>> {
         let pages = self.frames.pages();
         if !self.is_registered() && pages.is_started() {
-            // SAFETY: the cache is borrowed until it is destroyed, and `on_shrink` expects this pointer.
-            unsafe { pages.register(NonNull::from(self).cast()) };
-            // The first set stays, since a node's index must not change.
-            _ = compare_and_swap::<P, _>(&self.nodes, 0, NodeSet::of(pages).0, Ordering::Relaxed);
+            self.register();
         }
-        let engine = self.engine();
+        let (is_registered, engine) = (self.is_registered(), self.engine());
         if self.size == 0 {
             engine.with_depot(0, |depot| depot.count_sizeless(true));
             return NonNull::new(ptr::without_provenance_mut(self.align));
         }
         let mut slot = None;
-        if self.is_registered() && !pages.stress_refuses() {
+        if is_registered && !pages.stress_refuses() {
             // SAFETY: as in `cpus`.
             if let Some(earlier) = unsafe { self.magazines.warm_up(pages, &self.spec()) } {
                 // The CPU that was using the cache keeps the slab that its objects are in.
@@ -241,7 +257,8 @@ impl<P: Platform> RawCache<P> {
     /// If objects are live. Nothing changes.
     ///
     /// # Safety
-    /// Nothing else calls this cache meanwhile.
+    /// Nothing else calls this cache meanwhile. If the name is freed, no [`SlabStats`] of this cache is
+    /// used afterwards, since each holds the name.
     pub unsafe fn destroy(&self) -> Result<(), CacheInUse> {
         // A drain on another CPU could move slots between two readings, so count after leaving the list.
         let (pages, this) = (self.frames.pages(), NonNull::from(self).cast());
@@ -275,12 +292,13 @@ impl<P: Platform> RawCache<P> {
 
     /// Gives back what the request asks for, and the magazines' own frames once they are all empty.
     pub(crate) fn shrink(&self, request: ShrinkRequest) {
-        if !self.engine().shrink(request) && P::CPU_CACHES {
+        // A cache is on the frames' list a moment before it knows its nodes, and holds nothing until then.
+        if self.is_registered() && !self.engine().shrink(request) && P::CPU_CACHES {
             // SAFETY: as in `cpus`, and a drain empties every entry.
             unsafe {
                 let drain =
                     |cpus: CpuTable<'_, P>| _ = self.engine_on(cpus).shrink(ShrinkRequest::Drain);
-                self.magazines.withdraw(self.frames.pages(), self.spec().owner, drain);
+                self.magazines.withdraw(self.frames.pages(), ptr::from_ref(self).addr(), drain);
             }
         }
     }
@@ -319,7 +337,7 @@ impl<P: Platform> RawCache<P> {
     }
 
     pub(crate) fn validate(&self) -> Result<(), Corruption> {
-        self.engine().validate()
+        if self.is_registered() { self.engine().validate() } else { Ok(()) }
     }
 }
 

@@ -42,12 +42,14 @@ pub(crate) struct SlotSpec {
     pub(crate) kind: UseKind,
     /// The address of the typed cache; 0 for a size class.
     pub(crate) owner: usize,
+    /// The number of the typed cache, which is short enough for a tag.
+    pub(crate) serial: usize,
 }
 
 impl SlotSpec {
-    /// The tag of a run's frame. Caches lie at least 128 bytes apart.
+    /// The tag of a run's frame.
     pub(super) fn run_tag(&self, kind: UseKind) -> FrameUse {
-        FrameUse::new(kind, self.owner >> 7)
+        FrameUse::new(kind, self.serial)
     }
 }
 
@@ -116,7 +118,7 @@ mod tests {
         for frame_size in [64, 256, 4096, 16384, 65536] {
             let step = if cfg!(miri) { frame_size } else { 8.max(frame_size / 64 + 8) & !7 };
             for size in (8..8 * frame_size).step_by(step) {
-                let spec = SlotSpec { size, align: 8, kind: UseKind::Typed, owner: 0 };
+                let spec = SlotSpec { size, align: 8, kind: UseKind::Typed, owner: 0, serial: 0 };
                 let find = |frames, share| SlabShape::find(&spec, frame_size, frames, share);
                 let larger = [find(1, 4), find((16_384 / frame_size).clamp(1, 4), 8)];
                 for (seed, shape) in larger.into_iter().flatten().chain(find(1, 0)).enumerate() {

@@ -60,7 +60,7 @@ impl<P: Platform> TypedMagazines<P> {
         self.requests.store(if is_due { 0 } else { requests + 1 }, Relaxed);
         self.last_cpu.store(cpu, Relaxed);
         let capacity = (Budget::of(pages).per_cpu() / 4 / spec.size).min(Budget::MOST_SLOTS);
-        (is_due && capacity >= 2 && cpus != 0).then_some(())?;
+        (is_due && capacity >= 2 && cpus != 0 && !pages.is_short()).then_some(())?;
 
         let carve = |carver: &mut Carver, write: bool| {
             let entries = carver.table::<Padded<CpuSlots>>(cpus as u64).cast();
