@@ -202,7 +202,7 @@ fn the_totals_add_up_and_print() {
 
 #[test]
 fn a_short_run_that_was_freed_serves_the_next_request_that_it_suits() {
-    let machine = Machine::of_blocks(64);
+    let machine = Machine::of_blocks(82);
     let cached = || machine.stats().cached.get();
     let take = |_| machine.request(3).alloc_raw().unwrap();
     // A refill takes half a list, which here is six runs.

@@ -8,12 +8,13 @@ use crate::platform::Platform;
 use crate::sync::{CpuSlot, Magazine, PerCpu};
 use crate::{NodeId, PhysAddr};
 
-/// The length of the runs on each of a CPU's lists. Single frames have a list for each lifetime. Runs are
-/// unmovable: stacks, packets and buffers.
-pub(super) const LENGTHS: [u8; 13] = [1, 1, 1, 2, 3, 4, 5, 6, 7, 8, 16, 32, 1];
-/// The list for single frames that the CPU should not be given, because they are remote or scarce. They wait
-/// there only to go back to their pools in batches.
-pub(super) const OUTGOING: usize = 12;
+/// The longest run that is cached: 128 KiB with 4 KiB frames, which covers stacks, packets and buffers.
+const LONGEST: usize = 32;
+/// Single frames have a list for each lifetime. Then comes the list for single frames that the CPU should not
+/// be given, because they are remote or scarce; they wait there only to go back to their pools in batches.
+pub(super) const OUTGOING: usize = 3;
+/// The other lists are for unmovable runs, one for each length.
+const LISTS: usize = OUTGOING + LONGEST;
 
 /// The most frames that a refill takes: one word of a free map.
 pub(super) const BATCH: usize = 64;
@@ -23,10 +24,17 @@ pub(super) const BATCH: usize = 64;
 pub(super) const fn list_for(frames: u64, lifetime: Lifetime) -> Option<usize> {
     match (frames, lifetime) {
         (1, _) => Some(lifetime as usize),
-        (2..=8, Lifetime::Unmovable) => Some(frames as usize + 1),
-        (16 | 32, Lifetime::Unmovable) => Some(9 + frames as usize / 16),
+        (2.., Lifetime::Unmovable) if frames <= LONGEST as u64 => {
+            Some(frames as usize + OUTGOING - 1)
+        }
         _ => None,
     }
+}
+
+/// The length of the runs on a list.
+#[inline(always)]
+pub(super) const fn length_of(list: usize) -> u64 {
+    list.saturating_sub(OUTGOING) as u64 + 1
 }
 
 /// A cached frame or run.
@@ -78,7 +86,7 @@ pub(super) struct CpuCache {
     pub(super) is_open: bool,
     /// The rank of the zone whose frames it keeps for reuse, or `NO_ZONE`.
     pub(super) zone: u32,
-    pub(super) lists: [Magazine<Entry>; LENGTHS.len()],
+    pub(super) lists: [Magazine<Entry>; LISTS],
 }
 
 /// How many CPUs have a cache, and each one's share of memory, in frames.
@@ -93,9 +101,11 @@ impl CacheSize {
     /// runs. With enough memory, the pages of a process that exits can stay for the next one.
     fn depth(self, list: usize) -> u64 {
         let most = if list == OUTGOING { 2 * BATCH as u64 } else { 4096 };
-        match LENGTHS[list] {
+        match length_of(list) {
             1 => 1 << (self.share / (32 * 3)).clamp(16, most).ilog2(),
-            length => (self.share / (24 * 9) / u64::from(length)).min(16) & !1,
+            // The nine lengths that kernels ask for most get three quarters of the runs' part.
+            length @ (..=8 | 16 | 32) => (self.share / (24 * 12 * length)).min(16) & !1,
+            length => (self.share / (24 * 88 * length)).min(16) & !1,
         }
     }
 
@@ -136,8 +146,7 @@ impl<P: Platform> CacheTables<P> {
         if !P::CPU_CACHES || size.cpus == 0 {
             return;
         }
-        let (cpus, entries) =
-            (size.cpus as u64, (0..LENGTHS.len()).map(|it| size.depth(it)).sum::<u64>());
+        let (cpus, entries) = (size.cpus as u64, (0..LISTS).map(|it| size.depth(it)).sum::<u64>());
         let (caches, locks) = (carver.table(cpus), carver.table(cpus));
         let mut next = carver.table::<Entry>(cpus * entries).cast::<Entry>();
         if write {
@@ -148,7 +157,7 @@ impl<P: Platform> CacheTables<P> {
                     node: NodeId::new(0),
                     is_open: false,
                     zone: NO_ZONE,
-                    lists: [Magazine::NONE; LENGTHS.len()],
+                    lists: [Magazine::NONE; LISTS],
                 });
                 for slot in self.caches.slots() {
                     slot.with_own(|cache| {

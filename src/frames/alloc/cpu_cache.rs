@@ -5,7 +5,7 @@
 
 use super::batch::Batch;
 use super::cache_tables::{
-    BATCH, CacheTables, CpuCache, Entry, LENGTHS, NO_ZONE, OUTGOING, list_for,
+    BATCH, CacheTables, CpuCache, Entry, NO_ZONE, OUTGOING, length_of, list_for,
 };
 use super::zones::{Zone, Zones};
 use crate::base::extent::{Extent, Frame};
@@ -406,7 +406,7 @@ impl<P: Platform> CpuCaches<P> {
                         if section.key().rank() == cache.zone {
                             return cache.lists[list].push(entry);
                         }
-                        LENGTHS[list] == 1 && cache.is_open && cache.lists[OUTGOING].push(entry)
+                        list < OUTGOING && cache.is_open && cache.lists[OUTGOING].push(entry)
                     },
                 )
             },
@@ -419,7 +419,7 @@ impl<P: Platform> CpuCaches<P> {
     #[cold]
     #[inline(never)]
     fn flush_and_put(&self, section: &Section, entry: Entry, list: usize) {
-        let (node, key, frames) = (P::Cpus::node(), section.key(), u64::from(LENGTHS[list]));
+        let (node, key, frames) = (P::Cpus::node(), section.key(), length_of(list));
         let is_cached = self.own().zip(self.zones.home_of(node)).and_then(|(own, home)| {
             own.with_own(|cache| {
                 let is_wave =
@@ -464,7 +464,7 @@ impl<P: Platform> CpuCaches<P> {
     /// those under the newest batch, which is the likeliest to be in the CPU's own caches.
     #[inline(never)]
     fn flush(&self, cache: &mut CpuCache, index: usize, count: usize) -> usize {
-        let (list, frames) = (&mut cache.lists[index], u64::from(LENGTHS[index]));
+        let (list, frames) = (&mut cache.lists[index], length_of(index));
         let count = count.min(list.len()).min(2 * BATCH);
         let first = list.len().saturating_sub(BATCH + count);
         let runs = &mut list.entries_mut()[first..first + count];
@@ -514,14 +514,11 @@ impl<P: Platform> CpuCaches<P> {
 
     /// How many frames the caches hold, and the most that they can.
     pub(crate) fn usage(&self) -> (u64, u64) {
-        let add = |sums: (u64, u64), (list, length): (&Magazine<Entry>, u8)| {
-            (
-                sums.0 + list.len() as u64 * u64::from(length),
-                sums.1 + list.capacity() as u64 * u64::from(length),
-            )
+        let add = |sums: (u64, u64), (list, length): (&Magazine<Entry>, u64)| {
+            (sums.0 + list.len() as u64 * length, sums.1 + list.capacity() as u64 * length)
         };
         self.all().fold((0, 0), |sums, cache| {
-            cache.with_own(|it| it.lists.iter().zip(LENGTHS).fold(sums, add))
+            cache.with_own(|it| it.lists.iter().zip((0..).map(length_of)).fold(sums, add))
         })
     }
 
@@ -529,10 +526,10 @@ impl<P: Platform> CpuCaches<P> {
     pub(super) fn for_each(&self, mut visit: impl FnMut(Extent)) {
         for cache in self.all() {
             cache.with_own(|cache| {
-                for (list, length) in cache.lists.iter().zip(LENGTHS) {
+                for (list, length) in cache.lists.iter().zip((0..).map(length_of)) {
                     list.entries()
                         .iter()
-                        .for_each(|it| visit(Extent::at(Self::frame_of(it), length.into())));
+                        .for_each(|it| visit(Extent::at(Self::frame_of(it), length)));
                 }
             });
         }
