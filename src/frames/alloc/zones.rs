@@ -8,7 +8,7 @@ use core::ops::Deref;
 
 use crate::NodeId;
 use crate::base::extent::{Extent, Frame};
-use crate::frames::meta::{self, Counts, FreeMap, Lifetime, Metadata, Record, Section};
+use crate::frames::meta::{self, Counts, FreeMap, GIANT, Lifetime, Metadata, Record, Section};
 use crate::frames::zone::{FreeLists, Pool};
 use crate::platform::Platform;
 use crate::sync::Lock;
@@ -146,6 +146,14 @@ impl<P: Platform> Zones<P> {
     /// Frees allocated frames that have no record any more.
     #[inline(never)]
     pub(crate) fn free(&self, extent: Extent) {
+        if P::CPU_CACHES
+            && let Some(section) = self.likely_section(extent.start)
+            && section.contains(extent.start)
+            && (extent.start + 1..=section.extent().end.min(extent.start + GIANT))
+                .contains(&extent.end)
+        {
+            return self.with_pool(section, |pool| pool.free(section, extent));
+        }
         for (section, step) in self.steps(extent) {
             self.with_pool(section, |pool| pool.free(section, step));
         }

@@ -180,10 +180,15 @@ impl FreeRuns {
     /// Makes `first` the start of a run of that length, or of none, in the right bin.
     #[inline]
     fn set_length<'z>(&mut self, blocks: &mut Blocks<'z>, first: BlockRef<'z>, length: u32) {
+        let mut tag = |distance: u32| {
+            let block = blocks.at(first.section(), offset(first.start(), distance.into()));
+            blocks.get(block).length = distance + 1;
+        };
         if length > 1 {
-            for distance in [Self::anchor(first.start(), length), length - 1] {
-                let block = blocks.at(first.section(), offset(first.start(), distance.into()));
-                blocks.get(block).length = distance + 1;
+            tag(length - 1);
+            // In a run of two, the anchor is one of the ends.
+            if length > 2 {
+                tag(Self::anchor(first.start(), length));
             }
         }
         blocks.get(first).length = length;
