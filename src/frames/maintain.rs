@@ -93,7 +93,8 @@ impl<P: Platform> Frames<P> {
 
     /// Turns purging on. Each [`tick`](Self::tick) then purges a quarter of the blocks that have been
     /// idle long enough, the oldest first. Purged memory is used last, and only by requests that may
-    /// wait.
+    /// wait. Such a request waits for a callback that is running, so the callbacks, like a reclaimer, must
+    /// not wait for a lock that an allocating task may hold.
     ///
     /// Takes constant time. An interrupt handler may call it.
     ///

@@ -274,6 +274,26 @@ fn frames_of_every_size_work_in_a_small_pool_or_say_what_they_need() {
 }
 
 #[test]
+#[cfg_attr(miri, ignore = "too large")]
+fn a_map_of_many_small_ranges_starts_with_its_metadata_in_pieces() {
+    for (frames, stride, count) in [(1, 2, 3000), (2, 80, 500), (5, 80, 900), (16, 256, 2000)] {
+        for (cpus, last) in [(1, frames), (4, frames), (8, 64)] {
+            let range = |i: u64| {
+                PhysRange::at((i * stride) << 12, if i == count { last } else { frames } * 4 * KIB)
+            };
+            let map: Vec<_> = (1..=count).map(|i| Region::usable(range(i))).collect();
+            let machine: Machine = Machine::unstarted(((count + 1) * stride + 64) * 4 * KIB);
+            machine.start(&map, machine.config().cpus(cpus)).unwrap();
+            assert!(
+                machine.free_frames() > count * frames * 8 / 10,
+                "{frames} frames, {cpus} CPUs"
+            );
+            machine.assert_all_free();
+        }
+    }
+}
+
+#[test]
 #[cfg_attr(any(miri, sanitized), ignore = "these add to every stack frame")]
 fn a_map_of_169_entries_starts_on_a_small_stack() {
     let map: Vec<_> =

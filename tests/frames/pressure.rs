@@ -172,6 +172,17 @@ fn small_requests_cannot_break_the_huge_reserve() {
 }
 
 #[test]
+fn a_block_that_two_sections_share_is_no_page_for_the_reserve() {
+    let halves = [0, 1].map(|it| Region::usable(PhysRange::at(2 * MIB + it * MIB, MIB)));
+    let machine: Machine = Machine::exact(&halves[..1]);
+    // SAFETY: nothing uses this RAM, and it lies above the direct map.
+    unsafe { machine.add(&mut [halves[1]]) }.unwrap();
+    assert_eq!(machine.set_huge_reserve(2 * MIB, 1), Ok(0));
+    assert_eq!(machine.take_all().len(), 512);
+    machine.assert_all_free();
+}
+
+#[test]
 #[cfg_attr(miri, ignore = "too large")]
 fn each_of_three_page_sizes_has_a_reserve_of_its_own() {
     let machine: Machine = Machine::exact(&[Region::usable(PhysRange::at(4 * GIB, 2 * GIB))]);

@@ -129,8 +129,9 @@ impl<P: Platform> Allocator<P> {
     ) {
         let mut frames = [Frame(0); 128];
         loop {
-            let mut count = 0;
+            let (mut count, mut other) = (0, None);
             while count < frames.len()
+                && other.is_none()
                 && let Some(start) = starts.next()
             {
                 match self.holders().release_single(start) {
@@ -138,13 +139,16 @@ impl<P: Platform> Allocator<P> {
                         (frames[count], count) =
                             (Zones::<P>::SHIFT.floor(start), count + usize::from(was_last))
                     }
-                    None => otherwise(start),
+                    None => other = Some(start),
                 }
             }
             Batch { runs: &mut frames[..count], start_of: |it: &Frame| *it, frames: 1 }
                 .free(self.zones(), true);
-            if count < frames.len() {
-                return;
+            // Only now, since the misuse hook may never return.
+            match other {
+                Some(start) => otherwise(start),
+                None if count < frames.len() => return,
+                None => {}
             }
         }
     }

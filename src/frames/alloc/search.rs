@@ -34,6 +34,18 @@ impl Search {
             node = zones.node_after(context.node, node).filter(|_| !context.only_that_node)?;
         }
     }
+
+    /// The quick search of each zone, from the least scarce, whatever its node.
+    pub(crate) fn quick_on_any_node<P: Platform>(
+        zones: &Zones<P>,
+        context: &Context,
+    ) -> Option<Allocated> {
+        let searcher = Searcher { zones, context, search: Self::Quick };
+        zones
+            .zones()
+            .filter(|zone| context.admits(zone.key()))
+            .find_map(|zone| searcher.quickly(zone))
+    }
 }
 
 struct Searcher<'a, P> {

@@ -92,11 +92,6 @@ impl<P: Platform> Zones<P> {
         self.zones().map(|zone| zone.with_pool(|pool| pool.whole_blocks())).sum()
     }
 
-    /// A number that changes whenever something is freed to any pool.
-    pub(crate) fn frees(&self) -> u32 {
-        self.zones().fold(0, |sum, zone| sum.wrapping_add(zone.with_pool(|pool| pool.frees())))
-    }
-
     /// The nodes that have memory, in ascending order.
     pub(crate) fn nodes(&self) -> impl Iterator<Item = NodeId> {
         let above =

@@ -135,7 +135,10 @@ impl<P: Platform> Builder<'_, P> {
                 let error = *first_refusal
                     .get_or_insert(InitError::MetadataDoesNotFit { needed, available });
                 self.caches = self.caches.shallow();
-                plan.halve().then_some(()).ok_or(error)?;
+                if !plan.halve() {
+                    // The caches are the one table that the allocator can do without.
+                    (core::mem::take(&mut self.caches).cpus > 0).then_some(()).ok_or(error)?;
+                }
             }
         }
     }

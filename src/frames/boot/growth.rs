@@ -67,7 +67,8 @@ impl<P: Platform> Growth<P> {
             share: frames.min(longest.saturating_mul(32)) / config.cpus as u64,
         };
         let fits = size.bytes::<P>() / Zones::<P>::SHIFT.bytes() < longest / 2;
-        let worthwhile = frames / config.cpus as u64 >= 2048 || P::FRAME_SIZE >= 4096;
+        let worthwhile =
+            frames / config.cpus as u64 >= 2048 || (P::FRAME_SIZE >= 4096 && frames >= 64);
         if fits && worthwhile { size } else { CacheSize::default() }
     }
 

@@ -69,10 +69,20 @@ impl Placement {
 
     /// Offers every free extent of the zones, and allocates the best place.
     pub(crate) fn alloc_in<P: Platform>(&mut self, zones: &Zones<P>) -> Option<Extent> {
-        Walk::new(zones, Extent::ALL).until(&mut |key, free| {
-            self.offer(free, key, zones.ceiling());
-            false
-        });
-        self.best().filter(|&place| zones.alloc_exact(place, Lifetime::Unmovable, false).is_ok())
+        let frames = self.frames;
+        let has_spare = |key| zones.zone(key).is_some_and(|it| it.counts().spare(false) >= frames);
+        // Another CPU may take the place between the walk and the allocation.
+        for _ in 0..8 {
+            self.best = None;
+            Walk::new(zones, Extent::ALL).only(&has_spare).until(&mut |key, free| {
+                self.offer(free, key, zones.ceiling());
+                false
+            });
+            let place = self.best()?;
+            if zones.alloc_exact(place, Lifetime::Unmovable, false).is_ok() {
+                return Some(place);
+            }
+        }
+        None
     }
 }

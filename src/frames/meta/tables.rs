@@ -107,7 +107,8 @@ impl<L: Blank, P: Platform> Metadata<L, P> {
     #[cfg_attr(target_pointer_width = "64", inline)]
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn section_from(&self, frame: Frame) -> Option<&Section> {
-        self.index.from(frame)
+        // While the allocator starts, the index is there a moment before the zones.
+        self.is_started().then(|| self.index.from(frame))?
     }
 
     /// The highest section that starts below `frame`.

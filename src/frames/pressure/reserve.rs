@@ -5,7 +5,7 @@
 use crate::NodeId;
 use crate::base::extent::{Extent, Frame};
 use crate::frames::alloc::{Allocator, Context, Search, Zone, Zones};
-use crate::frames::meta::{BLOCK, Kind, Record, State};
+use crate::frames::meta::{BLOCK, Kind, Record, Section, State};
 use crate::frames::zone::{Allocated, Constraints};
 use crate::platform::Platform;
 use crate::sync::{AtomicU8, Lock, Ordering};
@@ -116,16 +116,30 @@ impl<P: Platform> Reserves<P> {
                 })
                 .is_some()
             {
-                let page = Search::Zones
-                    .run(zones, &context)
-                    .and_then(|it| Some((zones.section_at(it.start)?, it.start)));
-                let Some((section, start)) = page else {
+                let Some((section, start)) = Self::find_page(zones, &context) else {
                     self.change(|sizes| sizes[size].held -= 1);
                     break;
                 };
                 zones.with_pool(section, |pool| pool.add_to_reserve(size, section, start, below));
             }
         }
+    }
+
+    /// Allocates a page of whole blocks. Frees call this, so the search is the quick one.
+    fn find_page<'a>(zones: &'a Zones<P>, context: &Context) -> Option<(&'a Section, Frame)> {
+        let page =
+            Extent::at(Search::quick_on_any_node(zones, context)?.start, context.wanted.frames);
+        let section = zones.section_at(page.start)?;
+        // A split block is on a list already, and so cannot go on the reserve's.
+        if page
+            .by_block()
+            .all(|it| section.contains(it.start) && section.kind(it.start).held_as().is_some())
+        {
+            return Some((section, page.start));
+        }
+        zones.record(page, Record::NONE);
+        zones.free(page);
+        None
     }
 
     /// Serves a request for exactly one page from its reserve.

@@ -135,18 +135,26 @@ impl<P: Platform> SlowPath<'_, P> {
 
     /// Drains everything and runs `attempt`. A search looks at one zone after the other, and so can miss a
     /// frame that is freed behind it while the last one ahead of it is taken. A failure therefore counts only
-    /// if nothing was freed meanwhile. A longer run is tried just twice, since on a busy machine something
-    /// always is.
+    /// if nothing was freed meanwhile. A request that not every free frame suits is tried just twice, since on a
+    /// busy machine something always is.
     #[inline(never)]
     fn retry(&self, context: &Context, attempt: Retry<'_>) -> bool {
-        let (zones, tries) =
-            (self.allocator.zones(), if context.wanted.frames == 1 { 1 << 10 } else { 2 });
+        let (zones, wanted) = (self.allocator.zones(), &context.wanted);
+        let usable = zones
+            .zones()
+            .filter(|it| context.admits(it.key()) && it.extent().start < wanted.ceiling);
+        let any_frame_suits = (wanted.frames, wanted.align) == (1, 1)
+            && usable.clone().all(|it| it.extent().end <= wanted.ceiling);
+        let count_frees = || {
+            usable.clone().fold(0u32, |sum, it| sum.wrapping_add(it.with_pool(|pool| pool.frees())))
+        };
+        let tries = if any_frame_suits { 1 << 10 } else { 2 };
         self.with_all_drained(|| {
-            let mut frees = zones.frees();
+            let mut frees = count_frees();
             for _ in 0..tries {
                 if attempt() {
                     return true;
-                } else if core::mem::replace(&mut frees, zones.frees()) == frees {
+                } else if core::mem::replace(&mut frees, count_frees()) == frees {
                     break;
                 }
             }
