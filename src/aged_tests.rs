@@ -194,8 +194,8 @@ fn a_free_or_a_refusal_takes_time_in_the_logarithm_of_the_regions_added() {
                 let start = |index: u64| PhysAddr::from(4 * GIB + index * (128 + gap) * MIB);
                 // In an order that is neither ascending nor descending.
                 for index in (0..count).map(|it| 1 + it * 11 % count) {
-                    // SAFETY: it is never read or written.
                     measure(|| {
+                        // SAFETY: it is never read or written.
                         unsafe {
                             machine
                                 .frames

@@ -86,7 +86,6 @@ use crate::sync::{AtomicU8, Ordering};
 /// # use framewright::{Frames, platform::{Hosted, Local}};
 /// static FRAMES: Frames<Local<Hosted>> = Frames::new();
 /// ```
-#[repr(C)]
 pub struct Frames<P: Platform> {
     allocator: Allocator<P>,
     pressure: Pressure<P>,
