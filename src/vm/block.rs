@@ -42,6 +42,8 @@ impl Block {
     /// Takes time in the pages that change, or in all of them if it moves. It may flush. A shrink
     /// never fails, but keeps pages that it finds no memory to split or record.
     ///
+    /// A panic in the kernel's mapper, flush, reclaimers or hooks does not unwind from here: it aborts.
+    ///
     /// # Errors
     ///
     /// As for [`KernelSpace::vmalloc`](super::KernelSpace::vmalloc). The block is unchanged.

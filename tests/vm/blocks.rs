@@ -172,3 +172,21 @@ fn bad_frees_are_refused_and_reported() {
     }
     assert_eq!((REPORTS.take().len(), machine.frames.stats().misuses), (6, 6));
 }
+
+#[test]
+fn a_panic_in_a_resize_aborts() {
+    use std::os::unix::process::ExitStatusExt;
+    use std::{env, process::Command};
+
+    if env::var_os("PANIC_IN_RESIZE").is_some() {
+        let machine = Machine::new(4 * MIB);
+        let mut block = machine.space.vmalloc(1).unwrap();
+        let _held = machine.hold_every_second_frame();
+        machine.frames.on_out_of_memory(|error| panic!("{error}"));
+        let _ = block.resize(3 * MIB);
+        return;
+    }
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.arg("a_panic_in_a_resize_aborts").env("PANIC_IN_RESIZE", "1");
+    assert_eq!(child.output().unwrap().status.signal(), Some(libc::SIGABRT));
+}

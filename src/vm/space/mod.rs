@@ -17,6 +17,7 @@ use super::areas::{Area, Areas, Owner, Records};
 use super::stack::StackCache;
 use super::tables::{Pending, Tables, frames_in};
 use super::{PageMapper, SpaceStats, VmError};
+use crate::base::unwind::without_unwinding;
 use crate::paging::{Flush, PageSizes};
 use crate::platform::Platform;
 use crate::{Bytes, Frames, Misuse, MisuseKind};
@@ -156,7 +157,8 @@ impl<P: Platform + Sync, T: PageMapper, F: Flush + Clone + Send + Sync> AnySpace
 
     unsafe fn resize_owned(&self, pointer: usize, size: usize) -> Result<usize, VmError> {
         let area = self.block_at(pointer, None).map_err(|_| VmError::BadRange)?;
+        // Unwinding would leave the owner with the address and size of pages that have changed.
         // SAFETY: the caller's promise.
-        unsafe { self.resize(area, size, P::FRAME_SIZE, Flushing::Allowed) }
+        without_unwinding(|| unsafe { self.resize(area, size, P::FRAME_SIZE, Flushing::Allowed) })
     }
 }
