@@ -152,3 +152,14 @@ fn a_block_that_is_served_from_scattered_frames_evicts_nothing_and_is_no_failure
     }
     assert_eq!(machine.memory.stats().failures, 0);
 }
+
+#[test]
+fn a_stack_is_foreign_to_the_heap() {
+    let machine = Machine::new(8 * MIB);
+    let stack = machine.space.stack(16 << 10, "task", 0).unwrap();
+    // SAFETY: the heap refuses the free.
+    unsafe { machine.heap().dealloc(stack.bottom().as_ptr(), layout(16 << 10)) };
+    let kinds: Vec<_> = REPORTS.take().iter().map(|misuse| misuse.kind).collect();
+    assert_eq!(kinds, [MisuseKind::Foreign]);
+    assert_ne!(machine.space.stack(16 << 10, "task", 1).unwrap().bottom(), stack.bottom());
+}
