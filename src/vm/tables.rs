@@ -228,11 +228,13 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
         })
     }
 
-    /// Whether anything waits for a flush, and whether enough does to pay for one.
+    /// Whether anything waits for a flush, and whether enough does to pay for one. Frames count until they
+    /// are freed, since the CPU that is flushing for them may be held up.
     pub(super) fn pending(&self) -> (bool, bool) {
         self.state.with(|State { pending, .. }| {
             let (areas, bytes) = (pending.area_count, pending.bytes);
-            (areas > 0 || bytes.get() > 0, areas == MOST_AREAS || bytes >= MOST_BYTES)
+            let waits = areas > 0 || bytes.get() > 0 || pending.held.frames().get() > 0;
+            (waits, areas == MOST_AREAS || bytes >= MOST_BYTES)
         })
     }
 

@@ -130,3 +130,20 @@ fn nothing_is_mapped_under_an_unlinked_table_before_the_flush() {
         assert_eq!(meanwhile.unwrap().as_ptr().addr(), first + (2 << 20));
     });
 }
+
+#[test]
+fn frames_that_another_cpu_is_flushing_make_no_request_fail() {
+    let machine = &Machine::new(4 * MIB);
+    let block = machine.space.vmalloc(200 * KIB).unwrap();
+    let _rest: Vec<_> = std::iter::from_fn(|| machine.frames.alloc().ok()).collect();
+    drop(block);
+    let gate = Arc::new(Barrier::new(2));
+    machine.mmu.state().gate = Some((0, gate.clone()));
+    thread::scope(|scope| {
+        scope.spawn(|| machine.space.flush());
+        gate.wait();
+        let meanwhile = machine.frames.alloc();
+        gate.wait();
+        assert!(meanwhile.is_ok());
+    });
+}
