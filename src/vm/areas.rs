@@ -185,12 +185,9 @@ impl<P: Platform> Areas<P> {
         })
     }
 
-    /// The area that holds `address`; `None` also if the running CPU is inside one of these methods.
+    /// The area that holds `address`; `None` also if some CPU stays inside one of these methods.
     pub(super) fn find(&self, address: usize) -> Option<Area> {
-        if self.state.is_held_here() {
-            return None;
-        }
-        self.state.with(|state| state.tree.get(address).map(|(_, area)| area.clone()))
+        self.state.try_with(|state| state.tree.get(address).map(|(_, area)| area.clone()))?
     }
 
     /// Runs `work` on the area whose owner was given `pointer`, and `size` bytes if that is known.

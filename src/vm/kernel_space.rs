@@ -190,7 +190,7 @@ where
     /// The stack whose guard page holds `address`, for a fault handler, in any context.
     ///
     /// It is also `None` if the fault came from the few instructions in which the space changes its
-    /// own records, which are then not fit to be read.
+    /// own records, which are then not fit to be read, or if another CPU is stuck there.
     #[must_use]
     pub fn guard_at(&self, address: impl Into<VirtAddr>) -> Option<Guard> {
         let address = usize::try_from(address.into().get()).ok()?;

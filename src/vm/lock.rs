@@ -5,21 +5,25 @@
 #![forbid(unsafe_code)]
 
 use core::hint::spin_loop;
+use core::marker::PhantomData;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::platform::{Cpus, Platform};
-use crate::sync::Lock;
+use spin::mutex::SpinMutex;
 
-/// How often a CPU looks whether a holder with its own id moves on.
+use crate::platform::{Cpus, Platform};
+
+/// How often a CPU looks whether a holder that may be itself moves on.
 const PATIENCE: u32 = 1 << 22;
 const NOBODY: usize = usize::MAX;
 
 pub(super) struct TrackedLock<T, P: Platform> {
-    lock: Lock<T, P>,
+    /// Taken only with interrupts masked. Unlike a `Lock`, it can be tried.
+    lock: SpinMutex<T>,
     /// Relaxed, like `turns`: only the holder writes, and what a CPU must see is its own store.
     holder: AtomicUsize,
     /// How often the lock has been taken.
     turns: AtomicUsize,
+    platform: PhantomData<P>,
 }
 
 /// Clears the holder, also if the work unwinds.
@@ -34,16 +38,40 @@ impl Drop for Held<'_> {
 impl<T, P: Platform> TrackedLock<T, P> {
     pub(super) const fn new(value: T) -> Self {
         let (holder, turns) = (AtomicUsize::new(NOBODY), AtomicUsize::new(0));
-        Self { lock: Lock::new(value), holder, turns }
+        Self { lock: SpinMutex::new(value), holder, turns, platform: PhantomData }
     }
 
     pub(super) fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        self.lock.with(|value| {
-            self.turns.store(self.turns.load(Relaxed).wrapping_add(1), Relaxed);
-            self.holder.store(Self::me(), Relaxed);
-            let _held = Held(&self.holder);
-            work(value)
+        P::note_shared_lock();
+        P::masked(|| {
+            assert!(
+                P::SMP || !self.lock.is_locked(),
+                "the allocator was entered from inside itself"
+            );
+            let mut value = self.lock.lock();
+            let _held = self.note_holder();
+            work(&mut value)
         })
+    }
+
+    /// As [`with`](Self::with), but `None` if the lock does not come free in a bounded time. This is
+    /// for a fault, which can strike after the lock is taken and before its holder is noted.
+    pub(super) fn try_with<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        P::note_shared_lock();
+        P::masked(|| {
+            let mut value = (0..if P::SMP { PATIENCE } else { 1 }).find_map(|_| {
+                spin_loop();
+                self.lock.try_lock()
+            })?;
+            let _held = self.note_holder();
+            Some(work(&mut value))
+        })
+    }
+
+    fn note_holder(&self) -> Held<'_> {
+        self.turns.store(self.turns.load(Relaxed).wrapping_add(1), Relaxed);
+        self.holder.store(Self::me(), Relaxed);
+        Held(&self.holder)
     }
 
     fn me() -> usize {
