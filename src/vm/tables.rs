@@ -133,16 +133,26 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
         result
     }
 
+    /// Calls `make_room` before each request for a table, with no lock held.
+    ///
     /// # Safety
     ///
     /// The caller has reserved the page's addresses, and may use its memory in this way.
-    pub(super) unsafe fn map(&self, page: Page, access: Access) -> Result<(), VmError> {
+    pub(super) unsafe fn map(
+        &self,
+        page: Page,
+        access: Access,
+        make_room: impl Fn(),
+    ) -> Result<(), VmError> {
         self.with_spares(0, |spare| {
             loop {
                 // SAFETY: the caller's promise.
                 match self.with_mapper(|mapper| unsafe { mapper.map(page, access, spare) }) {
                     Ok(()) => return Ok(()),
-                    Err(MapFailure::NeedsTable) if !spare.is_full() => self.add_spare(spare)?,
+                    Err(MapFailure::NeedsTable) if !spare.is_full() => {
+                        make_room();
+                        self.add_spare(spare)?;
+                    }
                     Err(MapFailure::NeedsTable) => return Err(VmError::NoTable),
                     Err(MapFailure::Occupied) => return Err(VmError::Occupied(page.virt)),
                     Err(MapFailure::BadAddress) => return Err(VmError::BadRange),

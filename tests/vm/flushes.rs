@@ -147,3 +147,20 @@ fn frames_that_another_cpu_is_flushing_make_no_request_fail() {
         assert!(meanwhile.is_ok());
     });
 }
+
+#[test]
+fn a_call_that_may_flush_does_so_before_the_out_of_memory_hook() {
+    // The frames run out at a page, and at a page table.
+    for (spare, filler) in [(0, 4 * KIB), (1, 2 * MIB - 524 * KIB)] {
+        let machine = Machine::new(8 * MIB);
+        let block = machine.space.vmalloc(512 * KIB).unwrap();
+        let _filler = machine.space.vmalloc(filler).unwrap();
+        let mut rest: Vec<_> = std::iter::from_fn(|| machine.frames.alloc().ok()).collect();
+        rest.truncate(rest.len() - spare);
+        machine.frames.on_out_of_memory(|error| panic!("{error}"));
+        MAY_BLOCK.set(false);
+        drop(block);
+        assert!(machine.space.vmalloc(4 * KIB).is_ok());
+        MAY_BLOCK.set(true);
+    }
+}

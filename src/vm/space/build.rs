@@ -9,7 +9,7 @@ use crate::platform::Platform;
 use crate::vm::areas::{Alignment, Area, Owner, table_reaches};
 use crate::vm::tables::{page, virt};
 use crate::vm::{Access, PageMapper, VmError};
-use crate::{Bytes, PhysRange, Purpose};
+use crate::{AllocError, Bytes, PhysRange, Purpose};
 
 impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
     /// Fills every top-level entry over the range, by mapping a page under each and unmapping it.
@@ -32,7 +32,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
             // SAFETY: nothing uses the range or the frame, which outlives the flush. All tables in
             // the range are empty, and the queue has room for the few that one page needs.
             let result = unsafe {
-                let result = self.tables.map(page, Access::ReadOnly);
+                let result = self.tables.map(page, Access::ReadOnly, || ());
                 if result.is_ok() {
                     let _ = self.tables.unmap_some(&mut mapped, usize::MAX);
                 }
@@ -50,6 +50,20 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         })?;
         // SAFETY: nothing else knows of the space yet.
         Ok(unsafe { self.stacks.start(self.frames) }?)
+    }
+
+    /// Trims if no frame is at hand, so that the next request neither reclaims nor calls the hook
+    /// for frames that only wait for a flush. Where the shrinker may flush, it sees to that.
+    #[inline(never)]
+    pub(super) fn make_room(&self, flushing: Flushing) {
+        if flushing == Flushing::Allowed && !self.tables.may_flush() && self.lacks_frames() {
+            self.trim();
+        }
+    }
+
+    #[inline(never)]
+    fn lacks_frames(&self) -> bool {
+        matches!(self.frames.request(1).at_hand().alloc(), Err(AllocError::NotAtHand))
     }
 
     /// Tries `attempt` again if there was something to give back.
@@ -80,6 +94,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         let better = self.page_sizes.up_to(Bytes::of(size)).iter().map(|it| it.get() as usize);
         let better = better.filter(|&align| align > needed.align);
         let choices = better.map(|align| Alignment { align, ..needed }).chain([needed]);
+        self.make_room(flushing);
         let mut area = self.or_trimmed(flushing, || self.areas.reserve(size, choices.clone()))?;
         if let Err(error) = fill(&mut area) {
             // SAFETY: nobody has seen the area.
@@ -125,6 +140,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
             let request = self.frames.request_page(size);
             let request = purpose.map_or(request, |purpose| request.purpose(purpose));
             let run = if size == sizes.base() {
+                self.make_room(flushing);
                 self.or_trimmed(flushing, || Ok(request.alloc()?))?
             } else if let Ok(run) = request.at_hand().alloc() {
                 run
@@ -156,7 +172,9 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         debug_assert!(memory.size() <= Bytes::of(area.used.end - area.mapped.end));
         let page = page(area.mapped.end, memory);
         // SAFETY: the addresses are the area's, and the caller vouches for the memory.
-        self.or_trimmed(flushing, || unsafe { self.tables.map(page, access) })?;
+        self.or_trimmed(flushing, || unsafe {
+            self.tables.map(page, access, || self.make_room(flushing))
+        })?;
         area.mapped.end += memory.size().get() as usize;
         Ok(())
     }

@@ -54,6 +54,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
         end: usize,
         flushing: Flushing,
     ) -> Result<Option<usize>, VmError> {
+        self.make_room(flushing);
         // Taken first, since undoing needs it.
         let record = self.or_trimmed(flushing, || self.areas.new_record())?;
         let old_end = area.used.end;
@@ -133,6 +134,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
                 break;
             }
         }
+        self.make_room(flushing);
         if end < area.used.end
             && let Ok(record) = self.or_trimmed(flushing, || self.areas.new_record())
         {
@@ -149,6 +151,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
     unsafe fn split_page(&self, start: usize, memory: PhysRange) -> Result<(), VmError> {
         let sizes = self.page_sizes.up_to(memory.size() - Bytes::new(1));
         let plan = Plan::new(virt(start), memory, sizes).map_err(|_| VmError::BadRange)?;
+        self.make_room(Flushing::Allowed);
         self.tables.with_spares(1, |spare| {
             // Unmapped and flushed first: no TLB may hold pages of both sizes for one address.
             // SAFETY: the caller's promise.
