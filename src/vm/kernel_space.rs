@@ -320,7 +320,8 @@ where
     }
 
     /// Flushes now, and frees the frames and addresses that waited. Afterwards no CPU reaches a
-    /// block that this one has dropped. Cached stacks stay.
+    /// block that this one has dropped, but for one whose unmapping was put off and which another CPU
+    /// is just taking down. Its frames still wait for a flush. Cached stacks stay.
     pub fn flush(&self) {
         if let Some(space) = self.space.get() {
             space.flush();
