@@ -11,11 +11,11 @@ use super::areas::{Owner, Records};
 use super::block::{pointer, size_in_usize};
 use super::space::{Flushing, Space};
 use super::tables::{Pending, virt};
-use super::{Access, Block, Guard, Mapping, PageMapper, Stack, VmError};
+use super::{Access, Block, Guard, Mapping, PageMapper, SpaceStats, Stack, VmError};
 use crate::frames::{PageSource, ShrinkRequest, Shrinker, ShrinkerKind};
 use crate::paging::{Flush, VirtAddr};
 use crate::platform::Platform;
-use crate::{Bytes, Cache, FrameCount, Frames, Misuse, MisuseKind, PhysAddr, PhysRange, Run};
+use crate::{Bytes, Cache, Frames, Misuse, MisuseKind, PhysAddr, PhysRange, Run};
 
 /// A range of the kernel's virtual addresses, and everything that is mapped there.
 ///
@@ -50,23 +50,6 @@ struct Lent(UnsafeCell<Pending>);
 
 // SAFETY: only `init` reaches the value, and what it lends stays under the page-table lock.
 unsafe impl Sync for Lent {}
-
-/// The figures of a [`KernelSpace`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
-#[non_exhaustive]
-pub struct SpaceStats {
-    /// Ranges that are taken, counting those that are cached or wait for a flush.
-    pub mappings: u64,
-    /// Their addresses, with their guard pages.
-    pub reserved: Bytes,
-    /// The longest free range.
-    pub largest_free: Bytes,
-    /// Frames that are unmapped, and will be free after the next flush.
-    pub awaiting_flush: FrameCount,
-    /// Flushes so far.
-    pub flushes: u64,
-}
 
 impl<P, T, F> KernelSpace<P, T, F>
 where
@@ -360,16 +343,5 @@ where
 impl<P: Platform, T, F: Flush> fmt::Debug for KernelSpace<P, T, F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("KernelSpace").field("started", &self.space.is_completed()).finish()
-    }
-}
-
-impl fmt::Display for SpaceStats {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { mappings, reserved, largest_free, awaiting_flush, flushes } = self;
-        write!(
-            f,
-            "{mappings} mappings in {reserved}; the longest free range is {largest_free}; \
-             {awaiting_flush} frames await a flush, after {flushes} flushes"
-        )
     }
 }

@@ -40,6 +40,7 @@ mod mapping;
 mod page_table_multiarch_0_6;
 mod space;
 mod stack;
+mod stats;
 mod tables;
 mod tree;
 #[cfg(all(feature = "x86_64-0_15", target_arch = "x86_64"))]
@@ -48,7 +49,8 @@ mod x86_64_0_15;
 pub use block::Block;
 pub use error::VmError;
 pub use fallback::Fallback;
-pub use kernel_space::{KernelSpace, SpaceStats};
+pub use kernel_space::KernelSpace;
 pub use mapper::{Access, MapFailure, PageMapper, SpareTables};
 pub use mapping::Mapping;
 pub use stack::{Guard, Stack};
+pub use stats::SpaceStats;
