@@ -10,7 +10,7 @@ use core::ops::Range;
 use super::lock::TrackedLock;
 use super::{Access, MapFailure, PageMapper, SpareTables, VmError};
 use crate::paging::{Flush, HeldRuns, Page, Scope, Stale, StaleSet, VirtAddr};
-use crate::platform::Platform;
+use crate::platform::{Cpus, Platform};
 use crate::{Bytes, FrameCount, Frames, MIB, PhysAddr, PhysRange, Purpose};
 
 /// The most areas that wait for one flush.
@@ -70,6 +70,8 @@ struct State<T> {
     mapper: ManuallyDrop<T>,
     pending: &'static mut Pending,
     flushes_under_way: usize,
+    /// A bit for each CPU that has begun a flush since none was under way. CPUs may share one.
+    flushers: usize,
     flushes: u64,
 }
 
@@ -86,7 +88,7 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
         mapper: ManuallyDrop<T>,
         tlb: F,
     ) -> Self {
-        let state = State { mapper, pending, flushes_under_way: 0, flushes: 0 };
+        let state = State { mapper, pending, flushes_under_way: 0, flushers: 0, flushes: 0 };
         Self { state: TrackedLock::new(state), frames, tlb }
     }
 
@@ -241,11 +243,18 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
     /// Whether anything waits for a flush, and whether enough does to pay for one. Frames count until they
     /// are freed, since the CPU that is flushing for them may be held up.
     pub(super) fn pending(&self) -> (bool, bool) {
-        self.state.with(|State { pending, .. }| {
+        self.state.with(|State { pending, flushes_under_way, flushers, .. }| {
             let (areas, bytes) = (pending.area_count, pending.bytes);
-            let waits = areas > 0 || bytes.get() > 0 || pending.held.frames().get() > 0;
+            // A flush that asks for memory comes back here, and must not nest without end.
+            let may_be_nested = *flushes_under_way > 1 && *flushers & Self::own_bit() != 0;
+            let waits =
+                areas > 0 || bytes.get() > 0 || !may_be_nested && pending.held.frames().get() > 0;
             (waits, areas == MOST_AREAS || bytes >= MOST_BYTES)
         })
+    }
+
+    fn own_bit() -> usize {
+        1 << (P::Cpus::id().get() % usize::BITS as usize)
     }
 
     /// Flushes, frees the frames that waited, and passes the key of each area that did to `release`.
@@ -256,7 +265,10 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Tables<P, T, F> {
             let pending = &mut *state.pending;
             if state.flushes_under_way > 0 {
                 pending.stale.add_all(Scope::Global);
+            } else {
+                state.flushers = 0;
             }
+            state.flushers |= Self::own_bit();
             state.flushes_under_way += 1;
             state.flushes += u64::from(pending.stale.get().is_some());
             (stale, areas, pending.bytes) = (pending.stale, pending.areas, Bytes::new(0));
