@@ -64,7 +64,7 @@
 /**
  * The loader's or boot services' memory: usable after fw_reclaim.
  */
-#define FW_LOADER_RECLAIMABLE 4096
+#define FW_BOOTLOADER_RECLAIMABLE 4096
 
 /**
  * A flag for frames: they are filled with zeroes, and lie in the direct map.
@@ -89,10 +89,10 @@
 /**
  * They are a process's pages. Keeping those apart from the kernel's saves huge pages.
  */
-#define FW_USER 16
+#define FW_MOVABLE 16
 
 /**
- * They are a cache's, which can give them back. Not with FW_USER.
+ * They are a cache's, which can give them back. Not with FW_MOVABLE.
  */
 #define FW_RECLAIMABLE 32
 
@@ -422,7 +422,7 @@ uint32_t fw_kind_from_e820(uint32_t type_number);
 
 /**
  * The kind for a UEFI memory type, in the map from ExitBootServices. Boot services' memory is
- * FW_LOADER_RECLAIMABLE; the loader's code and data hold the running image, and are reserved.
+ * FW_BOOTLOADER_RECLAIMABLE; the loader's code and data hold the running image, and are reserved.
  *
  * Handler: yes.
  */
@@ -451,7 +451,7 @@ enum fw_status fw_init(const struct fw_region *regions,
                        const struct fw_config *config);
 
 /**
- * Makes the memory of FW_LOADER_RECLAIMABLE or FW_ACPI_RECLAIMABLE usable, once nothing uses it,
+ * Makes FW_BOOTLOADER_RECLAIMABLE or FW_ACPI_RECLAIMABLE memory usable, once nothing uses it,
  * and gives the number of frames gained. A loader's holds the stack and page tables that it left.
  *
  * Handler: no.
@@ -532,7 +532,7 @@ enum fw_status fw_run_free(uint64_t address, uint64_t frames);
  *
  * Handler: yes.
  */
-enum fw_status fw_frames_free(uint64_t address, uint64_t frames);
+enum fw_status fw_run_free_each(uint64_t address, uint64_t frames);
 
 /**
  * Allocates a page of `size` bytes, such as 2 MiB or 1 GiB: a run that long and that aligned.
@@ -569,7 +569,7 @@ enum fw_status fw_share(uint64_t address);
  *
  * Handler: yes.
  */
-FW_MUST_USE enum fw_status fw_references(uint64_t address, uint32_t *count);
+FW_MUST_USE enum fw_status fw_holders(uint64_t address, uint32_t *count);
 
 /**
  * Allocates a block that is aligned to 16 bytes and physically contiguous. A size of 0 counts as 1.
@@ -721,7 +721,7 @@ enum fw_status fw_map_frames(const uint64_t *frames,
 enum fw_status fw_vm_free(void *pointer);
 
 /**
- * Flushes now, and frees the frames that waited for that and the stacks that were kept for reuse.
+ * Flushes now, and frees the frames that waited. Cached stacks stay, unless fw_drain came first.
  *
  * Handler: yes, if it may call `flush`.
  */

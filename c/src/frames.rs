@@ -15,8 +15,8 @@ pub const FW_NO_WAIT: u32 = 4;
 /// If all else fails, they come from the reserve of fw_set_emergency_reserve.
 pub const FW_CRITICAL: u32 = 8;
 /// They are a process's pages. Keeping those apart from the kernel's saves huge pages.
-pub const FW_USER: u32 = 16;
-/// They are a cache's, which can give them back. Not with FW_USER.
+pub const FW_MOVABLE: u32 = 16;
+/// They are a cache's, which can give them back. Not with FW_MOVABLE.
 pub const FW_RECLAIMABLE: u32 = 32;
 /// For fw_run_alloc: they lie on the request's `node`, or the request fails.
 pub const FW_ON_NODE: u32 = 64;
@@ -45,7 +45,7 @@ type Demand = Request<'static, 'static, Machine>;
 
 #[inline]
 fn with_flags(mut request: Demand, flags: u32) -> Result<Demand> {
-    const LIFETIMES: u32 = FW_USER | FW_RECLAIMABLE;
+    const LIFETIMES: u32 = FW_MOVABLE | FW_RECLAIMABLE;
     const KNOWN: u32 = FW_ZEROED | FW_MAPPED | FW_NO_WAIT | FW_CRITICAL | LIFETIMES;
     require(flags & !KNOWN == 0 && flags & LIFETIMES != LIFETIMES)?;
     let mut apply = |flag, change: fn(Demand) -> Demand| {
@@ -57,7 +57,7 @@ fn with_flags(mut request: Demand, flags: u32) -> Result<Demand> {
     apply(FW_MAPPED, Request::mapped);
     apply(FW_NO_WAIT, Request::no_wait);
     apply(FW_CRITICAL, Request::critical);
-    apply(FW_USER, |request| request.lifetime(Lifetime::Movable));
+    apply(FW_MOVABLE, |request| request.lifetime(Lifetime::Movable));
     apply(FW_RECLAIMABLE, |request| request.lifetime(Lifetime::Reclaimable));
     Ok(request)
 }
@@ -134,7 +134,7 @@ pub unsafe extern "C" fn fw_run_free(address: u64, frames: u64) -> fw_status {
 ///
 /// Handler: yes.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn fw_frames_free(address: u64, frames: u64) -> fw_status {
+pub unsafe extern "C" fn fw_run_free_each(address: u64, frames: u64) -> fw_status {
     // SAFETY: the caller's promise.
     status(|| Ok(unsafe { MEMORY.frames().free_each(PhysAddr::new(address), frames) }?))
 }
@@ -195,7 +195,7 @@ pub unsafe extern "C" fn fw_share(address: u64) -> fw_status {
 /// Handler: yes.
 #[must_use]
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn fw_references(address: u64, count: *mut u32) -> fw_status {
+pub unsafe extern "C" fn fw_holders(address: u64, count: *mut u32) -> fw_status {
     // SAFETY: the header's rule on pointers.
     unsafe { answer(count, || Ok(MEMORY.frames().holders(PhysAddr::new(address))?)) }
 }

@@ -27,7 +27,7 @@ pub const FW_ACPI_NVS: u32 = 4;
 /// Faulty RAM; never used.
 pub const FW_BAD_RAM: u32 = 5;
 /// The loader's or boot services' memory: usable after fw_reclaim.
-pub const FW_LOADER_RECLAIMABLE: u32 = 4096;
+pub const FW_BOOTLOADER_RECLAIMABLE: u32 = 4096;
 
 const KINDS: [(u32, RegionKind); 6] = [
     (FW_USABLE, RegionKind::Usable),
@@ -35,7 +35,7 @@ const KINDS: [(u32, RegionKind); 6] = [
     (FW_ACPI_RECLAIMABLE, RegionKind::AcpiReclaimable),
     (FW_ACPI_NVS, RegionKind::AcpiNvs),
     (FW_BAD_RAM, RegionKind::Bad),
-    (FW_LOADER_RECLAIMABLE, RegionKind::BootloaderReclaimable),
+    (FW_BOOTLOADER_RECLAIMABLE, RegionKind::BootloaderReclaimable),
 ];
 
 static DIRECT_MAP: AtomicUsize = AtomicUsize::new(0);
@@ -94,7 +94,7 @@ pub extern "C" fn fw_kind_from_e820(type_number: u32) -> u32 {
 }
 
 /// The kind for a UEFI memory type, in the map from ExitBootServices. Boot services' memory is
-/// FW_LOADER_RECLAIMABLE; the loader's code and data hold the running image, and are reserved.
+/// FW_BOOTLOADER_RECLAIMABLE; the loader's code and data hold the running image, and are reserved.
 ///
 /// Handler: yes.
 #[unsafe(no_mangle)]
@@ -170,14 +170,14 @@ unsafe fn start(regions: &[fw_region], copy: *mut Region, config: &fw_config) ->
     Ok(())
 }
 
-/// Makes the memory of FW_LOADER_RECLAIMABLE or FW_ACPI_RECLAIMABLE usable, once nothing uses it,
+/// Makes FW_BOOTLOADER_RECLAIMABLE or FW_ACPI_RECLAIMABLE memory usable, once nothing uses it,
 /// and gives the number of frames gained. A loader's holds the stack and page tables that it left.
 ///
 /// Handler: no.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_reclaim(region_kind: u32, frames: *mut u64) -> fw_status {
     let reclaim = || {
-        require([FW_LOADER_RECLAIMABLE, FW_ACPI_RECLAIMABLE].contains(&region_kind))?;
+        require([FW_BOOTLOADER_RECLAIMABLE, FW_ACPI_RECLAIMABLE].contains(&region_kind))?;
         started()?;
         // SAFETY: the caller's promise that nothing uses the memory.
         Ok(unsafe { MEMORY.frames().reclaim(kind(region_kind)?) }.get())

@@ -274,10 +274,10 @@ pub unsafe extern "C" fn fw_vm_free(pointer: *mut c_void) -> fw_status {
     status(|| Ok(unsafe { SPACE.free(start) }?))
 }
 
-/// Flushes now, and frees the frames that waited for that and the stacks that were kept for reuse.
+/// Flushes now, and frees the frames that waited. Cached stacks stay, unless fw_drain came first.
 ///
 /// Handler: yes, if it may call `flush`.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_vm_flush() {
-    SPACE.trim();
+    SPACE.flush();
 }

@@ -20,15 +20,15 @@ static void test_single_frames(void) {
     REFUSED(FW_FOREIGN, device_page, fw_frame_free(device_page));
     EXPECT(FW_DOUBLE_FREE, fw_share(frame));
 
-    OK(fw_frame_alloc(FW_USER, &frame));
+    OK(fw_frame_alloc(FW_MOVABLE, &frame));
     OK(fw_share(frame));
-    OK(fw_references(frame, &count));
+    OK(fw_holders(frame, &count));
     CHECK(count == 2);
     OK(fw_frame_free(frame));
-    OK(fw_references(frame, &count));
+    OK(fw_holders(frame, &count));
     CHECK(count == 1);
     OK(fw_frame_free(frame));
-    EXPECT(FW_DOUBLE_FREE, fw_references(frame, &count));
+    EXPECT(FW_DOUBLE_FREE, fw_holders(frame, &count));
 }
 
 static void test_runs(void) {
@@ -48,10 +48,10 @@ static void test_runs(void) {
 
     OK(fw_run_alloc(&(fw_request){.frames = 6, .flags = FW_FRAME_BY_FRAME}, &run));
     OK(fw_frame_free(run + 2 * PAGE));
-    REFUSED(FW_DOUBLE_FREE, run + 2 * PAGE, fw_frames_free(run, 6));
-    CHECK(free_frames() == before - 5 && fw_frames_free(run, UINT64_MAX) != FW_OK);
-    OK(fw_frames_free(run, 2));
-    OK(fw_frames_free(run + 3 * PAGE, 3));
+    REFUSED(FW_DOUBLE_FREE, run + 2 * PAGE, fw_run_free_each(run, 6));
+    CHECK(free_frames() == before - 5 && fw_run_free_each(run, UINT64_MAX) != FW_OK);
+    OK(fw_run_free_each(run, 2));
+    OK(fw_run_free_each(run + 3 * PAGE, 3));
 
     OK(fw_huge_alloc(2 * MIB, FW_RECLAIMABLE, &run));
     CHECK(run % (2 * MIB) == 0 && free_frames() == before - 512);
@@ -67,7 +67,7 @@ static void test_bad_arguments(void) {
         {.frames = 1, .align = 3 * PAGE},
         {.frames = 3, .boundary = 2 * PAGE},
         {.frames = 1, .flags = 1u << 31},
-        {.frames = 1, .flags = FW_USER | FW_RECLAIMABLE},
+        {.frames = 1, .flags = FW_MOVABLE | FW_RECLAIMABLE},
     };
     uint64_t address[2] = {77};
     void *pointer;
@@ -81,7 +81,7 @@ static void test_bad_arguments(void) {
     EXPECT(FW_BAD_ARGUMENT, fw_huge_free(0, 100));
     EXPECT(FW_BAD_ARGUMENT, fw_claim(ram_start + 1, 1));
     EXPECT(FW_BAD_ARGUMENT, fw_claim(ram_start, UINT64_MAX));
-    EXPECT(FW_BAD_ARGUMENT, fw_references(0, NULL));
+    EXPECT(FW_BAD_ARGUMENT, fw_holders(0, NULL));
     EXPECT(FW_BAD_ARGUMENT, fw_to_phys(NULL, address));
     EXPECT(FW_NOT_MAPPED, fw_to_phys(&taken_count, address));
     EXPECT(FW_NOT_MAPPED, fw_to_virt(UINT64_MAX, &pointer));

@@ -136,7 +136,7 @@ static void start(const fw_region *machine, size_t count) {
     OK(fw_free(early));
 
     uint64_t gained;
-    OK(fw_reclaim(FW_LOADER_RECLAIMABLE, &gained));
+    OK(fw_reclaim(FW_BOOTLOADER_RECLAIMABLE, &gained));
     CHECK(gained == MIB / PAGE && stats().total_frames == before + gained);
     EXPECT(FW_FOREIGN, fw_claim(ramdisk.start, 1));
     EXPECT(FW_BAD_ARGUMENT, fw_add_ram(&ramdisk, &gained));
@@ -161,12 +161,12 @@ static void test_the_start_is_not_repeated(void) {
     EXPECT(FW_ALREADY_STARTED, fw_init(&ramdisk, 1, &(fw_config){0}));
     OK(fw_raise_ceiling(0));
     EXPECT(FW_BAD_ARGUMENT, fw_reclaim(FW_RESERVED, &gained));
-    OK(fw_reclaim(FW_LOADER_RECLAIMABLE, &gained));
+    OK(fw_reclaim(FW_BOOTLOADER_RECLAIMABLE, &gained));
     CHECK(gained == 0);
     EXPECT(FW_BAD_ARGUMENT, fw_add_ram(NULL, &gained));
     CHECK(fw_kind_from_e820(1) == FW_USABLE && fw_kind_from_e820(12) == FW_RESERVED);
     CHECK(fw_kind_from_e820(4) == FW_ACPI_NVS && fw_kind_from_e820(5) == FW_BAD_RAM);
-    CHECK(fw_kind_from_uefi(7) == FW_USABLE && fw_kind_from_uefi(4) == FW_LOADER_RECLAIMABLE);
+    CHECK(fw_kind_from_uefi(7) == FW_USABLE && fw_kind_from_uefi(4) == FW_BOOTLOADER_RECLAIMABLE);
     CHECK(fw_kind_from_limine(0) == FW_USABLE && fw_kind_from_limine(2) == FW_ACPI_RECLAIMABLE);
     CHECK(memcmp(fw_status_text(FW_DOUBLE_FREE), "double free", 12) == 0);
     CHECK(memcmp(fw_status_text(-1), "unknown status", 15) == 0);
@@ -268,6 +268,7 @@ void first_cpu_main(fw_region *regions, size_t count) {
     wait_for_second_cpu();
     CHECK(fw_free(mailbox[0]) == FW_OK && fw_free(mailbox[1]) == FW_OK);
     OK(fw_frame_free(shared_frame));
+    fw_drain();
     fw_vm_flush();
     check_nothing_leaked(before);
     print("kernel: finished\n");

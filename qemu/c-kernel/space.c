@@ -81,7 +81,7 @@ static void test_blocks_and_stacks(void) {
     OK(fw_stack_guard_at((uintptr_t)bottom - 8, &id));
     CHECK(id == 42 && !is_mapped(bottom - PAGE));
     OK(fw_vm_free(bottom));
-    MEASURED((fw_vm_flush(), !is_mapped(bottom)));
+    MEASURED((fw_drain(), fw_vm_flush(), !is_mapped(bottom)));
 
     EXPECT(FW_BAD_ARGUMENT, fw_vmalloc(0, &pointer));
     has_no_tables = true;
@@ -118,5 +118,6 @@ void test_space(void) {
     EXPECT(FW_ALREADY_STARTED, fw_vm_init(CONFIG(table_levels, SPACE_SIZE)));
     test_blocks_and_stacks();
     test_mappings();
+    fw_drain();
     fw_vm_flush();
 }

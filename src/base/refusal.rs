@@ -5,8 +5,8 @@ use core::fmt;
 
 use super::misuse::Misuse;
 
-/// A [`Cache`](crate::Cache) or a [`Pool`](crate::sweep::Pool) had no room. Holds the value that was to
-/// go in it.
+/// A [`Cache`](crate::Cache), a [`Pool`](crate::sweep::Pool) or a [`FixedPool`](crate::arena::FixedPool)
+/// had no room. Holds the value that was to go in it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Refused<T>(pub(crate) T);
 

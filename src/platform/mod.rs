@@ -49,6 +49,8 @@ pub unsafe trait Platform: 'static {
 
     /// Whether each CPU keeps a few free frames and objects of its own. By default a single core with
     /// frames under 4 KiB, which is a board, does not, and so links no code for it.
+    /// Not part of the API: it is here only so that `Local` can pass it on.
+    #[doc(hidden)]
     const CPU_CACHES: bool = Self::SMP || Self::FRAME_SIZE >= 4096;
 
     /// Runs `work` with interrupts masked, then restores the earlier state. Calls nest.

@@ -304,17 +304,10 @@ where
 
     /// Flushes now, and frees the frames and addresses that waited. Afterwards no CPU reaches a
     /// block that this one has dropped, but for one whose unmapping was put off and which another CPU
-    /// is just taking down. Its frames still wait for a flush. Cached stacks stay.
+    /// is just taking down. Its frames still wait for a flush. Cached stacks stay, unless
+    /// [`Frames::drain`] is called first.
     pub fn flush(&self) {
         if let Some(space) = self.space.get() {
-            space.flush();
-        }
-    }
-
-    /// As [`flush`](Self::flush), and frees the cached stacks too.
-    pub fn trim(&self) {
-        if let Some(space) = self.space.get() {
-            space.evict_stacks(ShrinkRequest::Drain);
             space.flush();
         }
     }

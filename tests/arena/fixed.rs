@@ -24,7 +24,7 @@ fn every_slot_is_served_once_and_again_after_its_owner_is_dropped() {
     for step in 0..if cfg!(miri) { 100 } else { 5000 } {
         match pool.alloc(Line(step)) {
             Ok(owner) => live.push((owner, step)),
-            Err(Line(given_back)) => assert_eq!((given_back, live.len()), (step, 9)),
+            Err(refused) => assert_eq!((refused.into_inner().0, live.len()), (step, 9)),
         }
         for _ in 0..dice.below(3).min(live.len()) {
             drop(live.swap_remove(dice.below(live.len())));
@@ -80,8 +80,8 @@ fn a_raw_free_is_refused_by_kind_at_every_address_but_that_of_a_raw_slot() {
             assert_eq!((misuse.kind, misuse.address), (kind, pointer.addr().get() as u64));
         }
         assert_eq!(pool.used(), 2);
-        let owner = pool.from_raw(raw).unwrap();
-        assert_eq!((*owner, pool.from_raw(raw).unwrap_err().kind), ([1; 6], Double));
+        let owner = pool.pooled_from_raw(raw).unwrap();
+        assert_eq!((*owner, pool.pooled_from_raw(raw).unwrap_err().kind), ([1; 6], Double));
     }
 }
 

@@ -233,7 +233,8 @@ impl Machine {
 
     /// The free frames, once nothing is cached or waits for a flush.
     pub fn free_frames(&self) -> u64 {
-        self.space.trim();
+        self.frames.drain();
+        self.space.flush();
         self.frames.drain();
         self.frames.stats().free.get()
     }

@@ -14,7 +14,7 @@ use core::ptr::NonNull;
 
 use critical_section::{CriticalSection, Mutex};
 
-use crate::{Misuse, MisuseKind};
+use crate::{Misuse, MisuseKind, Refused};
 use wait::{Queue, Wait};
 
 /// The link of a slot that is held by a raw pointer. It would lead back to the slot itself.
@@ -116,11 +116,11 @@ impl<T, const N: usize> FixedPool<T, N> {
     ///
     /// Every slot is taken. The value is given back.
     #[inline]
-    pub fn alloc(&self, value: T) -> Result<Pooled<'_, T, N>, T> {
+    pub fn alloc(&self, value: T) -> Result<Pooled<'_, T, N>, Refused<T>> {
         match self.with_ledger(Ledger::pop) {
             // SAFETY: the slot was just taken.
             Some(slot) => Ok(unsafe { self.fill(slot, value) }),
-            None => Err(value),
+            None => Err(Refused(value)),
         }
     }
 
@@ -144,7 +144,7 @@ impl<T, const N: usize> FixedPool<T, N> {
     /// # Safety
     ///
     /// If a raw pointer holds that slot, it is the caller's and is not used again.
-    pub unsafe fn from_raw(&self, value: NonNull<T>) -> Result<Pooled<'_, T, N>, Misuse> {
+    pub unsafe fn pooled_from_raw(&self, value: NonNull<T>) -> Result<Pooled<'_, T, N>, Misuse> {
         let address = value.addr().get();
         let offset = address.wrapping_sub(self.0.slots.get().addr());
         let slot = SlotIndex(divide_exactly(offset, const { Divisor::of(size_of::<Slot<T>>()) }));
@@ -166,14 +166,14 @@ impl<T, const N: usize> FixedPool<T, N> {
     ///
     /// # Errors
     ///
-    /// As for [`from_raw`](Self::from_raw).
+    /// As for [`pooled_from_raw`](Self::pooled_from_raw).
     ///
     /// # Safety
     ///
-    /// As for [`from_raw`](Self::from_raw).
+    /// As for [`pooled_from_raw`](Self::pooled_from_raw).
     pub unsafe fn free_raw(&self, value: NonNull<T>) -> Result<(), Misuse> {
         // SAFETY: the caller's promise.
-        unsafe { self.from_raw(value) }.map(drop)
+        unsafe { self.pooled_from_raw(value) }.map(drop)
     }
 
     /// How many slots are taken.
@@ -288,7 +288,7 @@ impl<T, const N: usize> Pooled<'_, T, N> {
     }
 
     /// Gives the value up to a pointer, such as for a DMA descriptor or a C callback. It stays in its
-    /// slot until [`FixedPool::from_raw`] or [`FixedPool::free_raw`] is given the pointer.
+    /// slot until [`FixedPool::pooled_from_raw`] or [`FixedPool::free_raw`] is given the pointer.
     #[must_use = "only the pointer can free the slot"]
     pub fn into_raw(this: Self) -> NonNull<T> {
         let this = ManuallyDrop::new(this);

@@ -8,6 +8,7 @@ use framewright::KIB;
 use machine::{cpu, fault, println};
 
 use super::{SPACE, fail_each_allocation, read};
+use crate::FRAMES;
 use crate::scenario::{Scenario, with_space};
 
 pub const SCENARIOS: &[Scenario] = with_space![
@@ -57,7 +58,8 @@ fn stack_comes_from_the_cache_of_its_cpu() {
     cpu::on_all(|index| assert!((1..1000).all(|id| bottom(id) == bottoms[index].load(Relaxed))));
     assert_eq!(SPACE.stats(), before);
 
-    SPACE.trim();
+    FRAMES.drain();
+    SPACE.flush();
     cpu::on_all(|index| assert_eq!(read(bottoms[index].load(Relaxed) as u64), None));
 }
 
