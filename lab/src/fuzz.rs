@@ -102,7 +102,7 @@ fn play(machine: Box<dyn Machine>, trace: &Trace) -> Result<()> {
 }
 
 /// Whether a reader accepted `text`.
-fn exercise(text: &str) -> Result<bool> {
+pub fn exercise(text: &str) -> Result<bool> {
     let read = |text: &str| (map::parse(text).ok(), Trace::parse(text).ok());
     let (regions, trace) = read(text);
     let (windows_regions, windows_trace) = read(&text.replace('\n', "\r\n"));

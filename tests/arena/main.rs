@@ -20,5 +20,9 @@ mod pool;
 mod ram;
 #[path = "../support/seeded.rs"]
 mod seeded;
+mod shadow;
+#[cfg(not(miri))]
+mod stored;
+mod subject;
 #[cfg(not(miri))]
 mod upgrade;

@@ -9,7 +9,8 @@ use std::ptr::NonNull;
 
 use framewright::arena::{Holder, PoolError, PoolOffset, SharedPool};
 
-use crate::ram::{Dice, KIB, Ram, bytes};
+use crate::ram::{Dice, KIB, bytes};
+use crate::stored::{self, Loaded};
 
 const ME: Holder = Holder::MIN;
 
@@ -26,33 +27,7 @@ const IMAGES: [(&str, usize, [u64; 4]); 8] = [
 ];
 
 fn image(name: &str) -> Vec<u8> {
-    let path = format!("{}/tests/arena/pools/{name}.pool.xz", env!("CARGO_MANIFEST_DIR"));
-    let mut image = Vec::new();
-    lzma_rs::xz_decompress(&mut &std::fs::read(path).unwrap()[..], &mut image).unwrap();
-    // Nothing else in an image depends on the width of a pointer.
-    image[8..12].copy_from_slice(&usize::BITS.to_le_bytes());
-    image
-}
-
-struct Loaded(Ram, usize);
-
-impl Loaded {
-    fn new(image: &[u8]) -> Self {
-        let ram = Ram::new(image.len());
-        // SAFETY: the memory is ours, and that long.
-        unsafe { ram.start().copy_from_nonoverlapping(NonNull::from(image).cast(), image.len()) };
-        Self(ram, image.len())
-    }
-
-    fn upgrade(&self) -> Result<SharedPool, PoolError> {
-        // SAFETY: the memory is ours and initialised, and each test drops its pool first.
-        unsafe { SharedPool::upgrade(self.0.start(), self.1) }
-    }
-
-    fn bytes(&self) -> &[u8] {
-        // SAFETY: the memory is initialised, and no test changes it during the borrow.
-        unsafe { NonNull::slice_from_raw_parts(self.0.start(), self.1).as_ref() }
-    }
+    stored::image(env!("CARGO_MANIFEST_DIR"), name)
 }
 
 /// Checks every block from the root on, frees them all, and returns how many there were.
@@ -103,16 +78,14 @@ fn every_stored_pool_keeps_its_blocks_its_root_and_its_figures() {
 #[test]
 fn attach_names_the_upgrade_and_a_second_upgrade_changes_nothing() {
     let loaded = Loaded::new(&image("odd-size"));
-    // SAFETY: the memory is ours and initialised.
-    let attach = || unsafe { SharedPool::attach(loaded.0.start(), loaded.1) };
-    let refusal = attach().unwrap_err();
+    let refusal = loaded.attach().unwrap_err();
     assert!(matches!(refusal, PoolError::Version { found: 1, .. }));
     assert!(refusal.to_string().ends_with("`SharedPool::upgrade` converts it"));
     loaded.upgrade().unwrap();
     let converted = loaded.bytes().to_vec();
     loaded.upgrade().unwrap();
     assert_eq!(loaded.bytes(), converted);
-    assert_eq!(drain(&attach().unwrap()), 19);
+    assert_eq!(drain(&loaded.attach().unwrap()), 19);
 }
 
 #[test]

@@ -18,6 +18,7 @@ mod requests;
 mod seams;
 #[path = "../support/seeded.rs"]
 mod seeded;
+mod shadow;
 mod sharing;
 mod threads;
 mod waiting;

@@ -24,6 +24,7 @@ mod pressure;
 mod raw_caches;
 #[path = "../support/seeded.rs"]
 mod seeded;
+mod shadow;
 mod shrinking;
 mod sizes;
 mod statistics;

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::{Arc, Barrier, Mutex, MutexGuard};
 
@@ -182,7 +183,23 @@ unsafe impl Flush for Mmu {
 
 pub type Space = KernelSpace<Smp, Mmu, Mmu>;
 
-/// Everything in it lasts until the process ends, as a kernel's does.
+/// What a machine has taken from the host. Dropping this gives nothing back.
+#[derive(Default)]
+struct Parts {
+    values: ManuallyDrop<Vec<Arc<dyn Send + Sync>>>,
+    mappings: Vec<(u64, Bytes)>,
+}
+
+impl Parts {
+    fn keep<T: Send + Sync + 'static>(&mut self, value: T) -> &'static T {
+        let value = Arc::new(value);
+        self.values.push(value.clone());
+        // SAFETY: only `dismantle` drops the value, and its caller has finished with the reference.
+        unsafe { &*Arc::as_ptr(&value) }
+    }
+}
+
+/// Everything in it lasts until the process ends, as a kernel's does, unless it is dismantled.
 pub struct Machine {
     pub memory: &'static Memory<Smp>,
     pub frames: &'static Frames<Smp>,
@@ -191,6 +208,7 @@ pub struct Machine {
     /// The first address of the space, a multiple of 1 GiB.
     pub base: u64,
     free_at_start: u64,
+    parts: Parts,
 }
 
 impl Machine {
@@ -206,17 +224,37 @@ impl Machine {
         assert_eq!(unsafe { libc::ftruncate(file, ram.get() as _) }, 0);
         let direct_map =
             mmap(0, ram, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, file, 0);
-        let memory: &Memory<Smp> = Box::leak(Box::default());
+        let mut parts = Parts::default();
+        let memory = parts.keep(Memory::<Smp>::new());
         let config = Config::at_offset(direct_map as usize).cpus(4);
-        // SAFETY: the mapping is the allocator's alone, and is never unmapped.
+        // SAFETY: the mapping is the allocator's alone, and lasts as long as it does.
         unsafe { memory.init(&mut [Region::usable(PhysRange::at(0, ram))], config) }.unwrap();
         let frames = memory.frames();
         frames.on_misuse(record);
         let state = Mutex::new(State { needs_interrupts: true, ..State::default() });
-        let mmu = Mmu(Box::leak(Box::new(Model { state, frames, file, ram })));
-        let base = reserve(0, 5 * GIB).next_multiple_of(GIB.get());
-        let space = Box::leak(Box::new(KernelSpace::new(frames)));
-        Self { memory, frames, space, mmu, base, free_at_start: 0 }
+        let mmu = Mmu(parts.keep(Model { state, frames, file, ram }));
+        let reserved = reserve(0, 5 * GIB);
+        parts.mappings = vec![(direct_map, ram), (reserved, 5 * GIB)];
+        let (space, base) =
+            (parts.keep(KernelSpace::new(frames)), reserved.next_multiple_of(GIB.get()));
+        Self { memory, frames, space, mmu, base, free_at_start: 0, parts }
+    }
+
+    /// Gives everything back to the host.
+    ///
+    /// # Safety
+    ///
+    /// Nothing that came from the machine is used again.
+    pub unsafe fn dismantle(self) {
+        let file = self.mmu.0.file;
+        drop(ManuallyDrop::into_inner(self.parts.values));
+        for (start, size) in self.parts.mappings {
+            let start = ptr::with_exposed_provenance_mut(start as usize);
+            // SAFETY: the mapping is the machine's.
+            assert_eq!(unsafe { libc::munmap(start, size.get() as usize) }, 0);
+        }
+        // SAFETY: so is the file.
+        assert_eq!(unsafe { libc::close(file) }, 0);
     }
 
     /// `size` is at most 4 GiB.

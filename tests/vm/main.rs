@@ -12,4 +12,5 @@ mod mappings;
 mod model;
 #[path = "../support/seeded.rs"]
 mod seeded;
+mod shadow;
 mod stacks;

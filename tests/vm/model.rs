@@ -3,60 +3,37 @@
 use std::thread;
 
 use fastrand::Rng;
-use framewright::vm::{Block, Mapping, Stack, VmError};
 use framewright::{MIB, PhysRange};
 use proptest::prelude::*;
 
 use crate::host::{MAY_BLOCK, run_on};
-use crate::machine::{Machine, bytes, is_stamped, stamp};
-
-enum Held {
-    Block(Block, u8),
-    #[allow(dead_code, reason = "held for its drop")]
-    Stack(Stack),
-    #[allow(dead_code, reason = "held for its drop")]
-    Device(Mapping<'static>),
-}
+use crate::machine::Machine;
+use crate::shadow::{Call, Work};
 
 fn size(rng: &mut Rng) -> usize {
     if rng.u8(..12) == 0 { rng.usize(1..5 << 20) } else { rng.usize(1..100_000) }
 }
 
-fn step(machine: &Machine, rng: &mut Rng, slot: &mut Option<Held>) -> Result<(), VmError> {
-    MAY_BLOCK.set(rng.u8(..4) != 0);
-    if let Some(Held::Block(block, seed)) = slot {
-        let length = block.len();
-        let resized = if rng.bool() { block.resize(bytes(size(rng))) } else { Ok(()) };
-        assert!(is_stamped(block, length, *seed));
-        stamp(block, *seed);
-        if block.len() != length || resized.is_err() {
-            return resized;
-        }
-    }
-    *slot = None;
-    *slot = Some(match rng.u8(..4) {
-        0 => Held::Stack(machine.space.stack(8192 << rng.u8(..2), "task", 0)?),
-        1 => {
+fn call(rng: &mut Rng) -> Call {
+    match rng.u8(..16) {
+        0..3 => Call::Stack(8192 << rng.u8(..2)),
+        3..5 => {
             let size = size(rng) as u64 * if rng.u8(..8) == 0 { 20 } else { 1 };
-            let registers = PhysRange::at(rng.u64(1 << 40..1 << 41), size);
-            // SAFETY: there is no RAM at these addresses.
-            Held::Device(unsafe { machine.space.map_device(registers) }?)
+            Call::Device(PhysRange::at(rng.u64(1 << 40..1 << 41), size))
         }
-        _ => {
-            let (mut block, seed) = (machine.space.vmalloc(bytes(size(rng)))?, rng.u8(..));
-            stamp(&mut block, seed);
-            Held::Block(block, seed)
-        }
-    });
-    Ok(())
+        5 => Call::Ring(rng.u64(1..9)),
+        6..10 => Call::Block(size(rng)),
+        10..12 => Call::HeapBlock { size: size(rng), align: 8 << rng.u8(..12) },
+        _ => Call::Resize(size(rng)),
+    }
 }
 
 /// Returns how many steps failed.
 fn churn(machine: &Machine, seed: u64, steps: usize) -> usize {
-    let (mut rng, mut slots) = (Rng::with_seed(seed), [const { None }; 24]);
+    let (mut rng, mut work) = (Rng::with_seed(seed), Work::new(machine));
     let mut fails = |_: &usize| {
-        let slot = &mut slots[rng.usize(..24)];
-        step(machine, &mut rng, slot).is_err()
+        MAY_BLOCK.set(rng.u8(..4) != 0);
+        !work.apply(rng.usize(..24), call(&mut rng))
     };
     (0..steps).filter(&mut fails).count()
 }
@@ -69,6 +46,8 @@ proptest! {
         let machine = Machine::unstarted(ram * MIB).start(addresses * MIB);
         prop_assert!(churn(&machine, seed, 300) < 100);
         machine.assert_clean();
+        // SAFETY: the work is over.
+        unsafe { machine.dismantle() };
     }
 }
 
