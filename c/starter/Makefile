@@ -1,4 +1,5 @@
-# The checkout of framewright. Only `make library` and the first build read it, and need Rust.
+# The checkout of framewright, or its unpacked package.
+# Only `make library` and the first build read it, and need Rust.
 FRAMEWRIGHT = ../..
 QEMU = qemu-system-x86_64
 
@@ -12,6 +13,8 @@ CFLAGS = -std=c99 -O2 -g -Wall -Wextra -Werror -Iframewright -MMD \
     -ffreestanding -fno-pic -fno-stack-protector -mcmodel=kernel -mno-red-zone -mgeneral-regs-only
 OBJECTS = $(patsubst %,build/%.o,$(wildcard *.c *.S))
 LIBRARY = framewright/libframewright.a
+RUST_TARGET = x86_64-unknown-none
+RUST_BUILD = build/rust/$(RUST_TARGET)/release
 
 all: build/kernel
 
@@ -28,7 +31,15 @@ build/%.o: % | $(LIBRARY)
 	$(CC) $(CFLAGS) -c $< -o $@
 
 library $(LIBRARY):
+ifeq ($(shell test -d "$(FRAMEWRIGHT)/qemu" && echo checkout),checkout)
 	cd "$(FRAMEWRIGHT)" && cargo qemu c-library x86_64 --out "$(CURDIR)/framewright"
+else
+	cargo build --release --target $(RUST_TARGET) --manifest-path "$(FRAMEWRIGHT)/Cargo.toml" --target-dir build/rust
+	@mkdir -p framewright
+	cp "$(FRAMEWRIGHT)/c/include/framewright.h" framewright/
+	rustc $(RUSTFLAGS) "$(FRAMEWRIGHT)/c/src/lib.rs" --edition 2024 --crate-type staticlib --target $(RUST_TARGET) \
+	    -Copt-level=2 -Clto -L $(RUST_BUILD)/deps --extern framewright=$(RUST_BUILD)/libframewright.rlib -o $(LIBRARY)
+endif
 
 clean:
 	rm -rf build

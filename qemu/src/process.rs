@@ -1,8 +1,8 @@
 //! Running other programs to completion, with errors that name the command.
 
-use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 
@@ -24,6 +24,17 @@ pub fn cargo(directory: &Path) -> Command {
         }
     }
     command
+}
+
+/// Unpacks what `cargo package` makes into `scratch`, and returns its folder.
+pub fn unpack_package(scratch: &Path) -> Result<PathBuf> {
+    let arguments = ["package", "--package=framewright", "--allow-dirty", "--no-verify"];
+    capture(cargo(checkout()).args(arguments).arg("--target-dir").arg(scratch))?;
+    let files = fs::read_dir(scratch.join("package"))?.flatten().map(|entry| entry.path());
+    let mut archives = files.filter(|path| path.extension().is_some_and(|end| end == "crate"));
+    let archive = archives.next().context("`cargo package` made no crate")?;
+    capture(Command::new("tar").arg("-xzf").arg(&archive).current_dir(scratch))?;
+    Ok(scratch.join(archive.file_stem().expect("it has an extension")))
 }
 
 fn describe(command: &Command) -> String {

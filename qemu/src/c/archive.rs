@@ -17,7 +17,7 @@ use ar_archive_writer::{
 use object::LittleEndian;
 use object::elf::{EF_RISCV_FLOAT_ABI_DOUBLE, FileHeader64};
 
-use super::{Abi, declared};
+use super::{Abi, PACKAGE, declared};
 use crate::cross::{cross_cargo, output_directory};
 use crate::process::{capture, show};
 use crate::setup::toolchain_program;
@@ -31,7 +31,7 @@ pub(super) fn object(abi: Abi) -> Result<Vec<u8>> {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
 
-    show(cross_cargo("build", Path::new("c"), abi.target())?.arg("--release"))?;
+    show(cross_cargo("build", Path::new(PACKAGE), abi.target())?.arg("--release"))?;
     let built = output_directory().join(abi.target().triple()).join("release/libframewright_c.a");
     let scratch = tempfile::tempdir()?;
     let path = scratch.path().join("framewright.o");

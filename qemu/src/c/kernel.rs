@@ -10,8 +10,8 @@ use super::{Abi, archive, declared, inspect};
 use crate::emulator::{self, End};
 use crate::kernels::guest::{Guest, MIB, Platform};
 use crate::kernels::verdict;
-use crate::process::{capture, checkout};
-use crate::setup::{Target, Tool};
+use crate::process::{capture, checkout, unpack_package};
+use crate::setup::{self, Target, Tool};
 use crate::suite::GuestTest;
 
 const STARTER: &str = "c/starter";
@@ -31,8 +31,23 @@ pub fn tests() -> Vec<GuestTest> {
         GuestTest::new(name, &[abi.target()], &tools, move || boot(platform, abi))
     });
     let tools = [Tool::QemuX86_64, Tool::Make, Tool::Clang, Tool::Lld];
-    let name = "x86_64/c_starter_boots_from_a_copy";
-    boots.into_iter().chain([GuestTest::new(name, &[Target::X86_64], &tools, starter)]).collect()
+    let starters = [
+        GuestTest::new("x86_64/c_starter_boots_from_a_copy", &[Target::X86_64], &tools, || {
+            starter(checkout(), &[])
+        }),
+        GuestTest::new(
+            "x86_64/c_starter_boots_from_the_package",
+            &[Target::X86_64],
+            &tools,
+            || {
+                let scratch = tempfile::tempdir()?;
+                let sysroot = setup::sysroot(&[Target::X86_64])?;
+                let flags = format!("RUSTFLAGS=--sysroot={}", sysroot.display());
+                starter(&unpack_package(scratch.path())?, &[flags])
+            },
+        ),
+    ];
+    boots.into_iter().chain(starters).collect()
 }
 
 /// The compiler's flags, and the files that only this machine has.
@@ -102,11 +117,12 @@ fn boot(platform: Platform, abi: Abi) -> Result<()> {
     Ok(())
 }
 
-fn starter() -> Result<()> {
+/// `package` is the checkout or what `cargo package` made of it. `variables` are for `make`.
+fn starter(package: &Path, variables: &[String]) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let copy = scratch.path().join("my kernel");
     fs::create_dir(&copy)?;
-    for entry in fs::read_dir(checkout().join(STARTER))? {
+    for entry in fs::read_dir(package.join(STARTER))? {
         let entry = entry?;
         if entry.file_type()?.is_file() {
             fs::copy(entry.path(), copy.join(entry.file_name()))?;
@@ -114,7 +130,8 @@ fn starter() -> Result<()> {
     }
     let make = |goal| {
         let mut make = Tool::Make.command();
-        make.current_dir(&copy).arg(goal).arg(format!("FRAMEWRIGHT={}", checkout().display()));
+        make.current_dir(&copy).arg(goal).arg(format!("FRAMEWRIGHT={}", package.display()));
+        make.args(variables);
         make.arg(format!("QEMU=\"{}\"", Tool::QemuX86_64.path().display()));
         make
     };

@@ -16,6 +16,7 @@ use crate::process::{cargo, checkout, show};
 use crate::setup::{Target, Tool};
 use crate::suite::GuestTest;
 
+const PACKAGE: &str = "c/library";
 const HEADER: &str = "c/include/framewright.h";
 
 /// An architecture, and its calling convention.
@@ -97,11 +98,12 @@ pub fn tests() -> Vec<GuestTest> {
 
 /// Checks the library's Rust source. The tests compile all C with warnings as errors.
 pub fn lint() -> Result<()> {
-    show(cargo(&checkout().join("c")).args(["fmt", "--check"]))?;
+    show(cargo(&checkout().join(PACKAGE)).args(["fmt", "--check"]))?;
     for abi in [Abi::X86_64, Abi::AArch64, Abi::RiscV64] {
         eprintln!("Linting the C library for {}", abi.target().triple());
         show(
-            cross_cargo("clippy", Path::new("c"), abi.target())?.args(["--", "--deny", "warnings"]),
+            cross_cargo("clippy", Path::new(PACKAGE), abi.target())?
+                .args(["--", "--deny", "warnings"]),
         )?;
     }
     Ok(())

@@ -6,12 +6,12 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::json;
 
 use crate::cross::{Build, output_directory, use_sysroot};
 use crate::emulator::{self, End};
-use crate::process::{capture, cargo, checkout};
+use crate::process::{capture, cargo, checkout, unpack_package};
 use crate::setup::{Target, Tool};
 use crate::suite::GuestTest;
 
@@ -69,16 +69,9 @@ pub fn tests() -> [GuestTest; 2] {
     ]
 }
 
-/// Unpacks what `cargo package` makes, and returns the key of a dependency on it.
+/// Returns the key of a dependency on the unpacked package.
 fn packaged(scratch: &Path) -> Result<String> {
-    let arguments = ["package", "--package=framewright", "--allow-dirty", "--no-verify"];
-    capture(cargo(checkout()).args(arguments).arg("--target-dir").arg(scratch))?;
-    let files = fs::read_dir(scratch.join("package"))?.flatten().map(|entry| entry.path());
-    let mut archives = files.filter(|path| path.extension().is_some_and(|end| end == "crate"));
-    let archive = archives.next().context("`cargo package` made no crate")?;
-    capture(Command::new("tar").arg("-xzf").arg(&archive).current_dir(scratch))?;
-    let unpacked = scratch.join(archive.file_stem().expect("it has an extension"));
-    Ok(format!("path = {}", json!(unpacked)))
+    Ok(format!("path = {}", json!(unpack_package(scratch)?)))
 }
 
 /// Commits the checkout as it stands to a new repository, and returns the key of a dependency on it.
