@@ -355,16 +355,20 @@ impl<'a, P: Platform> Request<'a, '_, P> {
         lifetime: Lifetime,
         holder: Record,
     ) -> Result<PhysAddr, AllocError> {
-        frames.request(count).align(align).lifetime(lifetime).serve_inline(holder)
+        let request = || frames.request(count).align(align).lifetime(lifetime);
+        if !frames.is_stressed()
+            && !crate::base::poison::ENABLED
+            && let Some(Context { wanted, .. }) = request().context(holder)
+            && let Some(start) =
+                frames.allocator.alloc_plain(wanted.frames, wanted.align, lifetime, holder)
+        {
+            return Ok(start);
+        }
+        request().serve_any(holder)
     }
 
     #[inline(never)]
     fn serve_any(&self, holder: Record) -> Result<PhysAddr, AllocError> {
-        self.serve_inline(holder)
-    }
-
-    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
-    fn serve_inline(&self, holder: Record) -> Result<PhysAddr, AllocError> {
         let (frames, context) = (self.frames, &self.context(holder).ok_or(AllocError::BadRequest)?);
         if frames.stress_refuses(!self.flags.contains(Flags::NO_WAIT)) {
             return Err(frames.slow_path(|slow| slow.shortage(context.wanted.frames)));

@@ -14,7 +14,7 @@ use super::pressure::{Member, ShrinkRequest};
 use super::zone::{Allocated, Constraints};
 use crate::base::extent::{Extent, Frame};
 use crate::platform::{Cpus, Platform};
-use crate::sync::CpuSlot;
+use crate::sync::PerCpu;
 use crate::{Misuse, MisuseKind, NodeId};
 
 const HEAP: Record = Record::single(State::Heap);
@@ -96,7 +96,7 @@ impl<'a, P: Platform> PageSource<'a, P> {
 
     /// A lock for each CPU that lasts as long as the frames. There are none if CPUs have no caches.
     #[inline(always)]
-    pub(crate) fn cpu_locks(self) -> &'a [CpuSlot<(), P>] {
+    pub(crate) fn cpu_locks(self) -> &'a PerCpu<(), P> {
         self.0.allocator.caches().tables().spare_locks()
     }
 

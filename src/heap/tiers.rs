@@ -199,7 +199,7 @@ impl<P: Platform> KernelHeap<'_, P> {
     pub(crate) unsafe fn free_cached(self, address: usize, layout: Layout) -> bool {
         let Some(class) = Class::of(layout) else { return false };
         // SAFETY: the caller's promise.
-        unsafe { self.cpus(class).free(address, class.divisor()) }
+        unsafe { self.cpus(class).free(address) }
     }
 
     /// The second fast path: frees a chunk into this CPU's magazine. `false` means that nothing happened.

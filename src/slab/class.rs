@@ -22,29 +22,24 @@ const SIZES: [u16; Class::COUNT] = {
 };
 const _: () = assert!(SIZES[Class::COUNT - 1] as usize == Class::LARGEST);
 
-const DIVISORS: [Divisor; Class::COUNT] = {
-    let (mut divisors, mut index) = ([Divisor(0); Class::COUNT], 0);
-    while index < Class::COUNT {
-        divisors[index] = Divisor::new(SIZES[index] as usize);
-        index += 1;
-    }
-    divisors
-};
-
-/// `2^64 / size`, rounded up, which divides by `size` with one multiplication.
+/// `2^42 / size`, rounded up, which divides by `size` with one multiplication.
 #[derive(Clone, Copy)]
-pub(crate) struct Divisor(u64);
+pub(super) struct Divisor(u64);
 
 impl Divisor {
+    /// The product's bits below this are the fraction. An offset in a slab has 21 bits, and a size no more.
+    const POINT: u32 = 42;
+
+    /// `size` is at least a word.
     pub(super) const fn new(size: usize) -> Self {
-        Self(if size < 2 { 0 } else { u64::MAX / size as u64 + 1 })
+        Self((1u64 << Self::POINT).div_ceil(size as u64))
     }
 
-    /// The quotient, if there is no remainder. Exact while both numbers are below `2^32`.
+    /// The quotient, if there is no remainder.
     #[inline(always)]
     pub(super) fn divide_exactly(self, offset: usize) -> Option<usize> {
-        let product = offset as u128 * u128::from(self.0);
-        ((product as u64) < self.0).then_some((product >> 64) as usize)
+        let product = offset as u64 * self.0;
+        (product % (1 << Self::POINT) < self.0).then_some((product >> Self::POINT) as usize)
     }
 }
 
@@ -90,11 +85,6 @@ impl Class {
     #[inline]
     pub(crate) fn size(self) -> usize {
         usize::from(SIZES[self.index()])
-    }
-
-    #[inline]
-    pub(crate) fn divisor(self) -> Divisor {
-        DIVISORS.get(self.index()).copied().unwrap_or(Divisor(0))
     }
 
     /// The strictest alignment that a request in this class can have.

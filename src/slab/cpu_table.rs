@@ -2,9 +2,10 @@
 
 use core::ptr::NonNull;
 
+use super::class::Divisor;
 use super::header::Slab;
 use super::slot::{FREE, HELD};
-use super::{Class, Divisor, FrameUse, Slot, SlotSpec, UseKind};
+use super::{Class, FrameUse, Slot, SlotSpec, UseKind};
 use crate::CpuId;
 use crate::base::hint::prefetch;
 use crate::base::poison;
@@ -20,8 +21,10 @@ pub(crate) struct CpuSlots {
     pub(super) claim: Option<Slab>,
     /// Requests served since they were last added to the depot's count.
     pub(super) requests: u64,
-    /// The kind and the node of that depot.
+    /// The kind and the node of that depot, as the tags of its slabs have them.
     pub(super) depot: FrameUse,
+    /// The size of a slot.
+    divisor: Divisor,
 }
 
 impl CpuSlots {
@@ -31,6 +34,7 @@ impl CpuSlots {
         claim: None,
         requests: 0,
         depot: FrameUse::new(UseKind::Tables, 63),
+        divisor: Divisor::new(8),
     };
 
     /// # Safety
@@ -40,7 +44,8 @@ impl CpuSlots {
             // SAFETY: the caller's promise.
             magazine: unsafe { Magazine::new(slots) },
             // No depot until the CPU's node is known.
-            depot: FrameUse::new(spec.kind, 63),
+            depot: spec.depot_tag(63),
+            divisor: Divisor::new(spec.size),
             ..Self::NONE
         }
     }
@@ -93,7 +98,7 @@ impl<'a, P: Platform> CpuTable<'a, P> {
             _ if !P::CPU_CACHES => 0,
             CpuStorage::Class(table, _) => table.slots().len(),
             CpuStorage::Typed(first, _) if first.load(Ordering::Relaxed).is_null() => 0,
-            CpuStorage::Typed(..) => self.pages.cpu_locks().len(),
+            CpuStorage::Typed(..) => self.pages.cpu_locks().slots().len(),
         };
         (0..count).map(CpuId::new)
     }
@@ -109,9 +114,8 @@ impl<'a, P: Platform> CpuTable<'a, P> {
                 |classes| work(unsafe { classes.get_unchecked_mut(class.index()) }),
             )),
             CpuStorage::Typed(first, _) => {
-                let locks = self.pages.cpu_locks();
-                let index = cpu.slot(locks.len().checked_sub(1)?);
-                locks.get(index)?.with_own(
+                let (index, lock) = self.pages.cpu_locks().place_of(cpu)?;
+                lock.with_own(
                     #[inline(always)]
                     |()| {
                         let first = NonNull::new(first.load(Ordering::Acquire))?;
@@ -144,32 +148,35 @@ impl<'a, P: Platform> CpuTable<'a, P> {
     /// division and without the reason.
     ///
     /// # Safety
-    /// `divisor` is the size of the cache's slots. The user has finished with
-    /// the block, and no other CPU frees a slab at `address` meanwhile. None can if the block is live.
+    /// The user has finished with the block, and no other CPU frees a slab at `address` meanwhile. None can if
+    /// the block is live.
     #[inline(always)]
-    pub(crate) unsafe fn free(&self, address: usize, divisor: Divisor) -> bool {
+    pub(crate) unsafe fn free(&self, address: usize) -> bool {
         // Poison must be written with no lock held.
         if poison::ENABLED || !P::CPU_CACHES {
             return false;
         }
         prefetch(address);
         let Some(tag) = FrameUse::likely_at(self.pages, address) else { return false };
-        let (kind, owner) = match self.storage {
-            CpuStorage::Class(_, class) => (UseKind::Class(class), None),
-            CpuStorage::Typed(_, owner) => (UseKind::Typed, Some(owner)),
-        };
-        let index = divisor.divide_exactly(tag.offset_in_slab::<P>(address));
-        let (Some(index), true) = (index, tag.is(kind)) else { return false };
-        // SAFETY: the tag is a slab's, and each offset in a slab of this cache has a state byte.
-        unsafe {
-            let block = self.pages.pointer(address);
-            let slab = Slab::at::<P>(block, tag);
-            if owner.is_some_and(|owner| owner != slab.header().owner) {
-                return false;
-            }
-            let slot = Slot::new(NonNull::new_unchecked(block), slab.state(index));
-            slot.get() == HELD && self.free_found(slot, tag.node())
-        }
+        let freed = self.with(
+            P::Cpus::id(),
+            #[inline(always)]
+            |cpu| {
+                (tag.depot() == cpu.depot).then_some(())?;
+                let index = cpu.divisor.divide_exactly(tag.offset_in_slab::<P>(address))?;
+                // SAFETY: the tag is a slab's, and each offset in a slab of this cache has a state byte.
+                let slot = unsafe {
+                    let block = self.pages.pointer(address);
+                    let slab = Slab::at::<P>(block, tag);
+                    if let CpuStorage::Typed(_, owner) = self.storage {
+                        (owner == slab.header().owner).then_some(())?;
+                    }
+                    Slot::new(NonNull::new_unchecked(block), slab.state(index))
+                };
+                (slot.get() == HELD && cpu.magazine.push(slot)).then(|| slot.set(FREE))
+            },
+        );
+        freed.flatten().is_some()
     }
 
     /// As [`free`](Self::free), for a slot that has been checked.

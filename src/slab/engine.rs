@@ -284,7 +284,7 @@ impl<'a, P: Platform> SlabCache<'a, P> {
         if cpu.depot.node() != node {
             // SAFETY: the caller's promise.
             unsafe { self.flush(cpu, cpu.magazine.len(), evicted) };
-            cpu.depot = FrameUse::new(self.spec.kind, node);
+            cpu.depot = self.spec.depot_tag(node);
         }
     }
 

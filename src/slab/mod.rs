@@ -29,7 +29,7 @@ mod typed_magazines;
 
 pub(crate) use budget::Budget;
 pub use cache::Cache;
-pub(crate) use class::{Class, Divisor};
+pub(crate) use class::Class;
 pub(crate) use cpu_table::{CpuSlots, CpuTable};
 pub(crate) use depot::{Depot, DepotLock};
 pub(crate) use engine::SlabCache;

@@ -6,7 +6,7 @@ use core::ptr::{self, NonNull};
 
 use super::typed_magazines::TypedMagazines;
 use super::{
-    Budget, CpuTable, Depot, DepotLock, Divisor, FrameUse, NodeSet, PeakCounter, SlotSpec, UseKind,
+    Budget, CpuTable, Depot, DepotLock, FrameUse, NodeSet, PeakCounter, SlotSpec, UseKind,
 };
 use super::{SlabCache, SlabStats, Slot};
 use crate::frames::{Effort, Frames, PageSource, ShrinkRequest, Shrinker, ShrinkerKind};
@@ -47,7 +47,6 @@ pub struct RawCache<P: Platform> {
     size: usize,
     align: usize,
     kind: UseKind,
-    divisor: Divisor,
     magazines: TypedMagazines<P>,
     /// The bits of a `NodeSet`; 0 until the cache is registered with the frames.
     nodes: AtomicUsize,
@@ -74,7 +73,6 @@ impl<P: Platform> RawCache<P> {
             size: layout.size(),
             align: layout.align(),
             kind: UseKind::Typed,
-            divisor: Divisor::new(0),
             magazines: TypedMagazines::new(),
             nodes: AtomicUsize::new(0),
             serial: AtomicUsize::new(0),
@@ -91,7 +89,6 @@ impl<P: Platform> RawCache<P> {
             self.align = align;
         }
         self.size = self.size.next_multiple_of(self.align);
-        self.divisor = Divisor::new(self.size);
         let whole = self.size.next_multiple_of(P::FRAME_SIZE);
         self.kind = if whole - self.size <= whole / 8 { UseKind::Run } else { UseKind::Typed };
     }
@@ -228,7 +225,7 @@ impl<P: Platform> RawCache<P> {
         let address = object.addr().get();
         // SAFETY: the caller's promise.
         unsafe {
-            let is_cached = self.cpus().free(address, self.divisor);
+            let is_cached = self.cpus().free(address);
             if is_cached { Ok(()) } else { self.free_uncached(address) }
         }
     }

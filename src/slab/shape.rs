@@ -47,6 +47,12 @@ pub(crate) struct SlotSpec {
 }
 
 impl SlotSpec {
+    /// What the tags of all slabs on `node` have in common. A cache of runs has no slabs. It gets the tag of
+    /// typed ones, none of which has it as its owner.
+    pub(super) fn depot_tag(&self, node: usize) -> FrameUse {
+        FrameUse::new(if self.kind == UseKind::Run { UseKind::Typed } else { self.kind }, node)
+    }
+
     /// The tag of a run's frame.
     pub(super) fn run_tag(&self, kind: UseKind) -> FrameUse {
         FrameUse::new(kind, self.serial)

@@ -55,7 +55,7 @@ impl<P: Platform> TypedMagazines<P> {
     ) -> Option<CpuId> {
         (P::CPU_CACHES && self.first.load(Relaxed).is_null()).then_some(())?;
         let (requests, last_cpu) = (self.requests.load(Relaxed), self.last_cpu.load(Relaxed));
-        let (cpu, cpus) = (P::Cpus::id().get(), pages.cpu_locks().len());
+        let (cpu, cpus) = (P::Cpus::id().get(), pages.cpu_locks().slots().len());
         let is_due = requests >= WARM_UP || (requests != 0 && cpu != last_cpu);
         self.requests.store(if is_due { 0 } else { requests + 1 }, Relaxed);
         self.last_cpu.store(cpu, Relaxed);

@@ -76,11 +76,17 @@ impl<T, P: Platform> PerCpu<T, P> {
 
     #[inline(always)]
     pub(crate) fn of(&self, cpu: CpuId) -> Option<&Lock<T, P>> {
+        Some(self.place_of(cpu)?.1)
+    }
+
+    /// A CPU's entry, and the index of that.
+    #[inline(always)]
+    pub(crate) fn place_of(&self, cpu: CpuId) -> Option<(usize, &Lock<T, P>)> {
         let first = NonNull::new(self.first.load(Ordering::Acquire))?;
         // The test lets the optimiser drop the load where every caller is known to be CPU 0.
         let index = if cpu.get() == 0 { 0 } else { cpu.slot(self.mask.load(Ordering::Relaxed)) };
         // SAFETY: promised to `attach`, and the index is at most the mask.
-        Some(unsafe { &first.add(index).as_ref().0 })
+        Some((index, unsafe { &first.add(index).as_ref().0 }))
     }
 
     /// Runs `work` on the running CPU's entry, if there are entries.

@@ -11,8 +11,8 @@ use super::poison;
 use super::search::Search;
 use super::zones::Zones;
 use crate::base::extent::{Extent, Frame};
-use crate::frames::meta::Client;
-use crate::frames::zone::Allocated;
+use crate::frames::meta::{Client, GIANT, Lifetime, Record};
+use crate::frames::zone::{Allocated, Constraints};
 use crate::platform::{Cpus, Platform};
 use crate::sync::{Lock, Padded};
 use crate::{Misuse, MisuseKind, PhysAddr};
@@ -65,23 +65,67 @@ impl<P: Platform> Allocator<P> {
     #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
     pub(crate) fn alloc(&self, context: &Context, search: Search) -> Option<Allocated> {
         let Context { wanted, lifetime, holder, capabilities, node, only_that_node, .. } = context;
-        if P::CPU_CACHES
-            && let Some((list, holder)) = list_for(wanted.frames, *lifetime).zip(*holder)
+        if let Some(holder) = holder
             && capabilities.is_empty()
             && !only_that_node
             && *node == P::Cpus::node()
-            && wanted.align <= wanted.frames
-            && let Some((found, taken)) =
-                self.caches.refill_and_alloc(list, wanted, *lifetime, holder)
+            && let Some(found) = self.alloc_in_cache(wanted, *lifetime, *holder)
         {
-            if taken > 0 {
-                self.note_allocated(taken);
-            }
-            if found.is_some() {
-                return found;
-            }
+            return Some(found);
         }
         self.alloc_in_zones(context, search)
+    }
+
+    /// Serves a request from this CPU's cache, after a refill if need be.
+    #[inline(always)]
+    fn alloc_in_cache(
+        &self,
+        wanted: &Constraints,
+        lifetime: Lifetime,
+        holder: Record,
+    ) -> Option<Allocated> {
+        let list = list_for(wanted.frames, lifetime)
+            .filter(|_| P::CPU_CACHES && wanted.align <= wanted.frames)?;
+        let (found, taken) = self.caches.refill_and_alloc(list, wanted, lifetime, holder)?;
+        if taken > 0 {
+            self.note_allocated(taken);
+        }
+        found
+    }
+
+    /// The first places that `alloc` would try, for a run with no constraint but its alignment. The other
+    /// constraints are constants here, which halves the instructions.
+    #[inline(always)]
+    pub(crate) fn alloc_plain(
+        &self,
+        frames: u64,
+        align: u64,
+        lifetime: Lifetime,
+        holder: Record,
+    ) -> Option<PhysAddr> {
+        let wanted = || Constraints { align, ..Constraints::anywhere(frames) };
+        if frames > 1
+            && let Some((start, _)) =
+                self.caches.alloc(frames, lifetime, holder, |it| it.0 & (align - 1) == 0)
+        {
+            return Some(start);
+        }
+        let found = self.alloc_in_cache(&wanted(), lifetime, holder).or_else(
+            #[inline(always)]
+            || {
+                let zone =
+                    self.zones().best_zone(P::Cpus::node(), frames).filter(|_| frames <= GIANT)?;
+                let found = zone.with_pool(
+                    #[inline(always)]
+                    |pool| {
+                        (zone.counts().spare(false) >= frames).then_some(())?;
+                        pool.alloc_inline(&wanted(), lifetime, Some(holder))
+                    },
+                );
+                found.inspect(|_| self.note_allocated(frames))
+            },
+        );
+        found.map(|it| Zones::<P>::SHIFT.address(it.start))
     }
 
     #[inline(never)]

@@ -63,7 +63,7 @@ impl<T: Copy, F: Fn(&T) -> Frame> Batch<'_, T, F> {
             } else if self.frames == 1 {
                 next += pool.free_singles(section, &self.runs[next..], &self.start_of);
             } else {
-                pool.free(section, Extent::at(first, self.frames));
+                pool.free_short(section, Extent::at(first, self.frames));
                 next += 1;
             }
         }

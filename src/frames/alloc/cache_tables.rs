@@ -5,7 +5,7 @@ use core::ptr::NonNull;
 use crate::base::carver::Carver;
 use crate::frames::meta::{Descriptor, Lifetime};
 use crate::platform::Platform;
-use crate::sync::{CpuSlot, Magazine, PerCpu};
+use crate::sync::{Magazine, PerCpu};
 use crate::{NodeId, PhysAddr};
 
 /// The longest run that is cached: 128 KiB with 4 KiB frames, which covers stacks, packets and buffers.
@@ -16,8 +16,8 @@ pub(super) const OUTGOING: usize = 3;
 /// The other lists are for unmovable runs, one for each length.
 const LISTS: usize = OUTGOING + LONGEST;
 
-/// The most frames that a refill takes: one word of a free map.
-pub(super) const BATCH: usize = 64;
+/// The most entries that a refill or a flush moves.
+pub(super) const BATCH: usize = 128;
 
 /// The list for runs of that length and lifetime, if there is one.
 #[inline(always)]
@@ -100,7 +100,7 @@ impl CacheSize {
     /// How many entries a list has room for. Single frames take up to a twenty-fourth of the share, and so do
     /// runs. With enough memory, the pages of a process that exits can stay for the next one.
     fn depth(self, list: usize) -> u64 {
-        let most = if list == OUTGOING { 2 * BATCH as u64 } else { 4096 };
+        let most = if list == OUTGOING { BATCH as u64 } else { 4096 };
         match length_of(list) {
             1 => 1 << (self.share / (32 * 3)).clamp(16, most).ilog2(),
             // The nine lengths that kernels ask for most get three quarters of the runs' part.
@@ -111,7 +111,7 @@ impl CacheSize {
 
     /// Caches that take little room, for when the metadata has to be carved in small pieces.
     pub(crate) fn shallow(self) -> Self {
-        Self { share: self.share.min(32 * 3 * 2 * BATCH as u64), ..self }
+        Self { share: self.share.min(32 * 3 * BATCH as u64), ..self }
     }
 
     pub(crate) fn bytes<P: Platform>(self) -> u64 {
@@ -133,8 +133,8 @@ impl<P: Platform> CacheTables<P> {
         Self { caches: PerCpu::new(), locks: PerCpu::new() }
     }
 
-    pub(crate) fn spare_locks(&self) -> &[CpuSlot<(), P>] {
-        if P::CPU_CACHES { self.locks.slots() } else { &[] }
+    pub(crate) fn spare_locks(&self) -> &PerCpu<(), P> {
+        &self.locks
     }
 
     /// Carves empty caches, and with `write` starts to use them.

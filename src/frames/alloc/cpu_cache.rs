@@ -170,7 +170,7 @@ impl<P: Platform> CpuCaches<P> {
             let (is_home, list) = (cache.node == node, &mut cache.lists[lifetime as usize]);
             let fill =
                 |to: &mut PhysAddr| Self::pop(list, 1, holder, |_| true).map(|it| *to = it.start());
-            if is_home { starts.iter_mut().take(2 * BATCH).map_while(fill).count() } else { 0 }
+            if is_home { starts.iter_mut().take(BATCH).map_while(fill).count() } else { 0 }
         })
     }
 
@@ -194,7 +194,7 @@ impl<P: Platform> CpuCaches<P> {
                 if !cache.lists[OUTGOING].is_empty() {
                     self.flush(cache, OUTGOING, usize::MAX);
                 }
-                let zone = self.best_zone(home)?;
+                let zone = self.zones.best_zone(home, 1)?;
                 cache.zone = zone.key().rank();
                 // SAFETY: it is one of these zones.
                 taken = unsafe { self.refill(&mut cache.lists[index], zone, wanted, lifetime) };
@@ -231,12 +231,6 @@ impl<P: Platform> CpuCaches<P> {
 
     fn close(cache: &mut CpuCache) {
         (cache.is_open, cache.zone) = (false, NO_ZONE);
-    }
-
-    /// The most preferred zone of a node that has a frame to spare.
-    #[inline]
-    fn best_zone(&self, home: NodeId) -> Option<&Zone<P>> {
-        self.zones.zones().find(|it| it.key().node() == home && it.counts().spare(false) > 0)
     }
 
     /// Moves up to a batch from a zone to an empty list. Returns the number of frames.
@@ -368,14 +362,21 @@ impl<P: Platform> CpuCaches<P> {
             match list_for(frames, Lifetime::Unmovable) {
                 // SAFETY: as in `free_single`.
                 Some(list) => self.put(section, unsafe { Entry::new(start, false, first) }, list),
-                None => self
-                    .zones
-                    .with_pool(section, |pool| pool.free(section, Extent::at(frame, frames))),
+                None => self.free_uncached(section, Extent::at(frame, frames)),
             }
             true
         } else {
             false
         }
+    }
+
+    #[inline(never)]
+    fn free_uncached(&self, section: &Section, run: Extent) {
+        self.zones.with_pool(
+            section,
+            #[inline(always)]
+            |pool| pool.free_short(section, run),
+        );
     }
 
     /// Frees a run that nobody holds any more: to this CPU's cache if it belongs there, else to its pool.
@@ -447,7 +448,7 @@ impl<P: Platform> CpuCaches<P> {
             })
         });
         if is_cached.is_none() {
-            self.zones.free(Extent::at(Self::frame_of(&entry), frames));
+            self.free_uncached(section, Extent::at(Self::frame_of(&entry), frames));
         }
     }
 
@@ -457,16 +458,16 @@ impl<P: Platform> CpuCaches<P> {
         let (key, counts) = (section.key(), self.zones.zone_of(section).counts());
         key.node() == home
             && counts.free.get() >= counts.floor.get()
-            && self.best_zone(home).is_none_or(|best| key <= best.key())
+            && self.zones.best_zone(home, 1).is_none_or(|best| key <= best.key())
     }
 
-    /// Frees up to `count` entries of a list to their pools, and at most two batches. Returns how many. They are
-    /// those under the newest batch, which is the likeliest to be in the CPU's own caches.
+    /// Frees up to `count` entries of a list to their pools, and at most a batch. Returns how many. They are
+    /// those under the newest half batch, which is the likeliest to be in the CPU's own caches.
     #[inline(never)]
     fn flush(&self, cache: &mut CpuCache, index: usize, count: usize) -> usize {
         let (list, frames) = (&mut cache.lists[index], length_of(index));
-        let count = count.min(list.len()).min(2 * BATCH);
-        let first = list.len().saturating_sub(BATCH + count);
+        let count = count.min(list.len()).min(BATCH);
+        let first = list.len().saturating_sub(BATCH / 2 + count);
         let runs = &mut list.entries_mut()[first..first + count];
         Batch { runs, start_of: Self::frame_of, frames }.free(&self.zones, index == OUTGOING);
         list.remove(first..first + count);

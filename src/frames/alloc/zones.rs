@@ -67,6 +67,12 @@ impl<P: Platform> Zones<P> {
         self.zone(section.key()).unwrap_or_else(|| unreachable!("every section is in a zone"))
     }
 
+    /// The most preferred zone of a node that has so many frames to spare.
+    #[inline(always)]
+    pub(super) fn best_zone(&self, node: NodeId, frames: u64) -> Option<&Zone<P>> {
+        self.zones().find(|it| it.key().node() == node && it.counts().spare(false) >= frames)
+    }
+
     /// Runs `work` on the pool that `section` belongs to.
     #[inline(always)]
     pub(crate) fn with_pool<R>(

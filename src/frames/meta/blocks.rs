@@ -163,7 +163,7 @@ impl<'z> Blocks<'z> {
 
     /// Records that `holder` has the allocated run of `frames` at `start`, which is in a split block or is
     /// the first frame of a wholly held one.
-    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn record(&mut self, section: &Section, start: Frame, holder: Record, frames: u64) {
         if frames < BLOCK

@@ -52,11 +52,12 @@ pub(super) struct Head {
 pub(crate) struct Section {
     start: Frame,
     frames: u64,
-    /// Its first frame's number, divided by 512.
-    first_block: u64,
+    /// Where the kind of block 0 would lie, so that the lookup of a descriptor need not subtract `first_block`.
     kinds: *mut AtomicU8,
     pub(super) descriptors: *mut Descriptor,
     key: ZoneKey,
+    /// Its first frame's number, divided by 512.
+    first_block: u64,
     block_count: u64,
     pub(super) records: *mut BlockRecord,
     /// Tells its zone from any other, in any allocator: the address of that zone's lists.
@@ -106,7 +107,7 @@ impl Section {
                     start,
                     frames,
                     first_block,
-                    kinds,
+                    kinds: kinds.wrapping_sub(first_block as usize),
                     descriptors,
                     key,
                     block_count,
@@ -126,7 +127,9 @@ impl Section {
         // SAFETY: the caller's promise. The flag says which records are written.
         unsafe {
             let section = &mut *this.as_ptr();
-            section.kinds = moved(section.kinds.cast()).cast();
+            let first = section.first_block as usize;
+            section.kinds =
+                moved(section.kinds.wrapping_add(first).cast()).wrapping_sub(first).cast();
             section.descriptors = moved(section.descriptors.cast()).cast();
             section.records = moved(section.records.cast()).cast();
             section.owner = moved(section.owner);
@@ -168,9 +171,9 @@ impl Section {
     #[inline(always)]
     pub(super) fn kind_cell(&self, index: u64) -> Option<&AtomicU8> {
         step();
+        let cell = self.kinds.wrapping_add(index.wrapping_add(self.first_block) as usize);
         // SAFETY: `carve` wrote that many.
-        (index < self.block_count)
-            .then(|| unsafe { NonNull::new_unchecked(self.kinds).add(index as usize).as_ref() })
+        (index < self.block_count).then(|| unsafe { NonNull::new_unchecked(cell).as_ref() })
     }
 
     /// A block's kind with its flags.
@@ -199,7 +202,8 @@ impl Section {
         // SAFETY: the frame is in the section, so its block has a kind. The load is as in `flagged_kind`,
         // and the flag says that the descriptor is written.
         unsafe {
-            let kind = (*self.kinds.add(self.block_index(frame) as usize)).load(Ordering::Acquire);
+            let kind =
+                (*self.kinds.wrapping_add((frame.0 / BLOCK) as usize)).load(Ordering::Acquire);
             (kind & HAS_DESCRIPTORS != 0)
                 .then(|| NonNull::new_unchecked(self.descriptors).add(index as usize).as_ref())
         }

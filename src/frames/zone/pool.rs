@@ -74,10 +74,21 @@ impl<'z> Pool<'z> {
         lifetime: Lifetime,
         holder: Option<Record>,
     ) -> Option<Allocated> {
+        self.alloc_inline(wanted, lifetime, holder)
+    }
+
+    /// As `alloc`, for a caller whose constraints are mostly constants.
+    #[inline(always)]
+    pub(crate) fn alloc_inline(
+        &mut self,
+        wanted: &Constraints,
+        lifetime: Lifetime,
+        holder: Option<Record>,
+    ) -> Option<Allocated> {
         debug_assert!((1..=GIANT).contains(&wanted.frames));
         let (section, found) = match self.alloc_in_split(wanted, lifetime) {
             Some(found) => found,
-            None => self.alloc_elsewhere(wanted, lifetime)?,
+            None => self.alloc_elsewhere(&{ *wanted }, lifetime)?,
         };
         if let Some(holder) = holder {
             self.blocks.record(section, found.start, holder, wanted.frames);
@@ -266,10 +277,7 @@ impl<'z> Pool<'z> {
         while !left.is_empty() {
             let mut piece = Extent::new(left.start, left.end.min(left.start.block().end));
             if section.kind(piece.start) == Kind::SPLIT {
-                let id = self.blocks.at(section, piece.start);
-                if self.lists.split.free(&mut self.blocks, id, Offsets::of(piece)) {
-                    self.after_free(id);
-                }
+                self.free_piece(section, piece);
             } else {
                 debug_assert!(
                     piece.len() == BLOCK,
@@ -281,6 +289,24 @@ impl<'z> Pool<'z> {
                 self.insert_run(section, piece);
             }
             left.start = piece.end;
+        }
+    }
+
+    /// As `free`, for frames of one split block.
+    #[inline(always)]
+    pub(crate) fn free_short(&mut self, section: &Section, run: Extent) {
+        self.count_free(run.end - run.start);
+        self.free_piece(section, run);
+    }
+
+    #[inline(always)]
+    fn free_piece(&mut self, section: &Section, piece: Extent) {
+        debug_assert!(
+            section.kind(piece.start) == Kind::SPLIT && piece.end <= piece.start.block().end
+        );
+        let id = self.blocks.at(section, piece.start);
+        if self.lists.split.free(&mut self.blocks, id, Offsets::of(piece)) {
+            self.after_free(id);
         }
     }
 

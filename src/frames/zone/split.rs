@@ -178,7 +178,7 @@ impl SplitBlocks {
     }
 
     /// Allocates some free frames of a block. Returns whether they hold only zeroes.
-    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) fn alloc<'z>(
         &mut self,
@@ -205,7 +205,7 @@ impl SplitBlocks {
 
     /// Frees some allocated frames of a block. Returns whether the block needs more care: it is wholly
     /// free now, or it was clean.
-    #[inline]
+    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
     pub(super) fn free<'z>(
         &mut self,
         blocks: &mut Blocks<'z>,
@@ -281,7 +281,7 @@ impl SplitBlocks {
 
     /// Finds a place for a run of less than a block, in the fullest block of one lifetime that has one.
     /// It gives up after a few blocks.
-    #[inline]
+    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
     pub(super) fn find<'z>(
         &mut self,
         blocks: &mut Blocks<'z>,
@@ -300,7 +300,7 @@ impl SplitBlocks {
             }
             tries -= 1;
         }
-        self.find_further(blocks, wanted, lifetime, tries)
+        self.find_further(blocks, &{ *wanted }, lifetime, tries)
     }
 
     /// For when the obvious block misses the alignment, boundary or ceiling, or there is none: tries a few
@@ -340,7 +340,9 @@ impl SplitBlocks {
     ) -> Option<Frame> {
         let block = blocks.get(id);
         let known = Offsets::at(block.known_start.into(), block.known_length.into());
-        wanted.first_in(known.from(id.start())).or_else(|| self.search_block(blocks, id, wanted))
+        wanted
+            .first_in(known.from(id.start()))
+            .or_else(|| self.search_block(blocks, id, &{ *wanted }))
     }
 
     /// Measures a block, and tries its longest free extent and then the others.
