@@ -1,8 +1,9 @@
 //! Checked frees (invariant 5).
 
 use super::Frames;
-use super::meta::{Client, State};
+use super::meta::{BLOCK, Client, State};
 use crate::base::hint::cold_path;
+use crate::base::poison;
 use crate::platform::Platform;
 use crate::{FrameCount, Misuse, MisuseKind, PhysAddr};
 
@@ -44,7 +45,13 @@ impl<P: Platform> Frames<P> {
     /// As for `free`.
     #[inline(never)]
     unsafe fn free_any(&self, start: PhysAddr, frames: u64) -> Result<(), MisuseKind> {
-        if frames == 1 || !self.allocator.caches().free_short(start, frames, State::Unmovable) {
+        let is_freed = match frames {
+            _ if !P::CPU_CACHES || poison::ENABLED => false,
+            1 => false,
+            ..BLOCK => self.allocator.caches().free_short(start, frames, State::Unmovable),
+            _ => self.allocator.free_long(start, frames),
+        };
+        if !is_freed {
             // SAFETY: the caller's promise.
             let outcome = unsafe { self.allocator.free(start, frames, Client::Kernel) };
             outcome.inspect_err(|kind| self.allocator.report(kind.at(start.get())))?;

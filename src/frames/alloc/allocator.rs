@@ -11,7 +11,7 @@ use super::poison;
 use super::search::Search;
 use super::zones::Zones;
 use crate::base::extent::{Extent, Frame};
-use crate::frames::meta::{Client, GIANT, Lifetime, Record};
+use crate::frames::meta::{Client, GIANT, Lifetime, Record, State};
 use crate::frames::zone::{Allocated, Constraints};
 use crate::platform::{Cpus, Platform};
 use crate::sync::{Lock, Padded};
@@ -161,6 +161,24 @@ impl<P: Platform> Allocator<P> {
             self.caches().free(run, last.state().lifetime());
         }
         Ok(())
+    }
+
+    /// The fast path of a free of a huge page or another long run, which has one holder and never moves.
+    /// `false` means that nothing happened, and the caller must call `free`.
+    #[inline(never)]
+    pub(crate) fn free_long(&self, start: PhysAddr, frames: u64) -> bool {
+        let frame = Zones::<P>::SHIFT.exact(start);
+        if let Some(section) = self.zones().likely_section(frame).filter(|it| it.contains(frame))
+            && let Some(held) = section.held_at(frame)
+            && held.record.is(Record::single(State::Unmovable).for_long_run())
+            && held.frames == frames
+            && frames <= GIANT.min(section.extent().end - frame)
+        {
+            held.descriptor.set(Record::NONE);
+            self.zones().with_pool(section, |pool| pool.free(section, Extent::at(frame, frames)));
+            return true;
+        }
+        false
     }
 
     /// Gives up a reference to each of the kernel's single frames, and frees them to their pools in batches.

@@ -296,18 +296,19 @@ impl<P: Platform> CpuCaches<P> {
         let frames = base.block().clip(singles.section.extent());
         let (descriptors, skipped) = (singles.section.descriptors(frames), frames.start.offset());
         // SAFETY: the caller's promise.
-        let entry = |offset: u32, it| unsafe {
-            Entry::new(Zones::<P>::SHIFT.address(base + offset.into()), clean, it)
+        let entry = |offset: u64, it| unsafe {
+            Entry::new(Zones::<P>::SHIFT.address(base + offset), clean, it)
         };
-        if let Some(first) = singles.take_word() {
-            let descriptors = &descriptors[(first - skipped) as usize..][..64];
-            list.fill(64, |index| entry(first + index as u32, &descriptors[index]));
-        } else {
-            list.fill(singles.count as usize, |_| {
-                let offset = singles.take_one();
-                entry(offset, &descriptors[(offset - skipped) as usize])
+        while let Some((first, count)) = singles.take_neighbours() {
+            let descriptors = &descriptors[(first - skipped) as usize..][..count as usize];
+            list.fill(descriptors.len(), |index| {
+                entry(u64::from(first) + index as u64, &descriptors[index])
             });
         }
+        list.fill(singles.count as usize, |_| {
+            let offset = singles.take_one();
+            entry(offset.into(), &descriptors[(offset - skipped) as usize])
+        });
     }
 
     /// The fast path of a free of one frame. `false` means that nothing happened, and the caller must take

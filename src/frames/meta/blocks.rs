@@ -8,7 +8,7 @@ use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
 
 use super::block::{BLOCK, Block, FreeMap, Kind};
-use super::descriptor::{Descriptor, Form, Record};
+use super::descriptor::{Descriptor, Record};
 use super::section::{BlockRecord, HAS_DESCRIPTORS, HAS_RECORD, Head, Section};
 use crate::base::extent::Frame;
 use crate::base::hint::step;
@@ -89,6 +89,28 @@ impl<'z> Blocks<'z> {
         }
         // SAFETY: the block is in the section, so the pointer is in the array.
         BlockRef(unsafe { NonNull::new_unchecked(record) }, PhantomData)
+    }
+
+    /// Gives a lookup for a loop over frames of one section, which checks the section only once. It finds the
+    /// block around a frame, if the frame is in the section and the block has a record.
+    #[inline(always)]
+    pub(crate) fn finder<'s>(
+        &self,
+        section: &'s Section,
+    ) -> impl Fn(Frame) -> Option<BlockRef<'z>> + use<'s, 'z> {
+        let extent = section.extent();
+        let (kinds, first) = (section.kinds(), extent.start.0 / BLOCK);
+        let records = section.records;
+        self.kind_cell(section, extent.start);
+        move |frame| {
+            let index = (frame.0 / BLOCK).wrapping_sub(first) as usize;
+            (frame.0.wrapping_sub(extent.start.0) < extent.end.0 - extent.start.0).then_some(())?;
+            // SAFETY: the frame is in the section, so its block has a place in both arrays.
+            unsafe {
+                (kinds.get_unchecked(index).load(Ordering::Relaxed) & HAS_RECORD != 0)
+                    .then(|| BlockRef(NonNull::new_unchecked(records.add(index)), PhantomData))
+            }
+        }
     }
 
     /// The `length` of the block around `frame`, or 0 if it has no record. Unlike `at`, this writes nothing.
@@ -183,7 +205,7 @@ impl<'z> Blocks<'z> {
         head.length.store(frames as usize, Ordering::Relaxed);
         debug_assert!(section.kind(start) == Kind::SPLIT || start.offset() == 0);
         let first = section.descriptor(start).filter(|_| section.kind(start) == Kind::SPLIT);
-        first.unwrap_or(&head.descriptor).set(holder.with_form(Form::InHead));
+        first.unwrap_or(&head.descriptor).set(holder.for_long_run());
     }
 
     #[inline(always)]

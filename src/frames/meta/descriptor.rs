@@ -187,13 +187,19 @@ impl Record {
         self.with_form(Form::InNext)
     }
 
+    /// The same holder's record for a run that does not lie within one block, or fills it.
+    #[inline(always)]
+    pub(crate) const fn for_long_run(self) -> Self {
+        self.with_form(Form::InHead)
+    }
+
     /// The same holder's record for one frame.
     pub(crate) const fn for_one_frame(self) -> Self {
         self.with_form(Form::Single)
     }
 
     #[inline(always)]
-    pub(super) const fn with_form(self, form: Form) -> Self {
+    const fn with_form(self, form: Form) -> Self {
         if self.0 & Self::FORM == 0 {
             self
         } else {

@@ -171,9 +171,17 @@ impl Section {
     #[inline(always)]
     pub(super) fn kind_cell(&self, index: u64) -> Option<&AtomicU8> {
         step();
-        let cell = self.kinds.wrapping_add(index.wrapping_add(self.first_block) as usize);
+        self.kinds().get(usize::try_from(index).ok()?)
+    }
+
+    /// A byte for each of its blocks.
+    #[inline(always)]
+    pub(super) fn kinds(&self) -> &[AtomicU8] {
         // SAFETY: `carve` wrote that many.
-        (index < self.block_count).then(|| unsafe { NonNull::new_unchecked(cell).as_ref() })
+        unsafe {
+            let first = NonNull::new_unchecked(self.kinds.wrapping_add(self.first_block as usize));
+            NonNull::slice_from_raw_parts(first, self.block_count as usize).as_ref()
+        }
     }
 
     /// A block's kind with its flags.

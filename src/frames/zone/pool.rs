@@ -310,11 +310,12 @@ impl<'z> Pool<'z> {
         }
     }
 
-    /// Frees single frames from the start of `frames`, for as long as they are in `section`. Returns how many.
+    /// Frees single frames from the start of `frames`, for as long as they are in `section`, as the first is.
+    /// Returns how many.
     ///
     /// Whether a frame's block must change bins is as good as random, and a mispredicted branch costs more
     /// than the rest of the work. So the first loop only notes those blocks, and the second moves them.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn free_singles<T>(
         &mut self,
         section: &Section,
@@ -322,10 +323,10 @@ impl<'z> Pool<'z> {
         frame_of: impl Fn(&T) -> Frame,
     ) -> usize {
         let (mut noted, mut notes, mut done) = ([None; 32], 0, 0);
-        let extent = section.extent();
+        let (extent, block_of) = (section.extent(), self.blocks.finder(section));
         while notes < noted.len()
             && let Some(first) = frames.get(done).map(&frame_of)
-            && first.0.wrapping_sub(extent.start.0) < extent.end - extent.start
+            && let Some(id) = block_of(first)
         {
             // Frames that share a word of a free map go back together.
             let (mut bits, from) = (1 << (first.0 % 64), done);
@@ -339,7 +340,6 @@ impl<'z> Pool<'z> {
                     places.fold((0u64, 0), |(bits, count), it| (bits | 1 << (it % 64), count + 1));
                 (bits, done) = (bits | more << (word.start.0 % 64), done + count);
             }
-            let id = self.blocks.at(section, first);
             noted[notes] = Some(id);
             notes += usize::from(SplitBlocks::free_singles(
                 self.blocks.with_map(id),
@@ -356,6 +356,8 @@ impl<'z> Pool<'z> {
                 self.after_free(id);
             }
         }
+        // The first frame was allocated, so its block has a record, and the caller's loop makes progress.
+        assert!(done > 0);
         self.count_free(done as u64);
         done
     }

@@ -62,14 +62,19 @@ pub(crate) struct Singles<'a> {
 }
 
 impl Singles<'_> {
-    /// Takes them all at once if they are 64 aligned neighbours, and gives the offset of the first.
+    /// Takes the lowest frames if at least eight of them are neighbours. Gives the first one's offset in the
+    /// block, and how many they are.
     #[inline(always)]
-    pub(crate) fn take_word(&mut self) -> Option<u32> {
-        let index = self.words.trailing_zeros();
+    pub(crate) fn take_neighbours(&mut self) -> Option<(u32, u32)> {
+        let index = self.words.trailing_zeros() % 8;
         let word = self.map.word(index);
-        (self.count == 64 && *word == u64::MAX).then(|| {
-            *word = 0;
-            index * 64
+        let first = word.trailing_zeros() % 64;
+        let count = (*word >> first).trailing_ones().min(self.count);
+        (count >= 8).then(|| {
+            *word ^= u64::MAX >> (64 - count) << first;
+            self.words &= self.words.wrapping_sub(u32::from(*word == 0));
+            self.count -= count;
+            (index * 64 + first, count)
         })
     }
 
