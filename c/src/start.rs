@@ -55,6 +55,7 @@ pub struct fw_region {
 }
 
 /// What fw_init needs beside the map.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct fw_config {
     /// Physical address `a` is at virtual address `direct_map + a`. A multiple of FW_FRAME_SIZE.
@@ -127,7 +128,7 @@ pub unsafe extern "C" fn fw_init(
 ) -> fw_status {
     status(|| {
         // SAFETY: the header's rule on pointers.
-        let (_, config) = unsafe { (argument(regions)?, argument(config)?) };
+        let (_, &config) = unsafe { (argument(regions)?, argument(config)?) };
         if started().is_ok() {
             return Err(FW_ALREADY_STARTED);
         }
@@ -141,20 +142,28 @@ pub unsafe extern "C" fn fw_init(
         }
         // SAFETY: the caller's promises, and `copy` is a new block with room for `count` regions.
         unsafe {
-            let outcome = start(slice::from_raw_parts(regions, count), copy, config);
+            let outcome = start(regions, count, copy, config);
             MEMORY.c_free(copy.cast());
             outcome
         }
     })
 }
 
+/// It borrows nothing of the kernel's, since start-up may write over that.
+///
 /// # Safety
 ///
 /// As for `fw_init`; `copy` has room for the regions, outside the usable RAM.
-unsafe fn start(regions: &[fw_region], copy: *mut Region, config: &fw_config) -> Result<()> {
+unsafe fn start(
+    regions: *const fw_region,
+    count: usize,
+    copy: *mut Region,
+    config: fw_config,
+) -> Result<()> {
     let mut end = 0;
-    for (index, region) in regions.iter().enumerate() {
-        let region = region.convert()?;
+    for index in 0..count {
+        // SAFETY: the caller's promise.
+        let region = unsafe { regions.add(index).read() }.convert()?;
         end = end.max(region.range().end().get());
         // SAFETY: the caller's promise.
         unsafe { copy.add(index).write(region) };
@@ -163,7 +172,7 @@ unsafe fn start(regions: &[fw_region], copy: *mut Region, config: &fw_config) ->
     let ceiling = if config.mapped_below == 0 { u64::MAX } else { config.mapped_below };
     let config = Config::at_offset(direct_map).mapped_below(ceiling).cpus(config.cpus as usize);
     // SAFETY: the caller's promise, and every entry has been written.
-    unsafe { MEMORY.init(slice::from_raw_parts_mut(copy, regions.len()), config) }
+    unsafe { MEMORY.init(slice::from_raw_parts_mut(copy, count), config) }
         .inspect_err(|error| _ = hooks::print(format_args!("fw_init: {error}\n")))?;
     DIRECT_MAP.store(direct_map, Relaxed);
     MAP_END.store(end, Release);
