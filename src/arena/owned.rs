@@ -241,7 +241,8 @@ impl<'a> Arena<'a> {
     }
 
     /// Sets a function that hears of each misuse that is counted. With the `poison` feature, it is
-    /// how a write after free is reported. Takes constant time.
+    /// how a write after free is reported. If it then panics, the call that found the write may have taken
+    /// effect: a block may have been freed, resized or moved. Takes constant time.
     pub fn on_misuse(&mut self, hook: fn(Misuse)) {
         self.hook = Some(hook);
     }

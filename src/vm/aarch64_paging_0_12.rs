@@ -121,7 +121,11 @@ impl LiveTables {
     }
 
     /// Clears the entry that covers the `size` bytes at `start`, and returns the table it led to.
-    fn clear(&mut self, start: VirtAddr, size: Bytes) -> Option<PhysAddr> {
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses those addresses any more.
+    unsafe fn clear(&mut self, start: VirtAddr, size: Bytes) -> Option<PhysAddr> {
         let (region, mut none) = (self.region(start, size)?, SpareTables::new());
         let mut walker = self.walker(&mut none);
         let invalid = Attributes::empty();
@@ -172,11 +176,13 @@ unsafe impl PageMapper for LiveTables {
     }
 
     unsafe fn unmap(&mut self, page: Page) {
-        self.clear(page.virt, page.size);
+        // SAFETY: the caller's promise.
+        unsafe { self.clear(page.virt, page.size) };
     }
 
     unsafe fn unlink_table(&mut self, start: VirtAddr, size: Bytes) -> Option<PhysAddr> {
         let (level, _) = self.leaf(start)?;
-        (level > level_of(size)).then(|| self.clear(start, size)).flatten()
+        // SAFETY: the entry leads to a table, which the caller says is empty.
+        (level > level_of(size)).then(|| unsafe { self.clear(start, size) }).flatten()
     }
 }

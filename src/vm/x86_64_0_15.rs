@@ -46,7 +46,10 @@ unsafe fn map<S: PageSize>(
     Ok(())
 }
 
-fn unmap<S: PageSize>(tables: &mut impl Mapper<S>, page: Page) {
+/// # Safety
+///
+/// As for [`PageMapper::unmap`].
+unsafe fn unmap<S: PageSize>(tables: &mut impl Mapper<S>, page: Page) {
     let page = x86::Page::containing_address(x86_64::VirtAddr::new_truncate(page.virt.get()));
     // The space flushes.
     let _ = tables.unmap(page).map(|(_, flush)| flush.ignore());
@@ -93,10 +96,13 @@ unsafe impl<T: PageTables + Translate + Send + 'static> PageMapper for T {
     }
 
     unsafe fn unmap(&mut self, page: Page) {
-        match page.size.get() {
-            Size1GiB::SIZE => unmap::<Size1GiB>(self, page),
-            Size2MiB::SIZE => unmap::<Size2MiB>(self, page),
-            _ => unmap::<Size4KiB>(self, page),
+        // SAFETY: the caller's promise.
+        unsafe {
+            match page.size.get() {
+                Size1GiB::SIZE => unmap::<Size1GiB>(self, page),
+                Size2MiB::SIZE => unmap::<Size2MiB>(self, page),
+                _ => unmap::<Size4KiB>(self, page),
+            }
         }
     }
 

@@ -15,7 +15,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicUsize};
 use core::{fmt, iter};
 
-use critical_section::Mutex;
+use critical_section::{CriticalSection, Mutex};
 
 use super::control::{Control, Geometry, Range};
 use super::range::{Keeper, count};
@@ -122,7 +122,8 @@ impl Heap {
     /// to another heap. Nothing has changed.
     pub fn init(&self, bank: impl Into<Bank>) -> Result<(), InitError> {
         let range = self.accept(&bank.into(), true)?;
-        self.insert(range);
+        // SAFETY: the heap has just accepted it.
+        unsafe { self.insert(range) };
         Ok(())
     }
 
@@ -143,7 +144,8 @@ impl Heap {
             return Err(InitError::InUse);
         }
         let range = self.accept(&bank, false)?;
-        self.insert(range);
+        // SAFETY: the heap has just accepted it.
+        unsafe { self.insert(range) };
         Ok(())
     }
 
@@ -172,16 +174,20 @@ impl Heap {
     }
 
     /// Passes one bank in each critical section.
+    ///
+    /// # Safety
+    ///
+    /// The range is empty, on no chain, and the heap's from now on.
     #[inline]
-    fn insert(&self, range: Range) {
+    unsafe fn insert(&self, range: Range) {
         let (control, mut link) = (range.control(), &self.first);
-        while let Some(earlier) = self.exclusive(|| {
+        while let Some(earlier) = critical_section::with(|section| {
             let next = link.load(Relaxed);
             // SAFETY: the chain holds control blocks that outlive the heap.
             let earlier =
                 unsafe { next.as_ref() }.filter(|next| next.role.rank <= control.role.rank);
             if earlier.is_none() {
-                let (used, peak) = self.figures();
+                let (used, peak) = self.figures(section);
                 self.used.store(used, Relaxed);
                 self.peak.store(peak, Relaxed);
                 let alone = self.first.load(Relaxed).is_null() && range.is_ordinary();
@@ -204,9 +210,9 @@ impl Heap {
         NonNull::new(self.sole.load(Relaxed)).map(|control| unsafe { Range::at(control) })
     }
 
-    /// The bytes in use, and their peak. Called in a critical section.
+    /// The bytes in use, and their peak.
     #[inline(always)]
-    fn figures(&self) -> (usize, usize) {
+    fn figures(&self, _: CriticalSection<'_>) -> (usize, usize) {
         match self.sole() {
             Some(range) => {
                 (range.control().used.get() as usize, range.control().peak.get() as usize)
@@ -254,12 +260,15 @@ impl Heap {
     #[must_use]
     #[inline]
     pub fn stats(&self) -> Stats {
-        let mut total = self.with_events(|events| Stats {
-            used: Bytes::of(self.figures().0),
-            peak: Bytes::of(self.figures().1),
-            failures: events.failures.get(),
-            misuses: events.misuses.get(),
-            ..Stats::default()
+        let mut total = critical_section::with(|section| {
+            let (events, (used, peak)) = (self.events.borrow(section), self.figures(section));
+            Stats {
+                used: Bytes::of(used),
+                peak: Bytes::of(peak),
+                failures: events.failures.get(),
+                misuses: events.misuses.get(),
+                ..Stats::default()
+            }
         });
         // The chain is read after `used`, so it has every bank that holds a part of that.
         let (mut capacity, mut overhead, mut largest) = (0, 0, 0);
@@ -281,7 +290,7 @@ impl Heap {
     #[must_use]
     #[inline]
     pub fn used(&self) -> usize {
-        self.exclusive(|| self.figures().0)
+        critical_section::with(|section| self.figures(section).0)
     }
 
     /// The free bytes of all banks, as in [`stats`](Self::stats). Takes constant time for each bank.
