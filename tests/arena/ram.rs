@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
 use framewright::arena::Arena;
-use proptest::prelude::Rng;
-use proptest::test_runner::{RngAlgorithm, TestRng};
+#[cfg(test)]
+use proptest::{prelude::Rng, test_runner::RngAlgorithm, test_runner::TestRng};
 
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;
@@ -52,9 +52,11 @@ impl Drop for Ram {
     }
 }
 
-/// Seeded numbers, the same on every target.
+/// Seeded numbers, the same on every target. The fuzzer, which has the rest of this file, has no use for them.
+#[cfg(test)]
 pub struct Dice(TestRng);
 
+#[cfg(test)]
 impl Dice {
     pub fn new(seed: u8) -> Self {
         Self(TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]))

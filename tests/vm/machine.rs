@@ -185,21 +185,36 @@ pub type Space = KernelSpace<Smp, Mmu, Mmu>;
 
 /// What a machine has taken from the host. Dropping this gives nothing back.
 #[derive(Default)]
-struct Parts {
+pub struct Parts {
     values: ManuallyDrop<Vec<Arc<dyn Send + Sync>>>,
     mappings: Vec<(u64, Bytes)>,
+    file: i32,
 }
 
 impl Parts {
     fn keep<T: Send + Sync + 'static>(&mut self, value: T) -> &'static T {
         let value = Arc::new(value);
         self.values.push(value.clone());
-        // SAFETY: only `dismantle` drops the value, and its caller has finished with the reference.
+        // SAFETY: only `give_back` drops the value, and its caller has finished with the reference.
         unsafe { &*Arc::as_ptr(&value) }
+    }
+
+    /// # Safety
+    ///
+    /// Nothing that came from the machine is used again.
+    pub unsafe fn give_back(self) {
+        drop(ManuallyDrop::into_inner(self.values));
+        for (start, size) in self.mappings {
+            let start = ptr::with_exposed_provenance_mut(start as usize);
+            // SAFETY: the mapping is the machine's.
+            assert_eq!(unsafe { libc::munmap(start, size.get() as usize) }, 0);
+        }
+        // SAFETY: so is the file.
+        assert_eq!(unsafe { libc::close(self.file) }, 0);
     }
 }
 
-/// Everything in it lasts until the process ends, as a kernel's does, unless it is dismantled.
+/// Everything in it lasts until the process ends, as a kernel's does, unless its parts are given back.
 pub struct Machine {
     pub memory: &'static Memory<Smp>,
     pub frames: &'static Frames<Smp>,
@@ -208,7 +223,7 @@ pub struct Machine {
     /// The first address of the space, a multiple of 1 GiB.
     pub base: u64,
     free_at_start: u64,
-    parts: Parts,
+    pub parts: Parts,
 }
 
 impl Machine {
@@ -224,7 +239,7 @@ impl Machine {
         assert_eq!(unsafe { libc::ftruncate(file, ram.get() as _) }, 0);
         let direct_map =
             mmap(0, ram, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, file, 0);
-        let mut parts = Parts::default();
+        let mut parts = Parts { file, ..Parts::default() };
         let memory = parts.keep(Memory::<Smp>::new());
         let config = Config::at_offset(direct_map as usize).cpus(4);
         // SAFETY: the mapping is the allocator's alone, and lasts as long as it does.
@@ -238,23 +253,6 @@ impl Machine {
         let (space, base) =
             (parts.keep(KernelSpace::new(frames)), reserved.next_multiple_of(GIB.get()));
         Self { memory, frames, space, mmu, base, free_at_start: 0, parts }
-    }
-
-    /// Gives everything back to the host.
-    ///
-    /// # Safety
-    ///
-    /// Nothing that came from the machine is used again.
-    pub unsafe fn dismantle(self) {
-        let file = self.mmu.0.file;
-        drop(ManuallyDrop::into_inner(self.parts.values));
-        for (start, size) in self.parts.mappings {
-            let start = ptr::with_exposed_provenance_mut(start as usize);
-            // SAFETY: the mapping is the machine's.
-            assert_eq!(unsafe { libc::munmap(start, size.get() as usize) }, 0);
-        }
-        // SAFETY: so is the file.
-        assert_eq!(unsafe { libc::close(file) }, 0);
     }
 
     /// `size` is at most 4 GiB.

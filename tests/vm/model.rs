@@ -47,7 +47,7 @@ proptest! {
         prop_assert!(churn(&machine, seed, 300) < 100);
         machine.assert_clean();
         // SAFETY: the work is over.
-        unsafe { machine.dismantle() };
+        unsafe { machine.parts.give_back() };
     }
 }
 
