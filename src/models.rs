@@ -27,6 +27,8 @@ impl Cpus for Threads {
 
 type Smp = Hosted<Threads>;
 
+const HELD: u64 = 254;
+
 struct Machine {
     memory: Memory<Smp, 0>,
     _ram: memmap2::MmapMut,
@@ -46,6 +48,13 @@ impl Machine {
         }
         .unwrap();
         Rc::new(Self { memory, _ram: ram })
+    }
+
+    /// Has enough frames for CPUs to get caches, and all but two of them are held.
+    fn with_two_free() -> Rc<Self> {
+        let machine = Self::new(HELD + 2, false);
+        let _ = machine.frames().claim(PhysRange::at(2 << 20, HELD << 12)).unwrap().into_raw();
+        machine
     }
 
     fn frames(&self) -> &Frames<Smp> {
@@ -139,7 +148,7 @@ fn check(model: fn(Weakened), faults: &[Weakened]) {
 #[test]
 fn a_cache_against_a_drain() {
     let model = |weakened| {
-        let machine = Machine::new(2, false);
+        let machine = Machine::with_two_free();
         machine.warm(1, Lifetime::Movable);
         let (first, second) = concurrently(weakened, || {
             let other = on_cpu_1(&machine, |it| {
@@ -150,7 +159,7 @@ fn a_cache_against_a_drain() {
             (machine.reuse(1, Lifetime::Unmovable).unwrap(), other.join().unwrap().unwrap())
         });
         assert_ne!(first, second);
-        machine.assert_used(2);
+        machine.assert_used(HELD + 2);
     };
     check(model, &[Weakened::OwnLocks, Weakened::LockOrdering]);
 }
@@ -158,7 +167,7 @@ fn a_cache_against_a_drain() {
 #[test]
 fn a_frame_freed_on_another_cpu() {
     let model = |weakened| {
-        let machine = Machine::new(2, false);
+        let machine = Machine::with_two_free();
         let [given, kept] = [(); 2].map(|()| machine.frames().alloc().unwrap().into_raw());
         let reused = concurrently(weakened, || {
             let other = on_cpu_1(&machine, move |it| it.write_and_free(given, 1));
@@ -168,7 +177,7 @@ fn a_frame_freed_on_another_cpu() {
             reused
         });
         seen(3, reused.is_some());
-        machine.assert_used(if reused.is_some() { 2 } else { 0 });
+        machine.assert_used(HELD + if reused.is_some() { 2 } else { 0 });
         assert!(reused.is_some() || machine.frames().request(2).alloc().is_ok());
     };
     check(model, &[Weakened::OwnLocks, Weakened::LockOrdering]);

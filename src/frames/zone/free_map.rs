@@ -94,7 +94,7 @@ impl FreeMap {
         512
     }
 
-    /// The wrange free extent around `inner`, whose frames are free. Most extents end within 64 frames of
+    /// The whole free extent around `inner`, whose frames are free. Most extents end within 64 frames of
     /// it, and those are found without a branch.
     #[inline(always)]
     pub(super) fn extent_around(&self, inner: Offsets) -> Offsets {
