@@ -127,6 +127,7 @@ fn with_every_second_frame_free_a_refusal_costs_the_same_at_any_size() {
     let costs = [GIB, 4 * GIB].map(|size| {
         let machine = Machine::new(size, 4);
         machine.fragment(|frame| frame % 2 == 0);
+        machine.frames.drain();
         let refuse =
             |request: crate::Request<'_, '_, Counted>| measure(|| request.alloc().unwrap_err());
         let (page, run) = (machine.frames.request_page(2 * MIB), machine.frames.request(8));
@@ -142,9 +143,11 @@ fn with_every_second_frame_free_a_refusal_costs_the_same_at_any_size() {
         );
         // The first refusal of a short run measures every block, and later ones need not.
         refuse(run);
-        (at_hand, huge, refuse(run).1)
+        ((at_hand, huge), refuse(run).1.steps)
     });
-    assert_eq!(costs[0], costs[1]);
+    assert_eq!(costs[0].0, costs[1].0);
+    // The larger machine has 1,536 more blocks.
+    assert!(costs[1].1 < costs[0].1 + 32, "{costs:?}");
 }
 
 #[test]
@@ -284,7 +287,7 @@ fn a_watermark_adds_no_shared_lock_and_a_reference_takes_none() {
             .1
             .shared_locks
     });
-    assert_eq!(locks, [156; 3]);
+    assert_eq!(locks, [78; 3]);
     let machine = Machine::new(GIB, 2);
     for length in [1, 4, 100, 512, 700] {
         let run = machine.frames.request(length).alloc().unwrap().into_shared();

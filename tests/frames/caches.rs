@@ -51,7 +51,7 @@ fn a_cache_is_drained_on_request_and_before_a_request_fails() {
     ];
     for drain in drains {
         let machine = machine();
-        assert_eq!(burst(&machine, 960), 960);
+        assert_eq!(burst(&machine, 896), 896);
         drop(machine.request(8).alloc().unwrap());
         drain(&machine);
         assert_eq!(machine.stats().cached.get(), 0);
@@ -64,11 +64,11 @@ fn a_cache_lets_go_of_its_old_node_a_little_at_a_time() {
     let map = [usable(512..512 * 193), usable(512 * 193..512 * 195).on_node(NodeId::new(1))];
     let machine: Machine = Machine::exact_with(&map, |config| config.cpus(1));
     drop(machine.request(1).lifetime(Lifetime::Movable).alloc());
-    assert_eq!(burst(&machine, 256), 256 + 64);
+    assert_eq!(burst(&machine, 256), 256 + 128);
     run_on(0, 1);
     let steps = [(); 4].map(|()| (machine.alloc().unwrap(), machine.stats().cached.get()));
     assert!(steps.iter().all(|(frame, _)| frame.start() >= at(512 * 193)));
-    assert_eq!(steps.map(|(_, cached)| cached), [192, 64, 0, 63]);
+    assert_eq!(steps.map(|(_, cached)| cached), [256, 128, 0, 127]);
     machine.assert_all_free();
 }
 

@@ -101,8 +101,9 @@ impl CacheSize {
     /// runs. With enough memory, the pages of a process that exits can stay for the next one.
     fn depth(self, list: usize) -> u64 {
         let most = if list == OUTGOING { BATCH as u64 } else { 4096 };
+        let least = (self.share / 4).clamp(4, 16);
         match length_of(list) {
-            1 => 1 << (self.share / (32 * 3)).clamp(16, most).ilog2(),
+            1 => 1 << (self.share / (32 * 3)).clamp(least, most).ilog2(),
             // The nine lengths that kernels ask for most get three quarters of the runs' part.
             length @ (..=8 | 16 | 32) => (self.share / (24 * 12 * length)).min(16) & !1,
             length => (self.share / (24 * 88 * length)).min(16) & !1,

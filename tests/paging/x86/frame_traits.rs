@@ -32,10 +32,12 @@ where
 #[test]
 #[cfg_attr(miri, ignore = "needs gigabytes of RAM")]
 fn pages_of_every_size_and_their_tables_come_back() {
+    // With `poison`, each round fills a gibibyte.
+    const ROUNDS: usize = if cfg!(feature = "poison") { 2 } else { 1024 };
     let ram = Ram::new(3 * GIB);
     let mut space = Space::new(&ram);
     let start = ram.free_frames();
-    for round in 0..1024 {
+    for round in 0..ROUNDS as u64 {
         let address = BASE + round * 3 * GIB.get();
         map_and_unmap::<Size4KiB>(&mut space, address);
         map_and_unmap::<Size2MiB>(&mut space, address + GIB.get());
@@ -46,7 +48,7 @@ fn pages_of_every_size_and_their_tables_come_back() {
         assert!(batch.held().get() >= 4);
         assert_eq!(ram.free_frames() + batch.held().get(), start);
     }
-    assert_eq!(space.flushes, ["AddressSpace"; 1024]);
+    assert_eq!(space.flushes, ["AddressSpace"; ROUNDS]);
     ram.assert_back_to(start);
 }
 
