@@ -5,7 +5,7 @@ use core::ptr::NonNull;
 use crate::base::carver::Carver;
 use crate::frames::meta::{Descriptor, Lifetime};
 use crate::platform::Platform;
-use crate::sync::{Magazine, PerCpu};
+use crate::sync::{CpuSlot, Lock, Magazine, Padded, PerCpu};
 use crate::{NodeId, PhysAddr};
 
 /// The longest run that is cached: 128 KiB with 4 KiB frames, which covers stacks, packets and buffers.
@@ -89,6 +89,15 @@ pub(super) struct CpuCache {
     pub(super) lists: [Magazine<Entry>; LISTS],
 }
 
+impl CpuCache {
+    const EMPTY: Self = Self {
+        node: NodeId::new(0),
+        is_open: false,
+        zone: NO_ZONE,
+        lists: [Magazine::NONE; LISTS],
+    };
+}
+
 /// How many CPUs have a cache, and each one's share of memory, in frames.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct CacheSize {
@@ -154,12 +163,12 @@ impl<P: Platform> CacheTables<P> {
             // SAFETY: the caller's promise. Each magazine gets a part of the entries of its own.
             unsafe {
                 self.locks.install(locks, || ());
-                self.caches.install(caches, || CpuCache {
-                    node: NodeId::new(0),
-                    is_open: false,
-                    zone: NO_ZONE,
-                    lists: [Magazine::NONE; LISTS],
-                });
+                for index in 0..size.cpus {
+                    // A constant goes straight into place. `install` would put two copies on the boot stack.
+                    let slot = caches.cast::<CpuSlot<CpuCache, P>>().add(index);
+                    slot.write(const { Padded(Lock::new(CpuCache::EMPTY)) });
+                }
+                self.caches.attach(caches);
                 for slot in self.caches.slots() {
                     slot.with_own(|cache| {
                         for (index, list) in cache.lists.iter_mut().enumerate() {
