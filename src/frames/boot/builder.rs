@@ -213,7 +213,7 @@ pub(super) fn bring_online<P: Platform>(
 ) {
     let withheld = [metadata, null_frame(zones)];
     while !left.is_empty() {
-        let edges = withheld.iter().flat_map(|it| [it.start, it.end]);
+        let edges = withheld.iter().map(|it| if it.start > left.start { it.start } else { it.end });
         let end: Frame = edges.filter(|&edge| edge > left.start).fold(left.end, Ord::min);
         left.start = zones.with_pool(section, |pool| {
             let online = pool.bring_online(section, Extent::new(left.start, end));

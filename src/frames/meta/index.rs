@@ -165,8 +165,8 @@ impl SectionIndex {
         }
     }
 
-    fn links(&self) -> impl Iterator<Item = &Link<Section>> {
-        [&self.slots[..], &self.first, &self.last_seams].into_iter().flatten()
+    fn links(&self) -> [&[Link<Section>]; 3] {
+        [&self.slots, &self.first, &self.last_seams]
     }
 
     /// # Safety
@@ -175,8 +175,10 @@ impl SectionIndex {
     pub(super) unsafe fn copy_from(&self, other: &Self) {
         self.shift.store(other.shift.load(Ordering::Relaxed), Ordering::Relaxed);
         self.count.store(other.count.load(Ordering::Relaxed), Ordering::Relaxed);
-        // SAFETY: the caller's promise.
-        self.links().zip(other.links()).for_each(|(own, other)| unsafe { own.set(other.raw()) });
+        for (own, other) in self.links().iter().zip(&other.links()) {
+            // SAFETY: the caller's promise.
+            own.iter().zip(*other).for_each(|(own, other)| unsafe { own.set(other.raw()) });
+        }
     }
 
     /// # Safety
@@ -185,7 +187,7 @@ impl SectionIndex {
     pub(super) unsafe fn relocate(&mut self, moved: Moved<'_>) {
         // SAFETY: the caller's promise. Each pointer is relocated once, before it is followed.
         unsafe {
-            self.links().for_each(|link| _ = link.relocate(moved));
+            self.links().into_iter().flatten().for_each(|link| _ = link.relocate(moved));
             let mut next = self.first[0].raw();
             while let Some(section) = next {
                 Section::relocate(section, moved);

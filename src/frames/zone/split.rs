@@ -38,9 +38,15 @@ static BIN_OF_BOUND: [u8; 513] = {
 const TRIES: u32 = 12;
 const TRIES_IN_A_BIN: u32 = 4;
 
-#[inline(always)]
+#[cfg_attr(target_has_atomic = "8", inline(always))]
+#[cfg_attr(not(target_has_atomic = "8"), inline(never))]
 fn bin_of(bound: u16) -> u8 {
-    BIN_OF_BOUND[usize::from(bound).min(512)]
+    // The smallest boards have more time than flash.
+    if cfg!(target_has_atomic = "8") {
+        BIN_OF_BOUND[usize::from(bound).min(512)]
+    } else {
+        LEAST[1..32].partition_point(|&least| least <= bound) as u8
+    }
 }
 
 /// A bound for a block with `free` scattered frames. It is coarse, so that most frees change no bin.
