@@ -30,3 +30,19 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         fuzz::exercise(&Vec::from_iter(text.lines().map(reseal)).join("\n")).unwrap();
     }
 });
+
+// libFuzzer's own changes seldom replace a whole word by a number at an edge.
+libfuzzer_sys::fuzz_mutator!(|buffer: &mut [u8], size: usize, limit: usize, seed: u32| {
+    let mut rng = fastrand::Rng::with_seed(seed.into());
+    if rng.bool() {
+        return libfuzzer_sys::fuzzer_mutate(buffer, size, limit);
+    }
+    let mut lines =
+        Vec::from_iter(String::from_utf8_lossy(&buffer[..size]).split('\n').map(String::from));
+    let line = rng.usize(..lines.len());
+    lines[line] = fuzz::damage(&lines[line], &mut rng);
+    let text = lines.join("\n");
+    let size = text.len().min(limit);
+    buffer[..size].copy_from_slice(&text.as_bytes()[..size]);
+    size
+});

@@ -63,7 +63,8 @@ fn edge(rng: &mut Rng) -> u64 {
     1_u64.checked_shl(rng.u32(..=64)).unwrap_or(0).wrapping_add_signed(rng.i64(-1..=1))
 }
 
-fn damage(line: &str, rng: &mut Rng) -> String {
+/// `line` with a word changed to a number at an edge, or with some letters cut out or put in.
+pub fn damage(line: &str, rng: &mut Rng) -> String {
     if rng.bool() {
         let mut words: Vec<_> = line.split_whitespace().map(String::from).collect();
         if let Some(word) = rng.choice(&mut words) {
