@@ -118,14 +118,24 @@ impl<P: Platform> Frames<P> {
     /// reclaimers together.
     #[allow(clippy::result_large_err)] // Before start-up there is no heap to box them in.
     pub fn adopt(&self, early: Frames<Local<P>>) -> Result<(), Frames<Local<P>>> {
-        let inherit = || self.pressure.inherit(&early.pressure).is_ok();
         // SAFETY: if it is adopted, `early` is dropped without another use.
+        if unsafe { self.take_over(&early) } { Ok(()) } else { Err(early) }
+    }
+
+    /// As `adopt`, by reference: a debug build copies a value at each level, and this one is large.
+    ///
+    /// # Safety
+    ///
+    /// If this returns `true`, `early` is not used again.
+    pub(crate) unsafe fn take_over(&self, early: &Frames<Local<P>>) -> bool {
+        let inherit = || self.pressure.inherit(&early.pressure).is_ok();
+        // SAFETY: the caller's promise.
         let adopted = unsafe {
             self.growth.adopt(&self.allocator, (&early.growth, &early.allocator), inherit)
         };
         if adopted && early.has_purposes() {
             self.note_purpose();
         }
-        if adopted { Ok(()) } else { Err(early) }
+        adopted
     }
 }

@@ -58,7 +58,9 @@ impl<P: Platform> Small<P> {
                     // Each entry is built where it stays. A debug build copies a value at every level that
                     // it passes through, which for one this large would take most of a boot stack.
                     let entry = table.cast::<CpuSlot<_, P>>().add(index).as_ptr();
-                    entry.write(const { Padded(Lock::new([CpuSlots::NONE; Class::COUNT])) });
+                    // An assignment, since `write` would take a copy. An entry has no destructor.
+                    const { assert!(!core::mem::needs_drop::<CpuSlot<CpuSlots, P>>()) };
+                    *entry = const { Padded(Lock::new([CpuSlots::NONE; Class::COUNT])) };
                     for (class, entry) in Class::all().zip((*entry).0.get_mut()) {
                         let slots = slots.add(class.index() * capacity);
                         *entry = CpuSlots::new(

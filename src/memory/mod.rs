@@ -140,32 +140,24 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// tables, or if this `Memory` has been started already.
     #[allow(clippy::result_large_err)] // Before start-up there is no heap to box them in.
     pub fn adopt(&self, frames: Frames<Local<P>>) -> Result<(), Frames<Local<P>>> {
-        let Ok(placement) = HeapPlacement::alloc::<P, _>(frames.pages()) else {
-            return Err(frames);
-        };
-        // SAFETY: just taken from those frames.
-        unsafe { self.adopt_with(frames, placement) }
+        // SAFETY: if they are adopted, `frames` are dropped without another use.
+        if unsafe { self.take_over(&frames) } { Ok(()) } else { Err(frames) }
     }
 
-    /// Apart, so that a debug build's copies of `frames` are not on the stack during `HeapPlacement::alloc`.
-    ///
     /// # Safety
-    /// `placement` is from `frames`.
-    #[allow(clippy::result_large_err)]
-    unsafe fn adopt_with(
-        &self,
-        frames: Frames<Local<P>>,
-        placement: HeapPlacement,
-    ) -> Result<(), Frames<Local<P>>> {
-        let outcome = self.frames.adopt(frames);
-        // SAFETY: the placement goes back to the frames it came from, or to those that adopted them.
+    /// As for `Frames::take_over`.
+    unsafe fn take_over(&self, frames: &Frames<Local<P>>) -> bool {
+        let Ok(placement) = HeapPlacement::alloc::<P, _>(frames.pages()) else { return false };
+        // SAFETY: the caller's promise. The placement goes to the frames that adopted its own, or back.
         unsafe {
-            match &outcome {
-                Ok(()) => self.start_heap(placement),
-                Err(frames) => placement.free(frames.pages()),
+            let adopted = self.frames.take_over(frames);
+            if adopted {
+                self.start_heap(placement)
+            } else {
+                placement.free(frames.pages())
             }
+            adopted
         }
-        outcome
     }
 
     /// # Safety
