@@ -1,7 +1,8 @@
 //! The medium tier: an arena for each CPU on each node, over spans that come and go with demand.
 //!
 //! A CPU takes chunks from its own arena, and frees its own chunks there. Chunks of other arenas gather
-//! in its outbox, and go home a batch at a time. An outbox's lock may be held while an arena's is taken.
+//! in its outbox, and go a batch at a time to their arena's inbox, which the owner empties at its next
+//! request. So the arena stays in its owner's processor cache. Locks are taken in that order: outbox, inbox, arena.
 
 use core::ptr::NonNull;
 
@@ -15,19 +16,30 @@ use crate::base::poison;
 use crate::frames::{Effort, PageSource, ShrinkRequest};
 use crate::platform::{Cpus, Platform};
 use crate::slab::{Budget, FrameUse, NodeSet, PeakCounter, UseKind, check_poison};
-use crate::sync::{Lock, Magazine, Padded};
+use crate::sync::Ordering::Relaxed;
+use crate::sync::{AtomicU8, Lock, Magazine, Padded};
 use crate::{Bytes, Corruption};
 
 const OUTBOX: usize = 32;
+const INBOX: usize = 2 * OUTBOX;
 /// The most chunks in a magazine.
 const DEPTH: usize = 16;
 
 /// Freed chunks with the indices of their arenas, and their bytes.
-struct Outbox(Magazine<(SpanChunk, usize)>, usize);
+struct Mailbox(Magazine<(SpanChunk, usize)>, usize);
 
 struct Shard<P> {
     arena: Padded<Lock<SpanArena, P>>,
-    outbox: Lock<Outbox, P>,
+    outbox: Lock<Mailbox, P>,
+    /// With it, a hint that it is not empty.
+    inbox: Padded<(Lock<Mailbox, P>, AtomicU8)>,
+}
+
+impl<P> Shard<P> {
+    #[inline(always)]
+    fn has_mail(&self) -> bool {
+        self.inbox.0.1.load(Relaxed) != 0
+    }
 }
 
 /// What a medium request asks for: granules, their alignment in bytes, and the granules of the free
@@ -46,7 +58,7 @@ pub(super) struct MediumTables<P> {
     cpus: usize,
     nodes: NodeSet,
     budget: Budget,
-    /// The most bytes in an outbox, and the most by which an arena's count may exceed its use.
+    /// The most bytes in a mailbox, and the most by which an arena's count may exceed its use.
     slack: usize,
     /// Counts the bytes that are in use or cached in all three tiers.
     pub(super) counter: PeakCounter,
@@ -76,6 +88,8 @@ impl<P: Platform> MediumTables<P> {
         for index in 0..shards.len() {
             let heads = carver.table::<ListNode>(BINS as u64);
             let outbox = carver.table(if shards.len() == 1 { 0 } else { OUTBOX as u64 });
+            let inbox =
+                carver.table(if shards.len() == 1 || lengths == 0 { 0 } else { INBOX as u64 });
             let mut magazines = carver.table::<Magazine<SpanChunk>>(lengths as u64);
             // SAFETY: each table is new, and is written before it is used.
             unsafe {
@@ -93,11 +107,14 @@ impl<P: Platform> MediumTables<P> {
                         medium.cache_limit(),
                         medium.spare_limit(),
                     );
-                    let outbox = Lock::new(Outbox(Magazine::new(outbox), 0));
-                    shards
-                        .cast()
-                        .add(index)
-                        .write(Shard::<P> { arena: Padded(Lock::new(arena)), outbox });
+                    let outbox = Lock::new(Mailbox(Magazine::new(outbox), 0));
+                    let inbox =
+                        Padded((Lock::new(Mailbox(Magazine::new(inbox), 0)), AtomicU8::new(0)));
+                    shards.cast().add(index).write(Shard::<P> {
+                        arena: Padded(Lock::new(arena)),
+                        outbox,
+                        inbox,
+                    });
                 }
             }
         }
@@ -123,9 +140,9 @@ impl<P: Platform> MediumTables<P> {
         self.span_limit().min(1 << (self.budget.per_cpu() / 2).max(1).ilog2())
     }
 
-    /// The most that magazines, outboxes and spare spans can hold.
+    /// The most that magazines, mailboxes and spare spans can hold.
     pub(super) fn cache_capacity(&self) -> usize {
-        self.shards.len() * (self.cache_limit() + 2 * self.slack + self.spare_limit())
+        self.shards.len() * (self.cache_limit() + 3 * self.slack + self.spare_limit())
     }
 
     #[inline]
@@ -203,11 +220,12 @@ impl<'a, P: Platform> Medium<'a, P> {
         });
     }
 
-    /// The fast path: a chunk from this CPU's magazine for `len` granules.
+    /// The fast path: a chunk from this CPU's magazine for `len` granules, unless there is mail to see to first.
     #[inline(always)]
     pub(super) fn alloc_cached(&self, len: usize) -> Option<NonNull<[u8]>> {
-        let (class, arena) = (class_of(len), self.tables.arena(self.tables.own()));
-        let chunk = arena.with_own(
+        let (class, shard) = (class_of(len), &self.tables.shards()[self.tables.own()]);
+        (!shard.has_mail()).then_some(())?;
+        let chunk = shard.arena.with_own(
             #[inline(always)]
             |arena| arena.alloc_cached(class),
         );
@@ -240,6 +258,7 @@ impl<'a, P: Platform> Medium<'a, P> {
     pub(super) fn alloc(&self, request: ChunkRequest) -> Option<NonNull<[u8]>> {
         let (own, ChunkRequest { len, align, room }) = (self.tables.own(), request);
         let class = if align <= GRANULE && room == len { class_of(len) } else { CHUNK_CLASSES };
+        self.receive(own);
         let chunk = self.tables.arena(own).with_own(
             #[inline(always)]
             |arena| {
@@ -378,7 +397,7 @@ impl<'a, P: Platform> Medium<'a, P> {
     #[inline(never)]
     unsafe fn send(&self, from: usize, entry: Option<(SpanChunk, usize)>) {
         let mut evicted = EvictedSpans::NONE;
-        self.tables.shards()[from].outbox.with_own(|Outbox(entries, bytes)| {
+        self.tables.shards()[from].outbox.with_own(|Mailbox(entries, bytes)| {
             // An outbox is emptied as soon as it is full, so there is room.
             if let Some(entry) = entry.filter(|&entry| entries.push(entry)) {
                 *bytes += entry.0.bytes();
@@ -388,18 +407,75 @@ impl<'a, P: Platform> Medium<'a, P> {
             }
             entries.entries_mut().sort_unstable_by_key(|entry| entry.1);
             for batch in entries.entries().chunk_by(|one, next| one.1 == next.1) {
-                self.tables.arena(batch[0].1).with(|arena| {
-                    core::mem::swap(&mut arena.evicted, &mut evicted);
-                    // SAFETY: the chunks are that arena's, and the outbox forgets them.
-                    batch.iter().for_each(|&(chunk, _)| unsafe { arena.free(chunk) });
-                    evicted = self.tables.settle(arena);
-                });
+                if entry.is_none() || !self.post(batch) {
+                    // SAFETY: the outbox forgets them.
+                    unsafe { self.free_batch(batch, &mut evicted) };
+                }
             }
             entries.remove_oldest(OUTBOX);
             *bytes = 0;
         });
         // SAFETY: they left one of this tier's arenas.
         unsafe { self.release(evicted) };
+    }
+
+    /// Puts chunks of one arena in its inbox, if that has room for all of them.
+    fn post(&self, batch: &[(SpanChunk, usize)]) -> bool {
+        let (inbox, has_mail) = &*self.tables.shards()[batch[0].1].inbox;
+        let more: usize = batch.iter().map(|entry| entry.0.bytes()).sum();
+        self.tables.depth() != 0
+            && more <= self.tables.slack / 2
+            && inbox.with(|Mailbox(entries, bytes)| {
+                let fits = entries.len() + batch.len() <= entries.capacity()
+                    && *bytes + more <= self.tables.slack;
+                if fits {
+                    entries.fill(batch.len(), |index| batch[index]);
+                    *bytes += more;
+                    has_mail.store(1, Relaxed);
+                }
+                fits
+            })
+    }
+
+    /// Frees the chunks in an arena's inbox, if it seems to have any.
+    #[inline(always)]
+    fn receive(&self, index: usize) {
+        if self.tables.shards()[index].has_mail() {
+            self.empty_inbox(index);
+        }
+    }
+
+    #[inline(never)]
+    fn empty_inbox(&self, index: usize) {
+        let ((inbox, has_mail), mut evicted) =
+            (&*self.tables.shards()[index].inbox, EvictedSpans::NONE);
+        // SAFETY: the chunks are that arena's, the inbox forgets them, and the spans have left the arena.
+        unsafe {
+            inbox.with(|Mailbox(entries, bytes)| {
+                self.free_batch(entries.entries(), &mut evicted);
+                entries.remove_oldest(INBOX);
+                *bytes = 0;
+                has_mail.store(0, Relaxed);
+            });
+            self.release(evicted);
+        }
+    }
+
+    /// Frees chunks under one lock, and adds the spans that this empties to `evicted`.
+    ///
+    /// # Safety
+    /// They are cached chunks of the one arena whose index comes with them, and are not used again.
+    unsafe fn free_batch(&self, batch: &[(SpanChunk, usize)], evicted: &mut EvictedSpans) {
+        let Some(&(_, index)) = batch.first() else { return };
+        if index != self.tables.own() {
+            P::note_shared_lock();
+        }
+        self.tables.arena(index).with_own(|arena| {
+            core::mem::swap(&mut arena.evicted, evicted);
+            // SAFETY: the caller's promise.
+            batch.iter().for_each(|&(chunk, _)| unsafe { arena.free(chunk) });
+            *evicted = self.tables.settle(arena);
+        });
     }
 
     /// Makes a chunk `len` granules long where it is. With `insist`, cached chunks count as free.
@@ -426,10 +502,12 @@ impl<'a, P: Platform> Medium<'a, P> {
         }
     }
 
-    /// Sends every outbox home, and then empties or decays the magazines of some arenas.
+    /// Sends all mail home, and then empties or decays the magazines of some arenas.
     fn flush(&self, arenas: impl Iterator<Item = usize>, is_tick: bool) {
         // SAFETY: no chunk is added.
         (0..self.tables.shards.len()).for_each(|index| unsafe { self.send(index, None) });
+        // Whoever posted a chunk from an outbox before that was locked just now has also set the hint.
+        (0..self.tables.shards.len()).for_each(|index| self.receive(index));
         for index in arenas {
             let flush = |class| self.with(index, |it| (it.flush(class, is_tick), it.cached).1);
             (0..CHUNK_CLASSES).map(flush).find(|&cached| cached == 0);
@@ -458,6 +536,7 @@ impl<'a, P: Platform> Medium<'a, P> {
         let (mut held, mut capacity, mut used, mut runs) = (0, 0, 0isize, 0isize);
         for shard in self.tables.shards() {
             used -= shard.outbox.with_own(|outbox| outbox.1) as isize;
+            used -= shard.inbox.0.0.with(|inbox| inbox.1) as isize;
             shard.arena.with(|arena| {
                 used += (arena.taken() - arena.cached) as isize;
                 runs = runs.wrapping_add(arena.run_bytes as isize);

@@ -30,7 +30,7 @@ const LENGTH: u16 = 0x3fff;
 const GUARD: u16 = 1;
 pub(super) const FREE: u16 = 0x4000;
 pub(super) const HELD: u16 = 0x8000;
-/// Freed by the user, but not coalesced: it waits in a magazine or an outbox.
+/// Freed by the user, but not coalesced: it waits in a magazine, an outbox or an inbox.
 pub(super) const CACHED: u16 = 0xc000;
 
 /// The granules that hold `size` bytes. An empty block takes one, so that it has an address.

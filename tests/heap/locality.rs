@@ -54,7 +54,7 @@ fn medium_blocks_seldom_take_a_shared_lock() {
         // SAFETY: each block is freed once.
         per_thousand(distance, alloc, |(block, layout)| unsafe { memory.dealloc(block, layout) })
     };
-    for (sizes, handed_over) in [(1025..=4032, 30), (4097..=65_536, 70), (65_537..=131_000, 150)] {
+    for (sizes, handed_over) in [(1025..=4032, 35), (4097..=65_536, 70), (65_537..=131_000, 150)] {
         let (local, remote) = (check(sizes.clone(), 0), check(sizes.clone(), 1));
         assert!(local <= 50 && remote <= handed_over, "{sizes:?}: {local} and {remote}");
     }
@@ -77,6 +77,33 @@ fn a_chunk_that_waits_in_a_magazine_or_an_outbox_cannot_be_freed_again() {
         }
         assert_eq!(memory.stats().used().get() as usize, neighbour.usable(memory));
         neighbour.free(memory);
+        assert_all_returned(memory);
+    }
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "too much memory")]
+fn chunks_sent_to_their_owner_count_as_free_and_serve_its_next_request() {
+    // One batch; as many as an inbox holds; and more.
+    for (sent, owner_asks) in [32, 64, 200].into_iter().flat_map(|it| [(it, true), (it, false)]) {
+        let memory = machine::<Smp>(256 * MIB, 2);
+        run_on(0, 0);
+        let blocks: Vec<_> = (0..sent).map(|_| Block::new(memory, 2000)).collect();
+        let (first, layout) = (blocks[0].pointer(), blocks[0].layout);
+        let addresses: Vec<_> = blocks.iter().map(Block::address).collect();
+        run_on(1, 0);
+        free_all(memory, blocks);
+        assert_eq!(memory.stats().used().get(), 0);
+        // SAFETY: the heap documents that it refuses this.
+        unsafe { memory.dealloc(first, layout) };
+        assert_eq!(reports(), [(Double, first.addr())]);
+        memory.validate().unwrap();
+        if owner_asks {
+            run_on(0, 0);
+            let block = Block::new(memory, 2000);
+            assert!(addresses.contains(&block.address()));
+            block.free(memory);
+        }
         assert_all_returned(memory);
     }
 }
