@@ -241,6 +241,8 @@ fn the_map_may_lie_in_the_ram_that_metadata_is_carved_from() {
     }
 }
 
+/// The RAM at address 0 is only pretended, and `poison` would read and write it.
+#[cfg(not(feature = "poison"))]
 #[test]
 fn the_frame_at_the_null_pointer_and_a_claimed_one_are_never_handed_out() {
     let (machine, metadata): (Machine, _) = (Machine::unstarted(KIB), Ram::new(64 * KIB));
