@@ -209,3 +209,32 @@ fn a_request_whose_move_is_declined_tries_another_range_and_leaves_the_first_as_
     machine.assert_all_free();
     assert_eq!(machine.count_pages(2 * MIB), 5);
 }
+
+#[cfg(feature = "poison")]
+#[test]
+fn the_frame_that_a_move_leaves_behind_is_poisoned_like_any_other() {
+    for answer in [Move::Moved, Move::Declined] {
+        let machine = Machine::of_blocks(2);
+        drop(machine.take_all());
+        machine.drain();
+        let pinned = machine.request(1).alloc().unwrap();
+        let source = machine.request(1).lifetime(Lifetime::Movable).alloc_raw().unwrap();
+        let (mut kept, mut freed) = (source, None);
+        let write = |frame| machine.ram.fill(framewright::PhysRange::at(frame, 100), 1);
+        machine.compact(CompactGoal::all(), |from, to| {
+            write(to);
+            (kept, freed) = if answer == Move::Moved { (to, Some(from)) } else { (from, Some(to)) };
+            answer
+        });
+        machine.give(kept, 1);
+        drop(pinned);
+        let freed = freed.unwrap();
+        let claim = || drop(machine.claim(framewright::PhysRange::at(freed, 1)).unwrap());
+        // The callback's own write is no misuse, and a later one is.
+        if answer == Move::Moved {
+            write(freed);
+        }
+        claim();
+        assert_eq!(reports().len(), usize::from(answer == Move::Moved));
+    }
+}

@@ -9,14 +9,13 @@
 //!
 //! Each step is a compare-and-swap on the frame's descriptor, and the first one succeeds only if the frame
 //! has one holder. So a move can race with a free or a share on another CPU, and one of them wins.
-#![forbid(unsafe_code)]
 
 use core::cell::Cell;
 
 use crate::PhysAddr;
 use crate::base::extent::{Extent, Frame};
 use crate::base::unwind::Finally;
-use crate::frames::alloc::{Zone, Zones};
+use crate::frames::alloc::{Zone, Zones, poison};
 use crate::frames::meta::{BLOCK, Kind, Lifetime, Record, State};
 use crate::frames::zone::Constraints;
 use crate::platform::Platform;
@@ -117,6 +116,8 @@ impl<'a, P: Platform> Evacuator<'a, P> {
             old = found;
         }
         if old.state() != kept {
+            // SAFETY: the move is over, and nobody holds the frame or can be given it yet.
+            unsafe { poison::fill(zones, Extent::at(frame, 1)) };
             zones.free(Extent::at(frame, 1));
         }
     }
