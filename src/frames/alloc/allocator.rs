@@ -94,7 +94,7 @@ impl<P: Platform> Allocator<P> {
     }
 
     /// The first places that `alloc` would try, for a run with no constraint but its alignment. The other
-    /// constraints are constants here, which halves the instructions.
+    /// constraints are constants here, so their checks fold away.
     #[inline(always)]
     pub(crate) fn alloc_plain(
         &self,

@@ -101,6 +101,7 @@ impl<'z> Blocks<'z> {
         let extent = section.extent();
         let (kinds, first) = (section.kinds(), extent.start.0 / BLOCK);
         let records = section.records;
+        // Panics if the section is of another zone.
         self.kind_cell(section, extent.start);
         move |frame| {
             let index = (frame.0 / BLOCK).wrapping_sub(first) as usize;
