@@ -1,14 +1,14 @@
 //! The medium tier: an arena for each CPU on each node, over spans that come and go with demand.
 //!
-//! A CPU takes chunks from its own arena, and frees its own chunks there. Chunks of other arenas gather
-//! in its outbox, and go a batch at a time to their arena's inbox, which the owner empties at its next
-//! request. So the arena stays in its owner's processor cache. Locks are taken in that order: outbox, inbox, arena.
+//! A CPU takes chunks from its own arena, and frees its own chunks there. Those of other arenas go home
+//! through a [mailbox](super::mailbox).
 
 use core::ptr::NonNull;
 
 use super::TierStats;
 use super::chunk_class::{CHUNK_CLASSES, class_of};
 use super::free_lists::{BINS, ChunkLists, ListNode, SHORTEST, bin_of};
+use super::mailbox::{Homebound, INBOX, Inbox, OUTBOX, Outbox};
 use super::span::{CACHED, GRANULE, LARGEST_SPAN, Span, SpanChunk};
 use super::span_arena::{EvictedSpans, SpanArena};
 use crate::base::carver::Carver;
@@ -16,30 +16,16 @@ use crate::base::poison;
 use crate::frames::{Effort, PageSource, ShrinkRequest};
 use crate::platform::{Cpus, Platform};
 use crate::slab::{Budget, FrameUse, NodeSet, PeakCounter, UseKind, check_poison};
-use crate::sync::Ordering::Relaxed;
-use crate::sync::{AtomicU8, Lock, Magazine, Padded};
+use crate::sync::{Lock, Magazine, Padded};
 use crate::{Bytes, Corruption};
 
-const OUTBOX: usize = 32;
-const INBOX: usize = 2 * OUTBOX;
 /// The most chunks in a magazine.
 const DEPTH: usize = 16;
 
-/// Freed chunks with the indices of their arenas, and their bytes.
-struct Mailbox(Magazine<(SpanChunk, usize)>, usize);
-
 struct Shard<P> {
     arena: Padded<Lock<SpanArena, P>>,
-    outbox: Lock<Mailbox, P>,
-    /// With it, a hint that it is not empty.
-    inbox: Padded<(Lock<Mailbox, P>, AtomicU8)>,
-}
-
-impl<P> Shard<P> {
-    #[inline(always)]
-    fn has_mail(&self) -> bool {
-        self.inbox.0.1.load(Relaxed) != 0
-    }
+    outbox: Outbox<P>,
+    inbox: Padded<Inbox<P>>,
 }
 
 /// What a medium request asks for: granules, their alignment in bytes, and the granules of the free
@@ -107,9 +93,8 @@ impl<P: Platform> MediumTables<P> {
                         medium.cache_limit(),
                         medium.spare_limit(),
                     );
-                    let outbox = Lock::new(Mailbox(Magazine::new(outbox), 0));
-                    let inbox =
-                        Padded((Lock::new(Mailbox(Magazine::new(inbox), 0)), AtomicU8::new(0)));
+                    let outbox = Outbox::new(Magazine::new(outbox));
+                    let inbox = Padded(Inbox::new(Magazine::new(inbox)));
                     shards.cast().add(index).write(Shard::<P> {
                         arena: Padded(Lock::new(arena)),
                         outbox,
@@ -224,7 +209,7 @@ impl<'a, P: Platform> Medium<'a, P> {
     #[inline(always)]
     pub(super) fn alloc_cached(&self, len: usize) -> Option<NonNull<[u8]>> {
         let (class, shard) = (class_of(len), &self.tables.shards()[self.tables.own()]);
-        (!shard.has_mail()).then_some(())?;
+        (!shard.inbox.has_mail()).then_some(())?;
         let chunk = shard.arena.with_own(
             #[inline(always)]
             |arena| arena.alloc_cached(class),
@@ -386,77 +371,43 @@ impl<'a, P: Platform> Medium<'a, P> {
                 return self.with(index, |arena| arena.free(chunk));
             }
             chunk.set_state(CACHED);
-            self.send(self.tables.own(), Some((chunk, index)));
+            self.send(self.tables.own(), Some(Homebound { chunk, arena: index }));
         }
     }
 
     /// Adds a chunk to an outbox. Sends all its chunks home if it is then full, or if there is none to add.
     ///
     /// # Safety
-    /// It is a cached chunk of the arena whose index comes with it, and is in no magazine or outbox.
+    /// It is a cached chunk, and is in no magazine or mailbox.
     #[inline(never)]
-    unsafe fn send(&self, from: usize, entry: Option<(SpanChunk, usize)>) {
+    unsafe fn send(&self, from: usize, entry: Option<Homebound>) {
+        let (shards, slack) = (self.tables.shards(), self.tables.slack);
         let mut evicted = EvictedSpans::NONE;
-        self.tables.shards()[from].outbox.with_own(|Mailbox(entries, bytes)| {
-            // An outbox is emptied as soon as it is full, so there is room.
-            if let Some(entry) = entry.filter(|&entry| entries.push(entry)) {
-                *bytes += entry.0.bytes();
-                if !entries.is_full() && *bytes <= self.tables.slack {
-                    return;
-                }
+        shards[from].outbox.send(entry, slack, |batch| {
+            let may_wait = entry.is_some() && self.tables.depth() != 0;
+            if !(may_wait && shards[batch[0].arena].inbox.post(batch, slack)) {
+                // SAFETY: the outbox forgets them.
+                unsafe { self.free_batch(batch, &mut evicted) };
             }
-            entries.entries_mut().sort_unstable_by_key(|entry| entry.1);
-            for batch in entries.entries().chunk_by(|one, next| one.1 == next.1) {
-                if entry.is_none() || !self.post(batch) {
-                    // SAFETY: the outbox forgets them.
-                    unsafe { self.free_batch(batch, &mut evicted) };
-                }
-            }
-            entries.remove_oldest(OUTBOX);
-            *bytes = 0;
         });
         // SAFETY: they left one of this tier's arenas.
         unsafe { self.release(evicted) };
     }
 
-    /// Puts chunks of one arena in its inbox, if that has room for all of them.
-    fn post(&self, batch: &[(SpanChunk, usize)]) -> bool {
-        let (inbox, has_mail) = &*self.tables.shards()[batch[0].1].inbox;
-        let more: usize = batch.iter().map(|entry| entry.0.bytes()).sum();
-        self.tables.depth() != 0
-            && more <= self.tables.slack / 2
-            && inbox.with(|Mailbox(entries, bytes)| {
-                let fits = entries.len() + batch.len() <= entries.capacity()
-                    && *bytes + more <= self.tables.slack;
-                if fits {
-                    entries.fill(batch.len(), |index| batch[index]);
-                    *bytes += more;
-                    has_mail.store(1, Relaxed);
-                }
-                fits
-            })
-    }
-
     /// Frees the chunks in an arena's inbox, if it seems to have any.
     #[inline(always)]
     fn receive(&self, index: usize) {
-        if self.tables.shards()[index].has_mail() {
+        if self.tables.shards()[index].inbox.has_mail() {
             self.empty_inbox(index);
         }
     }
 
     #[inline(never)]
     fn empty_inbox(&self, index: usize) {
-        let ((inbox, has_mail), mut evicted) =
-            (&*self.tables.shards()[index].inbox, EvictedSpans::NONE);
+        let mut evicted = EvictedSpans::NONE;
         // SAFETY: the chunks are that arena's, the inbox forgets them, and the spans have left the arena.
         unsafe {
-            inbox.with(|Mailbox(entries, bytes)| {
-                self.free_batch(entries.entries(), &mut evicted);
-                entries.remove_oldest(INBOX);
-                *bytes = 0;
-                has_mail.store(0, Relaxed);
-            });
+            self.tables.shards()[index].inbox.empty(|batch| self.free_batch(batch, &mut evicted));
             self.release(evicted);
         }
     }
@@ -464,16 +415,16 @@ impl<'a, P: Platform> Medium<'a, P> {
     /// Frees chunks under one lock, and adds the spans that this empties to `evicted`.
     ///
     /// # Safety
-    /// They are cached chunks of the one arena whose index comes with them, and are not used again.
-    unsafe fn free_batch(&self, batch: &[(SpanChunk, usize)], evicted: &mut EvictedSpans) {
-        let Some(&(_, index)) = batch.first() else { return };
+    /// They are cached chunks of one arena, and are not used again.
+    unsafe fn free_batch(&self, batch: &[Homebound], evicted: &mut EvictedSpans) {
+        let Some(&Homebound { arena: index, .. }) = batch.first() else { return };
         if index != self.tables.own() {
             P::note_shared_lock();
         }
         self.tables.arena(index).with_own(|arena| {
             core::mem::swap(&mut arena.evicted, evicted);
             // SAFETY: the caller's promise.
-            batch.iter().for_each(|&(chunk, _)| unsafe { arena.free(chunk) });
+            batch.iter().for_each(|entry| unsafe { arena.free(entry.chunk) });
             *evicted = self.tables.settle(arena);
         });
     }
@@ -535,8 +486,7 @@ impl<'a, P: Platform> Medium<'a, P> {
     pub(super) fn stats(&self) -> (TierStats, Bytes) {
         let (mut held, mut capacity, mut used, mut runs) = (0, 0, 0isize, 0isize);
         for shard in self.tables.shards() {
-            used -= shard.outbox.with_own(|outbox| outbox.1) as isize;
-            used -= shard.inbox.0.0.with(|inbox| inbox.1) as isize;
+            used -= (shard.outbox.bytes() + shard.inbox.bytes()) as isize;
             shard.arena.with(|arena| {
                 used += (arena.taken() - arena.cached) as isize;
                 runs = runs.wrapping_add(arena.run_bytes as isize);

@@ -14,6 +14,7 @@ mod boot;
 mod chunk_class;
 mod free_lists;
 mod large;
+mod mailbox;
 mod medium;
 mod route;
 mod small;

@@ -12,7 +12,7 @@ use loom::cell::UnsafeCell;
 use crate::map::Region;
 use crate::platform::{Cpus, Hosted};
 use crate::sync::modelled::{Weakened, concurrently};
-use crate::{Config, CpuId, Memory, PhysRange, RawCache};
+use crate::{Bytes, Config, CpuId, MIB, Memory, PhysRange, RawCache};
 
 loom::thread_local!(static CPU: Cell<usize> = Cell::new(0));
 
@@ -55,14 +55,14 @@ fn race(weakened: Weakened, first: impl FnOnce(), second: &dyn Fn()) {
 }
 
 /// `model` frees all that it allocates, and returns whether the second use of its payload happened.
-fn check(model: fn(&'static LoomMemory, Weakened) -> bool, faults: &[Weakened]) {
+fn check(size: Bytes, model: fn(&'static LoomMemory, Weakened) -> bool, faults: &[Weakened]) {
     let reused: &AtomicBool = Box::leak(Box::default());
     let run = move |weakened| {
-        let mut ram = memmap2::MmapMut::map_anon(4 << 20).unwrap();
+        let mut ram = memmap2::MmapMut::map_anon((2 * MIB + size).get() as usize).unwrap();
         let memory = Box::into_raw(Box::new(LoomMemory::new()));
         // SAFETY: the mapping is the allocator's alone, and the model keeps no reference to either.
         unsafe {
-            let map = &mut [Region::usable(PhysRange::at(2 << 20, 2 << 20))];
+            let map = &mut [Region::usable(PhysRange::at(2 << 20, size))];
             (*memory).init(map, Config::new(ram.as_mut_ptr()).cpus(2)).unwrap();
             let used = (*memory).frames().stats().used;
             reused.fetch_or(model(&*memory, weakened), Relaxed);
@@ -109,7 +109,33 @@ fn a_chunk_sent_home_by_another_cpu_while_its_owner_allocates() {
         memory.c_free(kept.cast());
         reused.get()
     };
-    check(model, &[Weakened::OwnLocks, Weakened::LockOrdering]);
+    check(2 * MIB, model, &[Weakened::OwnLocks, Weakened::LockOrdering]);
+}
+
+#[test]
+fn a_batch_posted_to_an_inbox_while_its_owner_empties_it() {
+    // SAFETY: each block is freed once.
+    let model = |memory: &LoomMemory, weakened| unsafe {
+        // One full outbox is in the inbox already, and `given` fills the next. It alone has its size.
+        let others = [(); 63].map(|()| memory.c_malloc(1100));
+        let size = 1200;
+        let given = memory.c_malloc(size).cast::<u8>();
+        CPU.with(|cpu| cpu.set(1));
+        others.into_iter().for_each(|block| memory.c_free(block));
+        CPU.with(|cpu| cpu.set(0));
+        let (payload, block) = (Payload(given.addr(), UnsafeCell::new(())), Cell::new(given));
+        let allocate = || {
+            block.set(memory.c_malloc(size).cast());
+            payload.write(block.get());
+        };
+        race(weakened, allocate, &|| {
+            payload.write(given);
+            memory.c_free(given.cast());
+        });
+        memory.c_free(block.get().cast());
+        block.get() == given
+    };
+    check(64 * MIB, model, &[Weakened::SharedLocks, Weakened::LockOrdering]);
 }
 
 #[test]
@@ -142,5 +168,5 @@ fn a_typed_caches_magazines_withdrawn_while_another_cpu_frees_into_them() {
         drop(Box::from_raw(storage));
         reused.get()
     };
-    check(model, &[Weakened::OwnLocks, Weakened::LockOrdering]);
+    check(2 * MIB, model, &[Weakened::OwnLocks, Weakened::LockOrdering]);
 }
