@@ -7,6 +7,24 @@
 
 use core::ptr::{self, NonNull};
 
+/// The value that an entry of a new table starts with. It is a constant, so it goes straight into place: a
+/// debug build would copy any other value at each call that it passes through, and fill a boot stack.
+pub(crate) trait Blank {
+    const BLANK: Self;
+}
+
+impl Blank for () {
+    const BLANK: Self = ();
+}
+
+impl<T> Blank for Option<T> {
+    const BLANK: Self = None;
+}
+
+impl<T: Blank, const N: usize> Blank for [T; N] {
+    const BLANK: Self = [T::BLANK; N];
+}
+
 /// The start of a range, and how much of it has been given out.
 pub(crate) struct Carver {
     start: *mut u8,

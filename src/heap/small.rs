@@ -7,7 +7,7 @@ use crate::frames::PageSource;
 use crate::platform::Platform;
 use crate::slab::{Budget, Class, CpuSlots, CpuTable, Depot, DepotLock, NodeSet, SlotSpec};
 use crate::slab::{PeakCounter, SlabCache, Slot, UseKind};
-use crate::sync::{CpuSlot, Lock, Padded, PerCpu};
+use crate::sync::{CpuSlot, PerCpu};
 
 pub(super) struct Small<P> {
     cpus: PerCpu<[CpuSlots; Class::COUNT], P>,
@@ -50,30 +50,20 @@ impl<P: Platform> Small<P> {
         let table = carver.table::<CpuSlot<[CpuSlots; Class::COUNT], P>>(count as u64);
         let (small, capacity) =
             (Self { cpus: PerCpu::new(), depots, nodes, budget }, capacity(budget));
-        // SAFETY: each table is new, and is written before it is used.
-        unsafe {
-            for index in 0..count {
-                let slots = carver.table::<Slot>((capacity * Class::COUNT) as u64).cast::<Slot>();
-                if write {
-                    // Each entry is built where it stays. A debug build copies a value at every level that
-                    // it passes through, which for one this large would take most of a boot stack.
-                    let entry = table.cast::<CpuSlot<_, P>>().add(index).as_ptr();
-                    // An assignment, since `write` would take a copy. An entry has no destructor.
-                    const { assert!(!core::mem::needs_drop::<CpuSlot<CpuSlots, P>>()) };
-                    *entry = const { Padded(Lock::new([CpuSlots::NONE; Class::COUNT])) };
-                    for (class, entry) in Class::all().zip((*entry).0.get_mut()) {
-                        let slots = slots.add(class.index() * capacity);
-                        *entry = CpuSlots::new(
-                            &spec(class),
-                            NonNull::slice_from_raw_parts(slots, capacity),
-                        );
-                    }
-                }
-            }
-            if write {
+        let slots = carver.table::<Slot>((count * Class::COUNT * capacity) as u64).cast::<Slot>();
+        if write {
+            // SAFETY: each table is new, and each magazine gets a part of the slots of its own.
+            unsafe {
                 (0..depots.len()).for_each(|it| depots.cast().add(it).write(Depot::locked::<P>()));
                 if count != 0 {
-                    small.cpus.attach(table);
+                    small.cpus.install(table);
+                }
+                for (index, cpu) in small.cpus.slots().iter().enumerate() {
+                    for class in Class::all() {
+                        let first = slots.add((index * Class::COUNT + class.index()) * capacity);
+                        let own = NonNull::slice_from_raw_parts(first, capacity);
+                        cpu.with_own(|it| it[class.index()] = CpuSlots::new(&spec(class), own));
+                    }
                 }
             }
         }

@@ -7,6 +7,7 @@ use super::header::Slab;
 use super::slot::{FREE, HELD};
 use super::{Class, FrameUse, Slot, SlotSpec, UseKind};
 use crate::CpuId;
+use crate::base::carver::Blank;
 use crate::base::hint::prefetch;
 use crate::base::poison;
 use crate::frames::PageSource;
@@ -27,16 +28,18 @@ pub(crate) struct CpuSlots {
     divisor: Divisor,
 }
 
-impl CpuSlots {
+impl Blank for CpuSlots {
     /// Has no room, and accepts no slot.
-    pub(crate) const NONE: Self = Self {
+    const BLANK: Self = Self {
         magazine: Magazine::NONE,
         claim: None,
         requests: 0,
         depot: FrameUse::new(UseKind::Tables, 63),
         divisor: Divisor::new(8),
     };
+}
 
+impl CpuSlots {
     /// # Safety
     /// As for [`Magazine::new`]. The result is used only for a cache of that spec.
     pub(crate) unsafe fn new(spec: &SlotSpec, slots: NonNull<[Slot]>) -> Self {
@@ -46,7 +49,7 @@ impl CpuSlots {
             // No depot until the CPU's node is known.
             depot: spec.depot_tag(63),
             divisor: Divisor::new(spec.size),
-            ..Self::NONE
+            ..Self::BLANK
         }
     }
 

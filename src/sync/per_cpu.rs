@@ -10,6 +10,7 @@ use core::sync::atomic::Ordering;
 use super::lock::{Lock, Padded};
 use super::native::{AtomicPtr, AtomicUsize};
 use crate::CpuId;
+use crate::base::carver::Blank;
 use crate::platform::{Cpus, Platform};
 
 /// One CPU's entry, on cache lines of its own.
@@ -30,20 +31,21 @@ impl<T, P: Platform> PerCpu<T, P> {
         Self { first, mask, entries: core::marker::PhantomData }
     }
 
-    /// Writes an entry for each place in `table`, and starts to use them.
+    /// Writes a blank entry for each place in `table`, and starts to use them.
     ///
     /// # Safety
     ///
     /// As for [`attach`](Self::attach), except that the entries need not be written.
-    pub(crate) unsafe fn install(
-        &self,
-        table: NonNull<[CpuSlot<T, P>]>,
-        mut entry: impl FnMut() -> T,
-    ) {
-        // SAFETY: the caller's promise.
+    pub(crate) unsafe fn install(&self, table: NonNull<[CpuSlot<T, P>]>)
+    where
+        T: Blank,
+    {
+        const { assert!(!core::mem::needs_drop::<CpuSlot<T, P>>()) };
+        // SAFETY: the caller's promise, and an assignment has nothing to drop. `write` would take a copy.
         unsafe {
             for index in 0..table.len() {
-                table.cast::<CpuSlot<T, P>>().add(index).write(Padded(Lock::new(entry())));
+                *table.cast::<CpuSlot<T, P>>().as_ptr().add(index) =
+                    const { Padded(Lock::new(T::BLANK)) };
             }
             self.attach(table);
         }

@@ -118,7 +118,7 @@ impl<P: Platform> StackCache<P> {
         let first = run.as_ptr().ok_or(AllocError::BadRequest)?.cast();
         let _ = run.into_raw();
         // SAFETY: the run has room for a power of two of entries, and is never freed.
-        unsafe { self.0.install(NonNull::slice_from_raw_parts(first, cpus), Stacks::default) };
+        unsafe { self.0.install(NonNull::slice_from_raw_parts(first, cpus)) };
         Ok(())
     }
 

@@ -2,10 +2,10 @@
 
 use core::ptr::NonNull;
 
-use crate::base::carver::Carver;
+use crate::base::carver::{Blank, Carver};
 use crate::frames::meta::{Descriptor, Lifetime};
 use crate::platform::Platform;
-use crate::sync::{CpuSlot, Lock, Magazine, Padded, PerCpu};
+use crate::sync::{Magazine, PerCpu};
 use crate::{NodeId, PhysAddr};
 
 /// The longest run that is cached: 128 KiB with 4 KiB frames, which covers stacks, packets and buffers.
@@ -89,8 +89,8 @@ pub(super) struct CpuCache {
     pub(super) lists: [Magazine<Entry>; LISTS],
 }
 
-impl CpuCache {
-    const EMPTY: Self = Self {
+impl Blank for CpuCache {
+    const BLANK: Self = Self {
         node: NodeId::new(0),
         is_open: false,
         zone: NO_ZONE,
@@ -162,13 +162,8 @@ impl<P: Platform> CacheTables<P> {
         if write {
             // SAFETY: the caller's promise. Each magazine gets a part of the entries of its own.
             unsafe {
-                self.locks.install(locks, || ());
-                for index in 0..size.cpus {
-                    // A constant goes straight into place. `install` would put two copies on the boot stack.
-                    let slot = caches.cast::<CpuSlot<CpuCache, P>>().add(index);
-                    slot.write(const { Padded(Lock::new(CpuCache::EMPTY)) });
-                }
-                self.caches.attach(caches);
+                self.locks.install(locks);
+                self.caches.install(caches);
                 for slot in self.caches.slots() {
                     slot.with_own(|cache| {
                         for (index, list) in cache.lists.iter_mut().enumerate() {

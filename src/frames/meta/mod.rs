@@ -30,4 +30,4 @@ pub use self::descriptor::{Lifetime, Purpose};
 pub(crate) use self::key::ZoneKey;
 pub(crate) use self::section::{Held, Section};
 pub(crate) use self::tables::Metadata;
-pub(crate) use self::zone::{Blank, Counts, Zone};
+pub(crate) use self::zone::{Counts, Zone};

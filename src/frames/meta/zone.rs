@@ -7,6 +7,7 @@ use super::blocks::{Blocks, LISTS, Lists};
 use super::key::ZoneKey;
 use super::link::{Link, Moved};
 use super::section::Section;
+use crate::base::carver::Blank;
 use crate::base::extent::Extent;
 use crate::platform::Platform;
 use crate::sync::{AtomicUsize, List, Lock, Ordering, Padded};
@@ -56,11 +57,6 @@ impl Counts {
     pub(crate) fn spare(&self, critical: bool) -> u64 {
         self.free.get().saturating_sub(if critical { 0 } else { self.floor.get() })
     }
-}
-
-/// The value that a new zone's lists start with.
-pub(crate) trait Blank {
-    const BLANK: Self;
 }
 
 /// `L` is what else the lock guards, which the layer above defines. The layout does not depend on `P`.

@@ -10,9 +10,10 @@ use super::constraints::Constraints;
 use super::free_map::Offsets;
 use super::free_runs::FreeRuns;
 use super::split::{Singles, SplitBlocks};
+use crate::base::carver::Blank;
 use crate::base::extent::{Extent, Frame};
 use crate::frames::meta::{
-    BLOCK, Blank, Block, BlockRef, Blocks, Counts, FreeMap, GIANT, Kind, Lifetime, Record, Section,
+    BLOCK, Block, BlockRef, Blocks, Counts, FreeMap, GIANT, Kind, Lifetime, Record, Section,
     State,
 };
 
