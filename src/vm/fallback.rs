@@ -139,12 +139,9 @@ where
         // SAFETY: the trait's contract. A refusal has been reported.
         unsafe {
             match self.space_of(block) {
-                Some(space) => without_unwinding(|| {
-                    // A stack or a mapping is foreign to the heap.
-                    if space.block_at(block.addr(), Some(layout.size())).is_ok() {
-                        _ = space.free(block.addr(), None);
-                    }
-                }),
+                Some(space) => {
+                    without_unwinding(|| _ = space.free(block.addr(), Some(layout.size())));
+                }
                 None => self.memory.dealloc(block, layout),
             }
         }

@@ -13,8 +13,7 @@ use super::split::{Singles, SplitBlocks};
 use crate::base::carver::Blank;
 use crate::base::extent::{Extent, Frame};
 use crate::frames::meta::{
-    BLOCK, Block, BlockRef, Blocks, Counts, FreeMap, GIANT, Kind, Lifetime, Record, Section,
-    State,
+    BLOCK, Block, BlockRef, Blocks, Counts, FreeMap, GIANT, Kind, Lifetime, Record, Section, State,
 };
 
 /// What a zone keeps under its lock, beside the records of its blocks.

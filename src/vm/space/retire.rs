@@ -1,13 +1,13 @@
 //! Taking areas down, in an order that lets no TLB reach a frame or an address that is reused.
 
 use super::{Flushing, Space};
-use crate::Misuse;
 use crate::frames::ShrinkRequest;
 use crate::paging::Flush;
 use crate::platform::Platform;
 use crate::vm::PageMapper;
 use crate::vm::areas::{Area, Owner, Retired, table_reaches};
 use crate::vm::tables::Full;
+use crate::{Misuse, MisuseKind};
 
 /// When the flush that follows an unmapping takes place.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,7 +27,7 @@ impl From<Flushing> for When {
 }
 
 impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
-    /// Frees the area whose owner was given `pointer`, and `size` bytes if that is known.
+    /// Frees the area whose owner was given `pointer`. With a `block_size`, it must be a block of that size.
     ///
     /// # Safety
     ///
@@ -35,14 +35,17 @@ impl<P: Platform, T: PageMapper, F: Flush + Clone> Space<P, T, F> {
     pub(in crate::vm) unsafe fn free(
         &self,
         pointer: usize,
-        size: Option<usize>,
+        block_size: Option<usize>,
     ) -> Result<(), Misuse> {
         let disown = |area: &mut Area| {
+            if block_size.is_some() && !matches!(area.owner, Owner::Block { .. }) {
+                return Err(MisuseKind::Foreign);
+            }
             Ok((core::mem::replace(&mut area.owner, Owner::Nobody), area.clone()))
         };
         // SAFETY: the caller's promise. Each arm passes the area on.
         unsafe {
-            match self.with_owned(pointer, size, disown)? {
+            match self.with_owned(pointer, block_size, disown)? {
                 // The memory is the caller's to reuse as soon as this returns.
                 (Owner::Mapping, area) => self.take_down(area, When::Now),
                 (Owner::Stack { .. }, area) if self.stacks.push(area.key(), area.mapped.len()) => {}
