@@ -238,3 +238,14 @@ fn the_frame_that_a_move_leaves_behind_is_poisoned_like_any_other() {
         assert_eq!(reports().len(), usize::from(answer == Move::Moved));
     }
 }
+
+#[cfg(feature = "poison")]
+#[test]
+fn a_write_to_a_free_frame_is_reported_before_a_move_covers_it() {
+    let (machine, mut live) = fragmented(&[511, 1]);
+    let only_gap = (512..1024).map(at).find(|frame| !live.contains(frame)).unwrap();
+    machine.ram.fill(framewright::PhysRange::at(only_gap + framewright::KIB, 1), 1);
+    assert_eq!(machine.compact(CompactGoal::all(), remap(&mut live)).moved.get(), 1);
+    let heard: Vec<_> = REPORTS.take().iter().map(|it| (it.kind, it.address)).collect();
+    assert_eq!(heard, [(MisuseKind::WriteAfterFree, only_gap.get() + 1024)]);
+}

@@ -83,7 +83,7 @@ pub(crate) fn compact<P: Platform>(
     mover: Mover<'_>,
 ) -> Compacted {
     let zones = allocator.zones();
-    let mut evacuator = Evacuator::new(zones, mover, false, goal.budget.get());
+    let mut evacuator = Evacuator::new(allocator, mover, false, goal.budget.get());
     let mut is_reached = zones.whole_blocks() >= goal.huge_pages;
     // Requests that fell back on another lifetime's blocks have mixed them. Put the blocks that cannot be
     // emptied among the unmovable ones, which are filled first.
@@ -131,7 +131,7 @@ pub(crate) fn compact_for<P: Platform>(
     mover: Mover<'_>,
 ) -> Option<Allocated> {
     let (zones, frames) = (allocator.zones(), context.wanted.frames);
-    let mut evacuator = Evacuator::new(zones, mover, true, u64::MAX);
+    let mut evacuator = Evacuator::new(allocator, mover, true, u64::MAX);
     let usable = zones.zones().filter(|zone| context.admits(zone.key()));
     let is_near = |zone: &&Zone<P>| zone.key().node() == context.node;
     for zone in usable.clone().filter(is_near).chain(usable.filter(|zone| !is_near(zone))) {

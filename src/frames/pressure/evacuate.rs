@@ -15,7 +15,7 @@ use core::cell::Cell;
 use crate::PhysAddr;
 use crate::base::extent::{Extent, Frame};
 use crate::base::unwind::Finally;
-use crate::frames::alloc::{Zone, Zones, poison};
+use crate::frames::alloc::{Allocator, Zone, Zones, poison};
 use crate::frames::meta::{BLOCK, Kind, Lifetime, Record, State};
 use crate::frames::zone::Constraints;
 use crate::platform::Platform;
@@ -35,7 +35,7 @@ pub enum Move {
 pub(super) type Mover<'a> = &'a mut dyn FnMut(PhysAddr, PhysAddr) -> Move;
 
 pub(super) struct Evacuator<'a, P> {
-    zones: &'a Zones<P>,
+    allocator: &'a Allocator<P>,
     mover: Mover<'a>,
     /// Whether a wholly free block may be split to take the frames.
     may_split: bool,
@@ -46,14 +46,19 @@ pub(super) struct Evacuator<'a, P> {
 }
 
 impl<'a, P: Platform> Evacuator<'a, P> {
-    pub(super) fn new(zones: &'a Zones<P>, mover: Mover<'a>, may_split: bool, budget: u64) -> Self {
-        Self { zones, mover, may_split, budget, moved: 0, declined: 0 }
+    pub(super) fn new(
+        allocator: &'a Allocator<P>,
+        mover: Mover<'a>,
+        may_split: bool,
+        budget: u64,
+    ) -> Self {
+        Self { allocator, mover, may_split, budget, moved: 0, declined: 0 }
     }
 
     /// Keeps new allocations out of the blocks that `range` touches, for as long as the result lives. They
     /// still go there if there is no room elsewhere.
     pub(super) fn isolate(&self, range: Extent) -> impl Drop + use<'a, P> {
-        let zones = self.zones;
+        let zones = self.allocator.zones();
         let set = move |isolated| {
             for (section, piece) in zones.pieces(range, BLOCK) {
                 zones.with_pool(section, |pool| pool.isolate(section, piece.start, isolated));
@@ -66,7 +71,7 @@ impl<'a, P: Platform> Evacuator<'a, P> {
     /// Moves every movable frame out of `range`, which is isolated and lies in `zone`. It stops and returns
     /// `false` if a move is declined, or has no destination or budget.
     pub(super) fn evacuate(&mut self, zone: &Zone<P>, range: Extent) -> bool {
-        let (zones, mut searched_to) = (self.zones, Frame(0));
+        let (zones, mut searched_to) = (self.allocator.zones(), Frame(0));
         for (section, piece) in zones.pieces(range, BLOCK) {
             for (from, descriptor) in piece.frames().zip(section.descriptors(piece)) {
                 let record = descriptor.get();
@@ -93,12 +98,14 @@ impl<'a, P: Platform> Evacuator<'a, P> {
     }
 
     fn call_mover(&mut self, from: Frame, to: Frame) -> Move {
-        let (zones, answer) = (self.zones, Cell::new(Move::Declined));
+        let (zones, answer) = (self.allocator.zones(), Cell::new(Move::Declined));
         let _finish = Finally(|| {
             let kept = if answer.get() == Move::Moved { State::Arriving } else { State::Leaving };
             [from, to].into_iter().for_each(|frame| Self::finish(zones, frame, kept));
         });
         self.budget -= 1;
+        // SAFETY: the destination has just been allocated, and only the mover will learn of it.
+        unsafe { self.allocator.check_poison(Extent::at(to, 1)) };
         answer.set((self.mover)(Zones::<P>::SHIFT.address(from), Zones::<P>::SHIFT.address(to)));
         answer.get()
     }
@@ -130,7 +137,8 @@ impl<'a, P: Platform> Evacuator<'a, P> {
         range: Extent,
         searched_to: &mut Frame,
     ) -> Option<Frame> {
-        let ceiling = if from < self.zones.ceiling() { self.zones.ceiling() } else { Frame::END };
+        let zones = self.allocator.zones();
+        let ceiling = if from < zones.ceiling() { zones.ceiling() } else { Frame::END };
         let wanted = Constraints { ceiling, ..Constraints::anywhere(1) };
         let quickly = zone.with_pool(|pool| {
             if self.may_split {
@@ -152,7 +160,7 @@ impl<'a, P: Platform> Evacuator<'a, P> {
             Extent::new(range.end.max(*searched_to), Frame::END),
         ];
         let mut pieces = outside.into_iter().flat_map(|it| {
-            self.zones.pieces(it.clip(zone.extent()).clip(Extent::new(Frame(0), ceiling)), BLOCK)
+            zones.pieces(it.clip(zone.extent()).clip(Extent::new(Frame(0), ceiling)), BLOCK)
         });
         pieces.find_map(|(section, piece)| {
             *searched_to = piece.start;
