@@ -3,9 +3,12 @@
 //! A small table cuts the span of RAM into equal slots, and names the section that covers most of each.
 //! That answers nearly every lookup in constant time, with no branch on which side of a hole the frame
 //! lies. The rest search a skip list of all sections, in logarithmic time.
+//!
+//! On a machine with no large hole, every slot names the same section. The table is then left out, so that
+//! the CPU can read that section while it still waits for the address.
 
-use core::iter;
 use core::ptr::NonNull;
+use core::{iter, slice};
 
 use super::block::BLOCK;
 use super::link::{Link, Moved};
@@ -14,6 +17,8 @@ use crate::base::extent::{Extent, Frame};
 use crate::sync::{AtomicU32, Ordering};
 
 const SLOTS: usize = if cfg!(target_pointer_width = "64") { 32 } else { 4 };
+/// A board runs its instructions in order, and would gain nothing.
+const HAS_SOLE: bool = cfg!(target_pointer_width = "64");
 
 /// Sections are only ever added, by one CPU at a time. Others may read meanwhile.
 #[repr(C)]
@@ -21,6 +26,8 @@ pub(super) struct SectionIndex {
     /// A slot is `1 << shift` frames wide.
     shift: AtomicU32,
     count: AtomicU32,
+    /// The section in all the slots that have one, if there is just one.
+    sole: Link<Section>,
     slots: [Link<Section>; SLOTS],
     first: [Link<Section>; LEVELS],
     /// The highest section that another one follows with no hole; and the highest for which that seam lies
@@ -33,6 +40,7 @@ impl SectionIndex {
         Self {
             shift: AtomicU32::new(0),
             count: AtomicU32::new(0),
+            sole: Link::none(),
             slots: [const { Link::none() }; SLOTS],
             first: [const { Link::none() }; LEVELS],
             last_seams: [const { Link::none() }; 2],
@@ -42,6 +50,9 @@ impl SectionIndex {
     /// The section that `frame` is most likely to be in. The caller checks.
     #[inline(always)]
     pub(super) fn likely(&self, frame: Frame) -> Option<&Section> {
+        if HAS_SOLE && let Some(sole) = self.sole.get() {
+            return Some(sole);
+        }
         self.slots[frame.0.wrapping_shr(self.shift.load(Ordering::Relaxed)) as usize % SLOTS].get()
     }
 
@@ -146,6 +157,10 @@ impl SectionIndex {
         let shift = span.div_ceil(SLOTS as u64 / 2).next_power_of_two().trailing_zeros();
         let widened = shift != self.shift.load(Ordering::Relaxed);
         self.shift.store(shift, Ordering::Relaxed);
+        if HAS_SOLE && widened {
+            // SAFETY: these lead nowhere. A lookup that meets one meanwhile searches.
+            self.slots.iter().for_each(|slot| unsafe { slot.set(None) });
+        }
         let first = if widened { self.first[0].raw() } else { Some(new) };
         for offered in iter::successors(first, |&it| section(it).next[0].raw().filter(|_| widened))
         {
@@ -163,10 +178,15 @@ impl SectionIndex {
                 }
             }
         }
+        if HAS_SOLE {
+            let mut named = self.slots.iter().filter_map(Link::raw);
+            // SAFETY: as above.
+            unsafe { self.sole.set(named.next().filter(|&first| named.all(|it| it == first))) };
+        }
     }
 
-    fn links(&self) -> [&[Link<Section>]; 3] {
-        [&self.slots, &self.first, &self.last_seams]
+    fn links(&self) -> [&[Link<Section>]; 4] {
+        [slice::from_ref(&self.sole), &self.slots, &self.first, &self.last_seams]
     }
 
     /// # Safety
