@@ -2,7 +2,7 @@
 //!
 //! `&mut SpanArena` stands for the lock that guards those spans' marks.
 
-use super::chunk_class::{CHUNK_CLASSES, class_of, round_up};
+use super::chunk_class::{CHUNK_CLASSES, class_of, length_of};
 use super::free_lists::{ChunkLists, SHORTEST};
 use super::span::{CACHED, FREE, GRANULE, HELD, Span, SpanChunk, SpanLinks};
 use crate::Corruption;
@@ -129,9 +129,8 @@ impl SpanArena {
     pub(super) unsafe fn free(&mut self, chunk: SpanChunk) {
         // SAFETY: the caller's promise, and the victim has left its magazine.
         unsafe {
-            if round_up(chunk.len()) == chunk.len()
-                && self.free_cached(chunk, class_of(chunk.len()))
-            {
+            let class = class_of(chunk.len());
+            if length_of(class) == chunk.len() && self.free_cached(chunk, class) {
                 return;
             }
             if self.cached + chunk.bytes() > self.cache_limit && self.cached != 0 {

@@ -4,7 +4,7 @@ use core::alloc::Layout;
 use core::ptr::NonNull;
 
 use super::KernelHeap;
-use super::chunk_class::{class_of, round_up};
+use super::chunk_class::{class_of, length_of, round_up};
 use super::medium::ChunkRequest;
 use super::route::{Route, cached_len, chunk_len, frames_for, smallest_run, usable_size_for};
 use super::span::{GRANULE, Span, SpanChunk};
@@ -202,25 +202,39 @@ impl<P: Platform> KernelHeap<'_, P> {
         unsafe { self.cpus(class).free(address) }
     }
 
-    /// The second fast path: frees a chunk into this CPU's magazine. `false` means that nothing happened.
+    /// The second fast path: frees a chunk that has the length of its layout's class. `false` means that nothing happened.
     ///
     /// # Safety
     /// The user has finished with the block.
     #[inline(always)]
     pub(crate) unsafe fn free_cached_chunk(self, address: usize, layout: Layout) -> bool {
         let Some(len) = cached_len::<P>(layout) else { return false };
-        let Some(tag) = FrameUse::likely_at(self.pages, address).filter(|it| it.is(UseKind::Span))
-        else {
+        let Some(tag) = FrameUse::likely_at(self.pages, address) else { return false };
+        if !tag.is(UseKind::Span) {
             return false;
-        };
-        let offset = tag.offset_in_span::<P>(address);
+        }
+        let (offset, class) = (tag.offset_in_span::<P>(address), class_of(len));
         // SAFETY: the tag says that a span starts there, and the caller promises the rest.
         unsafe {
-            let chunk =
-                Span::at(self.pages.pointer(address - offset)).find_exactly(offset, round_up(len));
-            chunk
-                .is_some_and(|chunk| self.medium().free_cached((chunk, tag.arena()), class_of(len)))
+            let chunk = Span::at(self.pages.pointer(address - offset))
+                .find_exactly(offset, length_of(class));
+            let Some(chunk) = chunk else { return false };
+            if !self.medium().free_cached((chunk, tag.arena()), class) {
+                self.free_chunk(chunk, tag.arena());
+            }
         }
+        true
+    }
+
+    /// It cannot unwind, so the fast path can end in a jump to it.
+    ///
+    /// # Safety
+    /// As for `Medium::free`.
+    #[inline(never)]
+    #[allow(improper_ctypes_definitions, reason = "only Rust calls it")]
+    unsafe extern "C" fn free_chunk(self, chunk: SpanChunk, arena: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.medium().free(chunk, arena) };
     }
 
     /// Frees a block that is the run its layout suggests, which the frames check. `false` means that nothing
