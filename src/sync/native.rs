@@ -41,7 +41,7 @@ impl<T> Guarded<T> {
     #[inline(always)]
     pub(super) unsafe fn enter<P: Platform, R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
         #[cfg(target_has_atomic = "8")]
-        let _locked = if P::SMP { Some(self.spin.lock()) } else { None };
+        let _locked = if P::SMP { Some(self.lock()) } else { None };
         #[cfg(not(target_has_atomic = "8"))]
         const {
             assert!(!P::SMP, "this target has no compare-and-swap: set `Platform::SMP` to false");
@@ -55,6 +55,19 @@ impl<T> Guarded<T> {
         };
         // SAFETY: the spin lock, or else the caller and `entered`, exclude every other reference.
         work(unsafe { &mut *self.value.get() })
+    }
+
+    /// The lock is nearly always free. Saying so lets that case run straight through, with no jump.
+    #[cfg(target_has_atomic = "8")]
+    #[inline(always)]
+    fn lock(&self) -> spin::mutex::SpinMutexGuard<'_, ()> {
+        self.spin.try_lock_weak().unwrap_or_else(
+            #[inline(always)]
+            || {
+                crate::base::hint::cold_path();
+                self.spin.lock()
+            },
+        )
     }
 
     pub(super) fn get_mut(&mut self) -> &mut T {

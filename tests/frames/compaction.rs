@@ -246,6 +246,5 @@ fn a_write_to_a_free_frame_is_reported_before_a_move_covers_it() {
     let only_gap = (512..1024).map(at).find(|frame| !live.contains(frame)).unwrap();
     machine.ram.fill(framewright::PhysRange::at(only_gap + framewright::KIB, 1), 1);
     assert_eq!(machine.compact(CompactGoal::all(), remap(&mut live)).moved.get(), 1);
-    let heard: Vec<_> = REPORTS.take().iter().map(|it| (it.kind, it.address)).collect();
-    assert_eq!(heard, [(MisuseKind::WriteAfterFree, only_gap.get() + 1024)]);
+    assert_eq!(reports(), [(MisuseKind::WriteAfterFree, only_gap + framewright::KIB)]);
 }
