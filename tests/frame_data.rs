@@ -116,3 +116,11 @@ fn a_lack_of_frames_is_an_error() {
     drop(data);
     ram.assert_back_to(free);
 }
+
+#[test]
+fn it_shows_its_size() {
+    let ram: Ram = Ram::new(MIB);
+    let data = FrameData::<AtomicU64, _>::new(&ram);
+    data.cover_ram().unwrap();
+    assert_eq!(format!("{data:?}"), format!("FrameData {{ size: {:?}, .. }}", data.size()));
+}

@@ -24,5 +24,6 @@ mod shadow;
 #[cfg(not(miri))]
 mod stored;
 mod subject;
+mod texts;
 #[cfg(not(miri))]
 mod upgrade;

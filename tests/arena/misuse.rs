@@ -1,10 +1,11 @@
 //! Bad frees are refused by kind, and stray writes show in `validate`.
 
+use std::cell::Cell;
 use std::ptr::NonNull;
 
 use framewright::MisuseKind::{Double, Foreign, Interior, WrongSize};
-use framewright::ResizeError;
 use framewright::arena::Arena;
+use framewright::{Misuse, ResizeError};
 
 use crate::ram::{KIB, MIB, Ram, bytes, give, is_painted, offset, paint, take};
 
@@ -125,4 +126,15 @@ fn of_all_starts_and_sizes_only_those_of_live_blocks_are_freed() {
         arena.validate().unwrap();
         live.into_iter().for_each(|(block, size)| give(&mut arena, block, size));
     }
+}
+
+#[test]
+fn an_arena_tells_its_hook_of_each_misuse() {
+    thread_local!(static HEARD: Cell<Option<Misuse>> = const { Cell::new(None) });
+    let mut ram = Ram::new(KIB);
+    let mut arena = ram.arena();
+    arena.on_misuse(|misuse| HEARD.set(Some(misuse)));
+    let block = take(&mut arena, 16);
+    // SAFETY: the size is wrong, so it is refused.
+    assert_eq!(unsafe { arena.free(block, bytes(8)) }.err(), Some(HEARD.take().unwrap()));
 }

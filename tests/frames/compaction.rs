@@ -248,3 +248,48 @@ fn a_write_to_a_free_frame_is_reported_before_a_move_covers_it() {
     assert_eq!(machine.compact(CompactGoal::all(), remap(&mut live)).moved.get(), 1);
     assert_eq!(reports(), [(MisuseKind::WriteAfterFree, only_gap + framewright::KIB)]);
 }
+
+#[test]
+fn frames_move_into_the_rest_of_their_own_block_if_there_is_no_other() {
+    for (length, below) in [(100, 1024), (200, 712)] {
+        let (machine, live) = fragmented(&[300, 512]);
+        let live = RefCell::new(live);
+        let mover = |from, to| remap(&mut live.borrow_mut())(from, to);
+        // SAFETY: the callback moves only frames that the test holds.
+        let request = unsafe { machine.request(length).below(at(below)).compacting(&mover) };
+        let run = request.alloc().unwrap();
+        assert_eq!(live.borrow().range(run.start()..run.range().end()).count(), 0);
+        drop(run);
+        live.take().into_iter().for_each(|frame| machine.give(frame, 1));
+        machine.assert_all_free();
+    }
+}
+
+#[test]
+fn a_free_block_inside_the_range_that_is_being_emptied_takes_no_frame() {
+    let (machine, live) = fragmented(&[10, 0, 10, 400, 400]);
+    let (live, moves) = (RefCell::new(live), std::cell::Cell::new(0));
+    let mover = |from, to| {
+        assert!(to >= at(2048));
+        moves.set(moves.get() + 1);
+        remap(&mut live.borrow_mut())(from, to)
+    };
+    // SAFETY: the callback moves only frames that the test holds.
+    let run = unsafe { machine.request(1536).compacting(&mover) }.alloc().unwrap();
+    assert_eq!((run.range(), moves.get()), (frames(512..2048), 20));
+    drop(run);
+    assert_eq!(machine.count_pages(2 * MIB), 3);
+}
+
+#[test]
+fn a_mapped_frame_finds_the_one_mapped_gap_behind_many_fuller_blocks() {
+    let machine: Machine =
+        Machine::exact_with(&[usable(512..512 * 40)], |it| it.bands(&[]).mapped_below(at(512)));
+    // SAFETY: nothing reads or writes these frames.
+    unsafe { machine.raise_ceiling(at(1536)) };
+    let pin = |block: u64, held| machine.claim(frames(512 * block..512 * block + held)).unwrap();
+    let _pins: Vec<_> = (3..40).map(|block| pin(block, 500)).chain([pin(1, 100)]).collect();
+    let mut live = BTreeSet::from([movable(&machine)]);
+    assert_eq!(machine.compact(CompactGoal::all(), remap(&mut live)).huge_free, 1);
+    assert!(live.first() < Some(&at(1024)));
+}

@@ -1,5 +1,8 @@
 //! Memory that arrives after the start, and an allocator that changes its form.
 
+use std::cell::RefCell;
+
+use framewright::Purpose;
 use framewright::map::RegionKind;
 use framewright::platform::Local;
 use framewright::{ClaimError, Config, Frames, InitError, KIB, MIB, PhysRange, map::Region};
@@ -194,4 +197,38 @@ fn a_new_allocator_is_all_zeroes_so_a_static_takes_no_room_in_the_image() {
     // SAFETY: nothing uses the static, and its padding is in the program's image like the rest.
     let byte = |index| unsafe { (&raw const FRAMES).cast::<u8>().add(index).read_volatile() };
     assert_eq!((0..size_of::<Frames<Smp>>()).find(|&index| byte(index) != 0), None);
+}
+
+#[test]
+fn an_adoption_keeps_the_hooks_the_counts_and_the_memory_that_is_still_to_be_reclaimed() {
+    thread_local!(static HEARD: RefCell<Vec<&'static str>> = const { RefCell::new(Vec::new()) });
+    let (old, new) = (Ram::new(8 * MIB), Ram::new(8 * MIB));
+    let (mut early, shared) = (Frames::<Local<Smp>>::new(), Frames::<Smp>::default());
+    let dormant = |range| Region::new(frames(range), RegionKind::BootloaderReclaimable);
+    let map = &mut [dormant(100..200), dormant(300..350), usable(512..2048)];
+    early.on_misuse(record);
+    early.on_out_of_memory(|_| HEARD.with_borrow_mut(|it| it.push("out")));
+    early.set_watermark(500, |_| HEARD.with_borrow_mut(|it| it.push("low")));
+    // SAFETY: the RAM is this allocator's alone, and the copy stands for it at a new address. No frame is
+    // at the address that is freed.
+    unsafe {
+        early.init(map, Config::new(old.start())).unwrap();
+        drop(early.request(900).alloc());
+        early.request(40).purpose(Purpose::USER).alloc_raw().unwrap();
+        assert!([(); 2].map(|()| early.free(at(1), 1)).iter().all(Result::is_err));
+        assert!(shared.free(at(1), 1).is_err());
+        new.start().copy_from(old.start(), 8 << 20);
+        old.fill(frames(0..2048), 0xff);
+        early.rebase(new.start());
+        shared.adopt(early).unwrap();
+        assert!(shared.free(at(1), 1).is_err());
+        assert_eq!(shared.reclaim(RegionKind::BootloaderReclaimable).get(), 150);
+    }
+    assert_eq!((shared.stats().misuses, reports().len(), shared.peak().get()), (4, 3, 900));
+    assert!(shared.purposes().eq([(Purpose::USER, 40.into())]));
+    let all: Vec<_> = std::iter::from_fn(|| shared.alloc().ok()).collect();
+    assert_eq!(
+        (all.len() as u64 + 40, HEARD.take()),
+        (shared.stats().total.get(), vec!["low", "out"])
+    );
 }

@@ -156,3 +156,16 @@ fn purging_and_restoring_reach_past_the_first_gigabyte() {
     assert_eq!(RESTORED.take(), [frames(512 * 1099..512 * 1100)]);
     machine.assert_all_free();
 }
+
+#[test]
+fn idle_zeroing_comes_back_for_what_was_unmapped_or_in_the_emergency_reserve() {
+    let machine: Machine =
+        Machine::exact_with(&[usable(512..2048)], |config| config.mapped_below(4 * MIB));
+    machine.set_emergency_reserve(100);
+    assert_eq!(machine.zero_idle(u64::MAX).get(), 0);
+    machine.set_emergency_reserve(0);
+    assert_eq!([(); 2].map(|()| machine.zero_idle(u64::MAX).get()), [512, 0]);
+    // SAFETY: the RAM is there.
+    unsafe { machine.raise_ceiling(8 * MIB) };
+    assert_eq!([(); 2].map(|()| machine.zero_idle(u64::MAX).get()), [1024, 0]);
+}

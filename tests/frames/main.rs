@@ -4,10 +4,15 @@ mod batches;
 #[cfg(not(miri))]
 mod caches;
 mod compaction;
+#[cfg(not(miri))]
+mod costs;
+#[path = "../support/counted.rs"]
+mod counted;
 mod growth;
 #[path = "../support/host.rs"]
 mod host;
 mod idle;
+mod interrupts;
 mod machine;
 mod maps;
 mod misuse;

@@ -102,3 +102,16 @@ fn validation_finds_a_stray_write_to_each_kind_of_metadata() {
     // The scratch block's links are never read.
     assert!(changed.len() >= 6 && undetected.count() <= 1);
 }
+
+#[cfg(feature = "poison")]
+#[test]
+fn a_write_to_a_free_frame_is_found_even_if_it_covers_two_of_its_three_signatures() {
+    let machine = Machine::of_blocks(1);
+    for (start, end) in [(0, 2056), (0, 4088), (8, 4096), (2048, 4096), (4095, 4096)] {
+        drop(machine.claim(frames(600..601)).unwrap());
+        machine.ram.fill(framewright::PhysRange::new(600 * FRAME + start, 600 * FRAME + end), 1);
+        drop(machine.claim(frames(600..601)).unwrap());
+        let first_seen = PhysAddr::new(600 * FRAME + if start == 4095 { 4088 } else { start });
+        assert_eq!(reports(), [(MisuseKind::WriteAfterFree, first_seen)]);
+    }
+}

@@ -247,3 +247,17 @@ fn a_request_for_what_is_at_hand_drains_nothing_and_calls_nobody() {
     assert!(page().at_hand().alloc().is_ok());
     PAGE_CACHE.take();
 }
+
+#[test]
+fn huge_reserves_need_a_start_and_come_in_three_sizes_at_most() {
+    assert_eq!(
+        Machine::<Smp>::unstarted(MIB).set_huge_reserve(2 * MIB, 1),
+        Err(AllocError::NotStarted)
+    );
+    let machine: Machine = Machine::exact(&[usable(2048..8192)]);
+    assert_eq!([2, 4, 8].map(|it| machine.set_huge_reserve(it * MIB, 1)), [Ok(1); 3]);
+    assert_eq!(machine.set_huge_reserve(16 * MIB, 1), Err(AllocError::BadRequest));
+    assert_eq!(machine.stats().huge_reserve.get(), 512 + 1024 + 2048);
+    assert_eq!(machine.set_huge_reserve(4 * MIB, 0), Ok(0));
+    assert_eq!(machine.stats().huge_reserve.get(), 512 + 2048);
+}

@@ -6,6 +6,7 @@ use std::iter;
 use fastrand::Rng;
 use framewright::{FrameCount, Memory};
 
+use crate::counted::{Counted, count};
 use crate::machine::*;
 
 #[test]

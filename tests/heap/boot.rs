@@ -118,3 +118,19 @@ fn c_block<const BOOT: usize>(memory: &Memory<Smp, BOOT>, size: usize) -> Option
     // SAFETY: the block is fresh.
     Some(unsafe { Block::adopt(start, layout(size, 16)) })
 }
+
+#[test]
+fn the_boot_heap_has_a_peak_and_resizes_in_place_only_within_a_class() {
+    let memory = unstarted::<Smp>();
+    let [gone, mut kept] = [512, 100].map(|size| Block::new(memory, size));
+    gone.free(memory);
+    assert_eq!(memory.peak().get(), 512 + 112);
+    memory.reset_peak();
+    assert_eq!(memory.peak().get(), 112);
+    assert_eq!(
+        [110, 97, 113, 90].map(|it| kept.resize_in_place(memory, it)),
+        [true, true, false, false]
+    );
+    kept.free(memory);
+    assert_eq!((memory.stats().boot.used.get(), reports()), (0, vec![]));
+}

@@ -1,6 +1,6 @@
 //! Several CPUs, and interrupts.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::mpsc;
 use std::thread;
@@ -9,6 +9,7 @@ use fastrand::Rng;
 use framewright::platform::Platform;
 use framewright::{Cache, CpuId, Memory, Object};
 
+use crate::counted::{Counted, HANDLER, count, interrupt_once};
 use crate::machine::*;
 
 fn churn<P: Platform>(memory: &Memory<P>, live: &mut Vec<Block>, rng: &mut Rng, most: usize) {
@@ -103,41 +104,9 @@ fn cpus_that_allocate_in_turn_get_no_frame_in_common() {
     assert!(frames[0].is_disjoint(&frames[1]));
 }
 
-thread_local! {
-    static SHARED_LOCKS: Cell<usize> = const { Cell::new(0) };
-    static MASKINGS: Cell<usize> = const { Cell::new(0) };
-    static MASKED: Cell<bool> = const { Cell::new(false) };
-    /// Taken out while it runs, as a handler does not interrupt itself.
-    static HANDLER: RefCell<Option<Box<dyn FnMut()>>> = const { RefCell::new(None) };
-}
-
-/// One thread, on which a pending interrupt is taken whenever the allocator unmasks them.
-struct Interrupted;
-
-// SAFETY: `SMP` is set, so the spin locks exclude other threads.
-unsafe impl Platform for Interrupted {
-    type Cpus = TestCpus;
-
-    fn masked<R>(work: impl FnOnce() -> R) -> R {
-        MASKINGS.set(MASKINGS.get() + 1);
-        let was_masked = MASKED.replace(true);
-        let result = work();
-        MASKED.set(was_masked);
-        if !was_masked && let Some(mut handler) = HANDLER.take() {
-            handler();
-            HANDLER.set(Some(handler));
-        }
-        result
-    }
-
-    fn note_shared_lock() {
-        SHARED_LOCKS.set(SHARED_LOCKS.get() + 1);
-    }
-}
-
 #[test]
 fn a_handler_may_allocate_free_and_drain_between_any_two_locked_steps() {
-    let memory = started::<Interrupted>(2 * MIB);
+    let memory = started::<Counted>(2 * MIB);
     let objects: &Cache<[u64; 40], _> = cache(memory.frames());
     let theirs = std::rc::Rc::new(RefCell::new((Vec::new(), Vec::new(), 0)));
     let (state, mut rng) = (theirs.clone(), Rng::with_seed(1));
@@ -169,26 +138,20 @@ fn a_handler_may_allocate_free_and_drain_between_any_two_locked_steps() {
 #[test]
 fn a_new_span_goes_back_if_room_comes_free_elsewhere_while_it_is_made() {
     for moment in 0..12 {
-        let memory = started::<Interrupted>(2 * MIB);
-        let [mut gone, kept] = [7000; 2].map(|size| Some(Block::new(memory, size)));
-        let mut steps = 0..;
-        HANDLER.set(Some(Box::new(move || {
-            free_all(memory, gone.take_if(|_| steps.next() >= Some(moment)));
-        })));
-        let block = Block::new(memory, 7000);
-        // The request may have had fewer steps than that.
-        let mut handler = HANDLER.take().unwrap();
-        (0..=moment).for_each(|_| handler());
-        free_all(memory, kept.into_iter().chain([block]));
+        let memory = started::<Counted>(2 * MIB);
+        let [gone, kept] = [7000; 2].map(|size| Block::new(memory, size));
+        let mut blocks = vec![kept];
+        interrupt_once(moment, || gone.free(memory), || blocks.push(Block::new(memory, 7000)));
+        free_all(memory, blocks);
         assert_all_returned(memory);
     }
 }
 
 #[test]
 fn the_misuse_hook_runs_with_no_lock_held() {
-    let memory = started::<Interrupted>(2 * MIB);
+    let memory = started::<Counted>(2 * MIB);
     memory.frames().on_misuse(|misuse| {
-        assert!(!MASKED.get());
+        assert!(Counted::may_block());
         record(misuse);
     });
     for size in TIERS {
@@ -203,18 +166,17 @@ fn the_misuse_hook_runs_with_no_lock_held() {
 #[cfg_attr(miri, ignore = "needs a long run")]
 fn small_blocks_seldom_take_a_shared_lock() {
     const STEPS: usize = 50_000;
-    let memory = started::<Interrupted>(64 * MIB);
+    let memory = started::<Counted>(64 * MIB);
     let mut rng = Rng::with_seed(3);
     let mut live: Vec<_> = (0..5000).map(|_| Block::new(memory, rng.usize(8..=512))).collect();
     let mut per_thousand = |freeing_cpu| {
-        SHARED_LOCKS.set(0);
-        for _ in 0..STEPS {
+        let step = |_| {
             run_on(freeing_cpu, 0);
             live.swap_remove(rng.usize(..live.len())).free(memory);
             run_on(0, 0);
             live.push(Block::new(memory, rng.usize(8..=512)));
-        }
-        SHARED_LOCKS.get() * 1000 / (2 * STEPS)
+        };
+        count(|| (0..STEPS).for_each(step)).shared_locks * 1000 / (2 * STEPS)
     };
     assert!(per_thousand(0) < 10);
     assert!(per_thousand(1) < 50);
@@ -222,9 +184,20 @@ fn small_blocks_seldom_take_a_shared_lock() {
 
 #[test]
 fn a_warm_small_block_masks_interrupts_once_each_way() {
-    let memory = started::<Interrupted>(4 * MIB);
+    let memory = started::<Counted>(4 * MIB);
     Block::new(memory, 100).free(memory);
-    MASKINGS.set(0);
-    Block::new(memory, 100).free(memory);
-    assert_eq!(MASKINGS.get(), 2);
+    assert_eq!(count(|| Block::new(memory, 100).free(memory)).stretches, 2);
+}
+
+#[test]
+fn a_cache_that_a_handler_warms_at_the_same_moment_keeps_one_set_of_magazines() {
+    for moment in 0..12 {
+        let memory = started::<Counted>(4 * MIB);
+        let objects: &Cache<[u64; 8], _> = cache(memory.frames());
+        drop(objects.alloc([0; 8]));
+        // Each new CPU that comes to a cache without magazines makes some.
+        let use_on = move |cpu| (run_on(cpu, 0), drop(objects.alloc([0; 8]).unwrap())).1;
+        interrupt_once(moment, move || [2, 3, 1].into_iter().for_each(use_on), || use_on(1));
+        assert_all_returned(memory);
+    }
 }

@@ -270,3 +270,31 @@ fn a_block_of_one_frame_is_never_a_cached_frame_that_is_not_mapped() {
     let block = unsafe { memory.alloc(layout(4096, 8)) };
     assert!(block.addr().wrapping_sub(ram.addr()) < 2 * MIB);
 }
+
+#[test]
+#[cfg_attr(miri, ignore = "too much memory")]
+fn a_heap_starts_with_smaller_tables_if_no_range_can_hold_the_usual_ones() {
+    let state = |range: usize| {
+        let (memory, ram) = (unstarted::<Smp>(), ram(64 * MIB, 0));
+        let mut map: Vec<_> =
+            (0..64 * MIB).step_by(range).map(|it| usable(it, range - 4096)).collect();
+        // SAFETY: the RAM is fresh, and never freed.
+        unsafe { memory.init(&mut map, Config::new(ram).cpus(4)) }.unwrap();
+        Block::new(memory, 3000).free(memory);
+        assert_all_returned(memory);
+        memory.stats().state.to_usize()
+    };
+    assert!(state(128 * KIB) < 128 * KIB && state(64 * MIB) > 128 * KIB);
+}
+
+#[test]
+fn the_last_free_slot_serves_a_smaller_block_only_if_it_is_aligned_for_it() {
+    let memory = smp(MIB);
+    let mut blocks = exhaust(memory, 200);
+    let _rest = [16, 8].map(|size| exhaust(memory, size));
+    let spare = blocks.swap_remove(blocks.iter().position(|it| it.address() % 32 != 0).unwrap());
+    let address = spare.address();
+    spare.free(memory);
+    assert!(Block::try_new(memory, 32, 32).is_none());
+    assert_eq!(Block::try_new(memory, 32, 16).unwrap().address(), address);
+}

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use fastrand::Rng;
 use framewright::MisuseKind::Double;
 
+use crate::counted::{Counted, count};
 use crate::machine::*;
 
 /// Shared locks in a thousand calls, while each of 8 CPUs replaces its things one by one. A thing is

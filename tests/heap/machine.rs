@@ -1,7 +1,6 @@
 //! A pretend machine: RAM, CPUs and nodes that a test can switch between, and patterned blocks.
 
 use std::alloc::{GlobalAlloc, Layout};
-use std::cell::Cell;
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::LazyLock;
@@ -57,55 +56,6 @@ pub fn machine<P: Platform>(size: usize, cpus: usize) -> &'static Memory<P> {
     // SAFETY: the RAM is fresh, and never freed.
     unsafe { memory.init(&mut [usable(0, size)], config) }.unwrap();
     memory
-}
-
-/// What a thread has done on the platform [`Counted`].
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Counts {
-    pub shared_locks: usize,
-    /// Stretches with interrupts masked.
-    pub stretches: usize,
-    /// The most locks taken within one of those.
-    pub most_locks_in_a_stretch: usize,
-}
-
-thread_local! {
-    static COUNTS: Cell<Counts> = Cell::default();
-    /// How deeply interrupts are masked, and the locks taken since they were open.
-    static STRETCH: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
-}
-
-pub fn count(work: impl FnOnce()) -> Counts {
-    COUNTS.take();
-    work();
-    COUNTS.take()
-}
-
-pub struct Counted;
-
-// SAFETY: `SMP` is set, so the spin locks exclude other threads.
-unsafe impl Platform for Counted {
-    type Cpus = TestCpus;
-
-    fn masked<R>(work: impl FnOnce() -> R) -> R {
-        let (depth, locks) = STRETCH.get();
-        let (locks, mut counts) = (if depth == 0 { 1 } else { locks + 1 }, COUNTS.get());
-        counts.stretches += usize::from(depth == 0);
-        counts.most_locks_in_a_stretch = counts.most_locks_in_a_stretch.max(locks);
-        COUNTS.set(counts);
-        STRETCH.set((depth + 1, locks));
-        let result = work();
-        STRETCH.set((depth, STRETCH.get().1));
-        result
-    }
-
-    fn may_block() -> bool {
-        STRETCH.get().0 == 0
-    }
-
-    fn note_shared_lock() {
-        COUNTS.set(Counts { shared_locks: COUNTS.get().shared_locks + 1, ..COUNTS.get() });
-    }
 }
 
 pub fn smp(size: usize) -> &'static Memory<Smp> {

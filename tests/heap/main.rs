@@ -9,6 +9,9 @@ mod c_calls;
 mod caches;
 #[cfg(feature = "allocator-api2-0_2")]
 mod collections;
+mod costs;
+#[path = "../support/counted.rs"]
+mod counted;
 mod cpus;
 #[path = "../support/host.rs"]
 mod host;

@@ -91,3 +91,16 @@ fn cpus_that_share_a_cache_across_nodes_or_have_no_memory_of_their_own_still_wor
     free_all(memory, live);
     assert_all_returned(memory);
 }
+
+#[test]
+fn the_last_free_slot_or_chunk_is_found_on_the_other_node() {
+    for size in [500, 3000] {
+        let (memory, node_of) = two_nodes();
+        enter(0);
+        let mut blocks = exhaust(memory, size);
+        let remote = blocks.iter().position(|block| node_of(block.address()) == 1).unwrap();
+        let address = blocks[remote].address();
+        blocks.swap_remove(remote).free(memory);
+        assert_eq!(Block::new(memory, size).address(), address);
+    }
+}

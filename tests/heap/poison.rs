@@ -1,6 +1,8 @@
 //! The `poison` feature.
 
-use framewright::MisuseKind::WriteAfterFree;
+use std::alloc::GlobalAlloc;
+
+use framewright::MisuseKind::{Double, WriteAfterFree};
 use framewright::Object;
 
 use crate::machine::*;
@@ -65,4 +67,21 @@ fn a_write_to_a_freed_object_is_reported_when_its_cache_reuses_it() {
     }
     check::<100>();
     check::<8192>();
+}
+
+#[test]
+fn a_run_in_quarantine_is_already_free_and_its_neighbours_are_not() {
+    let memory = smp(4 * MIB);
+    let [before, block, after] = [8192; 3].map(|size| Block::new(memory, size));
+    let (pointer, layout) = (block.pointer(), block.layout);
+    block.free(memory);
+    for offset in [0, 4096, 8191] {
+        // SAFETY: the heap documents that it refuses this.
+        unsafe { memory.dealloc(pointer.add(offset), layout) };
+        assert_eq!(reports(), [(Double, pointer.addr() + offset)]);
+    }
+    free_all(memory, [before, after]);
+    let waiting = || memory.stats().runs.free.get() / 8192;
+    assert_eq!([(); 4].map(|()| (memory.frames().tick(), waiting()).1), [3, 3, 3, 0]);
+    assert_all_returned(memory);
 }

@@ -14,3 +14,4 @@ mod model;
 mod seeded;
 mod shadow;
 mod stacks;
+mod texts;

@@ -1,0 +1,80 @@
+//! The locks that everyday calls take, and the room that the caches get.
+
+use framewright::{GIB, KIB, Lifetime, MIB, PhysAddr};
+
+use crate::counted::{Counted, count};
+use crate::machine::*;
+
+/// 512 MiB on each side of a hole, none of it mapped.
+fn machine() -> Machine<Counted> {
+    let map = [usable(1 << 17..1 << 18), usable(1 << 20..9 << 17)];
+    Machine::exact_with(&map, |config| config.cpus(1).mapped_below(0))
+}
+
+#[test]
+fn a_warm_frame_or_short_run_takes_only_its_cpus_lock_once_each_way() {
+    let machine = machine();
+    let singles = [Lifetime::Reclaimable, Lifetime::Movable].map(|it| (1, it));
+    for (length, lifetime) in
+        [1, 2, 3, 8, 16, 17, 32].map(|it| (it, Lifetime::Unmovable)).into_iter().chain(singles)
+    {
+        let request = machine.request(length).lifetime(lifetime);
+        let pairs = || {
+            machine.give(request.alloc_raw().unwrap(), length);
+            drop(request.alloc().unwrap());
+        };
+        pairs();
+        let counts = count(pairs);
+        assert_eq!((counts.stretches, counts.shared_locks), (4, 0), "{length} {lifetime:?}");
+    }
+}
+
+#[test]
+fn a_run_that_no_cache_keeps_takes_its_zones_lock_once_each_way() {
+    let machine = machine();
+    let runs = [33, 300].map(|it| machine.request(it));
+    let others = [machine.request(2).lifetime(Lifetime::Movable), machine.request_page(2 * MIB)];
+    for request in runs.into_iter().chain(others) {
+        let counts = count(|| drop(request.alloc().unwrap()));
+        assert_eq!((counts.stretches, counts.shared_locks), (2, 2), "{request:?}");
+    }
+}
+
+#[test]
+#[cfg_attr(feature = "poison", ignore = "poison goes frame by frame")]
+fn batches_take_a_lock_for_128_frames() {
+    let (machine, mut all) = (machine(), [PhysAddr::default(); 1024]);
+    let taken = count(|| machine.request(1).alloc_batch(&mut all).unwrap());
+    assert!(taken.shared_locks == 8 && taken.stretches <= 24, "{taken:?}");
+    // SAFETY: they are held as plain addresses.
+    let freed = count(|| unsafe { machine.free_batch(&all, 1) }.unwrap());
+    assert_eq!((freed.shared_locks, freed.stretches), (8, 8));
+    assert_eq!(machine.stats().cached.get(), 0);
+}
+
+#[test]
+fn a_request_for_what_is_at_hand_stays_off_the_zones_that_cannot_serve_it() {
+    let machine = machine();
+    let low = count(|| drop(machine.request(64).below(4 * GIB).at_hand().alloc().unwrap()));
+    let nowhere = count(|| assert!(machine.request(64).below(KIB).at_hand().alloc().is_err()));
+    assert_eq!((low.shared_locks, nowhere.shared_locks), (2, 0));
+}
+
+#[test]
+fn the_caches_grow_with_a_cpus_share_of_ram_up_to_a_twelfth_or_their_greatest_depth() {
+    let mut last = 0;
+    for share in (11..=20).map(|bits| 1 << bits) {
+        let capacity = |cpus: u64| {
+            let map = [usable(512..512 + cpus * share)];
+            let machine: Machine =
+                Machine::exact_with(&map, |it| it.cpus(cpus as usize).mapped_below(0));
+            machine.stats().cache_capacity.get()
+        };
+        let one = capacity(1);
+        assert_eq!(capacity(4), 4 * one);
+        assert!(one > last && (share / 128..=share / 12).contains(&one), "{one} of {share}");
+        last = one;
+    }
+    // 4,096 frames of each lifetime, a batch on its way out, and 16 runs of each length to 32.
+    assert_eq!(last, 3 * 4096 + 128 + 16 * (2..=32).sum::<u64>());
+}
