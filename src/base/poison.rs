@@ -31,5 +31,8 @@ pub(crate) unsafe fn first_damage(start: NonNull<u8>, len: usize) -> Option<usiz
     }
     // SAFETY: the caller's promise.
     let bytes = unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() };
-    bytes.iter().position(|&byte| byte != PATTERN).map(|index| start.addr().get() + index)
+    // Slices compare through `memcmp`, which is quick even in the debug builds that use this feature.
+    const INTACT: &[u8] = &[PATTERN; 256];
+    let piece = bytes.chunks(INTACT.len()).find(|&piece| piece != &INTACT[..piece.len()])?;
+    piece.iter().position(|&byte| byte != PATTERN).map(|index| piece.as_ptr().addr() + index)
 }
