@@ -98,6 +98,16 @@ fn a_request_restores_nothing_that_it_could_not_use() {
 }
 
 #[test]
+fn a_request_restores_what_it_needs_and_then_twice_as_much_if_the_blocks_lie_apart() {
+    let machine = Machine::of_blocks(8);
+    let _between = machine.claim(frames(1024..1536)).unwrap();
+    purge_after(&machine, 0);
+    tick(&machine, 16);
+    let _run = machine.request(1024).alloc().unwrap();
+    assert_eq!(RESTORED.take(), [frames(512..1024), frames(1536..2048), frames(2048..4096)]);
+}
+
+#[test]
 fn the_rest_of_a_zeroed_block_stays_known_as_zero_when_a_run_is_cut_from_it() {
     let (machine, all) = (Machine::of_blocks(1), frames(512..1024));
     assert_eq!(machine.zero_idle(512).get(), 512);

@@ -3,6 +3,7 @@
 use std::alloc::GlobalAlloc;
 use std::slice;
 
+use framewright::platform::{Hosted, Platform};
 use framewright::{Config, Memory};
 
 use crate::machine::*;
@@ -28,6 +29,21 @@ fn each_request_goes_to_the_tier_that_suits_its_layout() {
         block.free(memory);
     }
     assert_all_returned(memory);
+}
+
+#[test]
+fn a_block_is_a_run_from_32_frames_or_from_256_kib_if_frames_are_large() {
+    fn check<P: Platform>(smallest: usize) {
+        let memory = started::<P>(16 * MIB);
+        for (size, is_run) in [(smallest - 100, false), (smallest + 100, true)] {
+            let block = Block::new(memory, size);
+            assert_eq!(memory.stats().runs.used.get() > 0, is_run, "{size} bytes");
+            block.free(memory);
+        }
+    }
+    check::<Hosted<TestCpus, 256>>(8 * KIB);
+    check::<Smp>(128 * KIB);
+    check::<Hosted<TestCpus, 16_384>>(256 * KIB);
 }
 
 #[test]
