@@ -42,6 +42,9 @@ pub fn run(builds: &[Build]) -> Result<()> {
     }
     for build in builds {
         eprintln!("Linting {} for {}", build.binary, build.target.triple());
+        // Profile settings change no lint, but Cargo would check the library again for each.
+        let mut build = build.clone();
+        build.arguments.retain(|argument| !argument.starts_with("--config=profile."));
         show(build.cargo("clippy")?.args(DENY_WARNINGS))?;
     }
     Ok(())

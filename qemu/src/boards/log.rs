@@ -15,21 +15,24 @@ use crate::process::{capture, cargo, checkout};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
-/// Builds one of the workspace's programs for the host, and returns its path.
-pub(super) fn host_program(package: &str) -> Result<PathBuf> {
+/// Builds what Cargo's `selection` names for the host, and returns the path of the program `name`.
+pub(super) fn host_program(name: &str, selection: &[&str]) -> Result<PathBuf> {
     let mut build = cargo(checkout());
-    build.args(["build", "--message-format=json-render-diagnostics", "--package", package]);
+    build.args(["build", "--message-format=json-render-diagnostics"]).args(selection);
     let messages = capture(build.stderr(io::stderr()))?;
     let executable = |line: &str| {
-        Some(serde_json::from_str::<serde_json::Value>(line).ok()?["executable"].as_str()?.into())
+        let message = serde_json::from_str::<serde_json::Value>(line).ok()?;
+        let path = message["executable"].as_str()?;
+        (message["target"]["name"] == name).then(|| path.into())
     };
-    messages.lines().rev().find_map(executable).with_context(|| format!("{package} has no program"))
+    messages.lines().find_map(executable).with_context(|| format!("Cargo did not build {name}"))
 }
 
 /// The decoder, which is built on first use.
 pub(super) fn decoder() -> Result<&'static Path> {
     static DECODER: OnceLock<Result<PathBuf, String>> = OnceLock::new();
-    let build = || host_program("framewright-decoder").map_err(|error| format!("{error:#}"));
+    const NAME: &str = "framewright-decoder";
+    let build = || host_program(NAME, &["--package", NAME]).map_err(|error| format!("{error:#}"));
     DECODER.get_or_init(build).as_deref().map_err(|error| anyhow!("{error}"))
 }
 
