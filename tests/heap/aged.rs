@@ -82,10 +82,10 @@ fn reclaim_stops_as_soon_as_the_request_can_be_served_and_the_hook_does_not_run(
 fn the_one_hole_that_fits_is_found_behind_many_that_nearly_do() {
     let memory = smp(MIB);
     // Two neighbouring chunk classes that share a bin.
-    let (nearly, wanted) = (4608, 4864);
+    let (short, wanted) = (4608, 4864);
     let [fitting, guard] = [wanted, 2000].map(|size| Block::new(memory, size));
     let pairs =
-        iter::from_fn(|| Block::try_new(memory, nearly, 8).zip(Block::try_new(memory, 1100, 8)));
+        iter::from_fn(|| Block::try_new(memory, short, 8).zip(Block::try_new(memory, 1100, 8)));
     let (nearly, guards): (Vec<_>, Vec<_>) = pairs.take(60).unzip();
     let rest: Vec<_> = [4096, 1100].into_iter().flat_map(|size| exhaust(memory, size)).collect();
     let address = fitting.address();
