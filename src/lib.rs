@@ -19,6 +19,8 @@ mod aged_tests;
 mod allocator_api;
 pub mod arena;
 mod base;
+#[cfg(feature = "debug")]
+pub mod debug;
 mod frame_data;
 mod frames;
 mod heap;

@@ -3,10 +3,11 @@
 use std::fs;
 use std::path::Path;
 
-const LAYERS: [&str; 15] = [
+const LAYERS: [&str; 16] = [
     "base",
     "platform",
     "sync",
+    "debug",
     "map",
     "allocator_api",
     "arena",

@@ -225,7 +225,7 @@ typedef enum fw_status {
      */
     FW_UNAVAILABLE = 15,
     /**
-     * The running page tables are of an unknown format, or cannot do that.
+     * The running page tables are of an unknown format or cannot do that, or this is not the debug library.
      */
     FW_NOT_SUPPORTED = 16,
 } fw_status;
@@ -549,6 +549,30 @@ typedef struct fw_stats {
      */
     uint64_t bad_frees;
 } fw_stats;
+
+/**
+ * A live block of the heap, object of a cache, or run of frames.
+ */
+typedef struct fw_block {
+    /**
+     * Physical for frames, else virtual.
+     */
+    uint64_t address;
+    uint64_t size;
+    /**
+     * "heap", "frames" or the cache's name, with no terminating zero.
+     */
+    const char *owner;
+    size_t owner_length;
+    /**
+     * What the `task_id` hook said, or 0.
+     */
+    size_t task;
+    /**
+     * An address inside each of the calls that allocated it, the innermost first, and then zeroes.
+     */
+    size_t calls[8];
+} fw_block;
 
 #ifdef __cplusplus
 extern "C" {
@@ -1233,6 +1257,57 @@ enum fw_status fw_report(void);
  * Handler: no.
  */
 FW_MUST_USE enum fw_status fw_validate(void);
+
+/**
+ * Checks the red zones of all live blocks and objects, and those in quarantine, in short steps. On
+ * FW_CORRUPT the print hook has had the report, and another call finds the next damage.
+ *
+ * This and the other fw_debug calls give FW_NOT_SUPPORTED unless the library was built with `--debug`.
+ * That one also prints a report on each bad free.
+ *
+ * Handler: yes, if it may call the print hook.
+ */
+enum fw_status fw_debug_check(void);
+
+/**
+ * Takes all that is live now out of fw_debug_leaks.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_debug_mark(void);
+
+/**
+ * Prints the blocks, objects and frames that were allocated since the mark and are still live, by site or
+ * by task, the largest group first. FW_BAD_ARGUMENT if there is no print hook.
+ *
+ * Handler: yes, if it may call the print hook.
+ */
+enum fw_status fw_debug_leaks(bool by_task);
+
+/**
+ * Calls `visit` for all that is live, with no lock held. FW_CORRUPT if an overwritten header hides some.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_debug_walk(void (*visit)(const struct fw_block *block, void *context),
+                             void *context);
+
+/**
+ * From now on about one block of the malloc family in `one_in` lies against an unmapped page, and is unmapped
+ * when it is freed; 0 ends that. It needs fw_vm_init, and implies fw_vm_fall_back. No such block is fit for DMA.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_debug_guard(uint32_t one_in);
+
+/**
+ * Prints the report on a page fault at `address`, by the instruction at `instruction`. FW_FOREIGN if no
+ * guarded block is there.
+ *
+ * Handler: yes, if it may call the print hook.
+ */
+enum fw_status fw_debug_fault(size_t address,
+                              size_t instruction);
 
 #ifdef __cplusplus
 }  // extern "C"

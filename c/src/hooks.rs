@@ -130,8 +130,11 @@ pub unsafe extern "C" fn fw_set_hooks(hooks: *const fw_hooks) -> fw_status {
         // Any hook at all keeps a bad free from stopping the program.
         if hooks.bad_free.is_some() {
             frames.on_misuse(|misuse| {
+                if cfg!(feature = "debug") {
+                    print(format_args!("{misuse}\n"));
+                }
                 if let Some(hook) = BAD_FREE.get() {
-                    hook(misuse.into(), misuse.address);
+                    hook(misuse.kind.into(), misuse.address);
                 }
             });
         }
@@ -200,6 +203,10 @@ impl Cpus for Current {
     fn yield_now() {
         YIELD_NOW.get().map_or_else(BootCpu::yield_now, |hook| hook());
     }
+}
+
+pub(crate) fn hears_of_misuse() -> bool {
+    BAD_FREE.get().is_some()
 }
 
 pub(crate) fn low_memory(free: FrameCount) {

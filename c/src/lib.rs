@@ -32,6 +32,8 @@ mod pressure;
 
 mod report;
 
+mod debug;
+
 #[cfg(target_arch = "aarch64")]
 mod copy;
 

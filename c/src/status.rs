@@ -40,7 +40,7 @@ pub enum fw_status {
     FW_FORBIDDEN = 14,
     /// The pager could not supply the page.
     FW_UNAVAILABLE = 15,
-    /// The running page tables are of an unknown format, or cannot do that.
+    /// The running page tables are of an unknown format or cannot do that, or this is not the debug library.
     FW_NOT_SUPPORTED = 16,
 }
 
@@ -81,8 +81,18 @@ impl From<Result<()>> for fw_status {
 }
 
 impl From<Misuse> for fw_status {
+    /// A status is easily ignored, so the debug library prints the report, unless the hook's call has.
     fn from(misuse: Misuse) -> Self {
-        match misuse.kind {
+        if cfg!(feature = "debug") && !crate::hooks::hears_of_misuse() {
+            crate::hooks::print(format_args!("{misuse}\n"));
+        }
+        misuse.kind.into()
+    }
+}
+
+impl From<MisuseKind> for fw_status {
+    fn from(kind: MisuseKind) -> Self {
+        match kind {
             MisuseKind::Double => FW_DOUBLE_FREE,
             MisuseKind::Foreign => FW_FOREIGN,
             MisuseKind::Interior => FW_INTERIOR,

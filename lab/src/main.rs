@@ -18,6 +18,8 @@ mod picture;
 mod ram;
 #[cfg(feature = "tools")]
 mod replay;
+#[cfg(feature = "tools")]
+mod symbols;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -40,6 +42,9 @@ enum Command {
     /// Find the smallest firmware heap that serves a trace or a capture
     #[cfg(feature = "tools")]
     Fit(fit::Args),
+    /// Name the sites in a log of the `debug` feature: function, file and line
+    #[cfg(feature = "tools")]
+    Symbols(symbols::Args),
     /// Measure framewright beside other allocators
     Bench(bench::Args),
     /// Try the readers on damaged copies of the samples
@@ -55,6 +60,8 @@ fn main() -> ExitCode {
         Command::Replay(args) => replay::run(&args),
         #[cfg(feature = "tools")]
         Command::Fit(args) => fit::run(&args),
+        #[cfg(feature = "tools")]
+        Command::Symbols(args) => symbols::run(&args),
         Command::Bench(args) => bench::run(&args),
         #[cfg(feature = "tools")]
         Command::Fuzz(args) => fuzz::run(&args),

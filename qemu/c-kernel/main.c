@@ -199,6 +199,11 @@ static void test_reports(void) {
     CHECK(stats().bad_frees > 0 && stats().metadata_bytes > 0);
     OK(fw_report());
     CHECK(has_printed("\nshared  "));
+
+    /* debug.c runs on the library that has them. */
+    const fw_status answers[] = {fw_debug_check(),          fw_debug_mark(),   fw_debug_leaks(false),
+                                 fw_debug_walk(NULL, NULL), fw_debug_guard(1), fw_debug_fault(0, 0)};
+    for (size_t at = 0; at < COUNT(answers); at++) CHECK(answers[at] == FW_NOT_SUPPORTED);
 }
 
 static void check_nothing_leaked(uint64_t before) {

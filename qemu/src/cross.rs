@@ -41,6 +41,11 @@ pub fn use_sysroot(cargo: &mut Command, target: Target) -> Result<()> {
     Ok(())
 }
 
+/// The argument that has Cargo keep frame pointers, for the `debug` feature.
+pub fn frame_pointers(target: Target) -> String {
+    format!("--config=target.{}.rustflags=['-Cforce-frame-pointers=yes']", target.triple())
+}
+
 /// `cargo SUBCOMMAND` for `target`.
 pub fn cross_cargo(subcommand: &str, directory: &Path, target: Target) -> Result<Command> {
     let mut command = cargo(&checkout().join(directory));

@@ -10,6 +10,7 @@ mod kernels;
 mod lint;
 mod process;
 mod setup;
+mod sites;
 mod suite;
 
 use std::process::ExitCode;
@@ -47,6 +48,8 @@ enum Task {
     Cost,
     /// Build the static library and the header for a kernel in C
     CLibrary(c::Library),
+    /// Build the heap as a static library, with its header and CMake package, for firmware in C
+    BoardLibrary(boards::Library),
     /// Install bare-metal targets and print the sysroot that holds them
     Sysroot {
         #[arg(required = true)]
@@ -81,6 +84,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Task::Test(selection)) => return suite::run(guest_tests(&selection), &selection),
         Some(Task::Lint) => lint::run(&bare_metal_builds()).and_then(|()| c::lint())?,
         Some(Task::CLibrary(library)) => library.run()?,
+        Some(Task::BoardLibrary(library)) => library.run()?,
         Some(Task::Image(image)) => image.run()?,
         Some(Task::Size) => boards::print_sizes()?,
         Some(Task::Cost) => kernels::print_costs()?,

@@ -93,6 +93,9 @@ pub(super) const fn corrupt_at(address: usize) -> Corruption {
 #[cfg(feature = "defmt-1")]
 #[inline]
 pub fn log_misuse(misuse: crate::Misuse) {
+    #[cfg(feature = "debug")]
+    defmt::error!("heap misuse: {}", defmt::Display2Format(&misuse));
+    #[cfg(not(feature = "debug"))]
     defmt::error!("heap misuse: {} at {=u64:#x}", misuse.kind, misuse.address);
 }
 

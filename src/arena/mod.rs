@@ -20,7 +20,7 @@
 //! HEAP.init(&RAM)?;
 //! let block = unsafe { HEAP.alloc(Layout::new::<[u8; 100]>()) };
 //! assert!(!block.is_null());
-//! assert_eq!(HEAP.stats().used.get(), 104);
+//! assert!((100..=104).contains(&HEAP.used()));
 //! # Ok::<(), framewright::arena::InitError>(())
 //! ```
 

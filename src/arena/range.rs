@@ -22,12 +22,13 @@ const WORDS_A_STEP: usize = 16;
 
 /// The bytes that a block for `layout` really has, in an [`Arena`](super::Arena), a
 /// [`Heap`](super::Heap) or a shared pool: its size rounded up to 8, and at least 8. A bank
-/// [with a cache line](super::Bank::with_cache_line) rounds up further.
+/// [with a cache line](super::Bank::with_cache_line) rounds up further. With the `debug` feature it is the
+/// size itself, since that is where the red zone of a heap's block begins.
 ///
 /// Takes constant time; an interrupt handler may call it.
 #[must_use]
 pub const fn usable_size_for(layout: Layout) -> usize {
-    round_up(layout.size(), GRANULE - 1)
+    if cfg!(feature = "debug") { layout.size() } else { round_up(layout.size(), GRANULE - 1) }
 }
 
 /// What a range needs from the allocator that it belongs to.

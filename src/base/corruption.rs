@@ -18,6 +18,14 @@ impl Corruption {
     }
 }
 
+/// For `validate`, which tells the hook the rest.
+#[cfg(feature = "debug")]
+impl From<super::misuse::Misuse> for Corruption {
+    fn from(misuse: super::misuse::Misuse) -> Self {
+        Self::new("a stray write, which `check_blocks` would have named", misuse.address)
+    }
+}
+
 impl fmt::Display for Corruption {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "corrupt allocator: {} (near {:#x})", self.what, self.address)

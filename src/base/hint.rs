@@ -1,5 +1,8 @@
 //! Hints to the compiler, the CPU and the tests, which change no result.
 
+/// Such a target gets the smallest records.
+pub(crate) const MAY_BE_BOARD: bool = !cfg!(any(target_pointer_width = "64", target_arch = "x86"));
+
 /// Marks the branch that calls it as rare, so that the other one falls through.
 #[cold]
 #[inline]

@@ -3,12 +3,14 @@
 
 use core::fmt;
 
+#[cfg(feature = "debug")]
+use super::origin::{Block, Origin};
 use super::unwind::without_unwinding;
 
 /// A bad free or resize that was refused, or a write to freed memory that was found.
 ///
-/// Two faults cannot be seen: a stale free of a block that has since been handed out again, and
-/// two frees of one block that race on different CPUs.
+/// Two faults cannot be seen: a stale free of a block that has since been handed out again, which the `debug`
+/// feature puts off, and two frees of one block that race on different CPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
 #[non_exhaustive]
@@ -17,6 +19,12 @@ pub struct Misuse {
     pub kind: MisuseKind,
     /// The address concerned: physical for frames, the pointer's for heaps and caches.
     pub address: u64,
+    /// The block that the address is in or beside, if that is known.
+    #[cfg(feature = "debug")]
+    pub block: Option<Block>,
+    /// The call that found the misuse, or the instruction that faulted, if that is known.
+    #[cfg(feature = "debug")]
+    pub found: Option<Origin>,
 }
 
 /// The ways to misuse an allocator.
@@ -35,16 +43,39 @@ pub enum MisuseKind {
     /// Free memory was written to, through a stale pointer or past the end of a block. The `poison` feature
     /// finds any such write; without it, an [`arena`](crate::arena) finds one to a size or link that it needs.
     WriteAfterFree,
+    /// The memory after a block's last byte was written, or read if it is a guard page.
+    #[cfg(feature = "debug")]
+    Overflow,
+    /// The same for the memory before a block's first byte.
+    #[cfg(feature = "debug")]
+    Underflow,
+    /// A guarded block was read or written after its free.
+    #[cfg(feature = "debug")]
+    UseAfterFree,
 }
 
 impl MisuseKind {
     #[inline]
     pub(crate) const fn at(self, address: u64) -> Misuse {
-        Misuse { kind: self, address }
+        Misuse {
+            kind: self,
+            address,
+            #[cfg(feature = "debug")]
+            block: None,
+            #[cfg(feature = "debug")]
+            found: None,
+        }
     }
 }
 
 impl Misuse {
+    /// How far the address is from the start of the [`block`](Self::block). Takes constant time, in any context.
+    #[cfg(feature = "debug")]
+    #[must_use]
+    pub fn offset(&self) -> Option<i64> {
+        self.block.map(|block| self.address.wrapping_sub(block.address) as i64)
+    }
+
     /// Stops the program, for a call that has no hook to tell and cannot return the error. The panic
     /// handler gets the kind and the address, and the panic never unwinds. The handler may allocate,
     /// so the caller holds no lock.
@@ -64,6 +95,12 @@ impl fmt::Display for Misuse {
             MisuseKind::Interior => "interior free: the address is not the start of its allocation",
             MisuseKind::WrongSize => "wrong-size free: the allocation has another size",
             MisuseKind::WriteAfterFree => "write after free",
+            #[cfg(feature = "debug")]
+            MisuseKind::Overflow => "overflow: an access past the end of a block",
+            #[cfg(feature = "debug")]
+            MisuseKind::Underflow => "underflow: an access before the start of a block",
+            #[cfg(feature = "debug")]
+            MisuseKind::UseAfterFree => "use after free",
         };
         f.write_str(what)?;
         f.write_str(" (at 0x")?;
@@ -77,7 +114,15 @@ impl fmt::Display for Misuse {
                 f.write_str("0123456789abcdef".get(digit..digit + 1).unwrap_or_default())?;
             }
         }
-        f.write_str(")")
+        f.write_str(")")?;
+        #[cfg(feature = "debug")]
+        {
+            if let (Some(block), Some(offset)) = (self.block, self.offset()) {
+                write!(f, "\n  offset {offset} of {block}")?;
+            }
+            self.found.map_or(Ok(()), |found| write!(f, "\n  found {found}"))?;
+        }
+        Ok(())
     }
 }
 

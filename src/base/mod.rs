@@ -7,6 +7,8 @@ pub(crate) mod corruption;
 pub(crate) mod extent;
 pub(crate) mod hint;
 pub(crate) mod misuse;
+#[cfg(feature = "debug")]
+pub(crate) mod origin;
 pub(crate) mod poison;
 pub(crate) mod refusal;
 pub(crate) mod unwind;

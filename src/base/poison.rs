@@ -1,38 +1,52 @@
 //! The `poison` feature: free memory holds a pattern, which is checked when it is handed out again.
-//! Without the feature nothing here does anything.
+//! The `debug` feature uses the same pattern, in its quarantine and in free frames.
 
 use core::ptr::NonNull;
 
 pub(crate) const ENABLED: bool = cfg!(feature = "poison");
+pub(crate) const IN_FRAMES: bool = ENABLED || cfg!(feature = "debug");
 
 /// Repeated, it is neither a small number nor an aligned or canonical address.
-const PATTERN: u8 = 0xdf;
+pub(crate) const PATTERN: u8 = 0xdf;
 
+/// Does nothing without the feature.
+///
 /// # Safety
 ///
 /// The caller may write `len` bytes at `start`.
 #[inline(always)]
 pub(crate) unsafe fn fill(start: NonNull<u8>, len: usize) {
     if ENABLED {
-        // SAFETY: the caller's promise.
+        // SAFETY: those are the bytes that the caller may write.
         unsafe { start.write_bytes(PATTERN, len) };
     }
 }
 
-/// The address of the first byte that no longer holds the pattern.
+/// As [`first_other`] for the pattern, and without the feature `None`.
+///
+/// # Safety
+///
+/// As for `first_other`, if the feature is on.
+#[inline(always)]
+pub(crate) unsafe fn first_damage(start: NonNull<u8>, len: usize) -> Option<usize> {
+    // SAFETY: the contracts are the same.
+    ENABLED.then(|| unsafe { first_other::<PATTERN>(start, len) }).flatten()
+}
+
+/// The address of the first byte that is not `BYTE`.
 ///
 /// # Safety
 ///
 /// The caller may read `len` bytes at `start`, and they were filled.
 #[inline(always)]
-pub(crate) unsafe fn first_damage(start: NonNull<u8>, len: usize) -> Option<usize> {
-    if !ENABLED {
+pub(crate) unsafe fn first_other<const BYTE: u8>(start: NonNull<u8>, len: usize) -> Option<usize> {
+    // SAFETY: the bytes are readable and initialised.
+    let bytes = unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() };
+    // Slices compare through `memcmp`, which is quick even in a debug build. All bytes are alike if they equal their
+    // neighbours.
+    let (&first, rest) = bytes.split_first()?;
+    if first == BYTE && *rest == bytes[..rest.len()] {
         return None;
     }
-    // SAFETY: the caller's promise.
-    let bytes = unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() };
-    // Slices compare through `memcmp`, which is quick even in the debug builds that use this feature.
-    const INTACT: &[u8] = &[PATTERN; 256];
-    let piece = bytes.chunks(INTACT.len()).find(|&piece| piece != &INTACT[..piece.len()])?;
-    piece.iter().position(|&byte| byte != PATTERN).map(|index| piece.as_ptr().addr() + index)
+    bytes.iter().position(|&byte| byte != BYTE).map(|index| start.addr().get() + index)
 }

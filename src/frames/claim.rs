@@ -43,7 +43,10 @@ impl<P: Platform> Frames<P> {
         });
         let taken =
             outcome.map_err(|busy| ClaimError::Busy { address: Self::SHIFT.address(busy) })?;
-        Ok(Run::new(self, self.hand_out_as_it_is(taken), FrameCount::from_usize(run.len())))
+        let start = self.hand_out_as_it_is(taken);
+        #[cfg(feature = "debug")]
+        self.allocator.note_holder(start, run.len());
+        Ok(Run::new(self, start, FrameCount::from_usize(run.len())))
     }
 
     /// Whether any part of `range` is RAM that this allocator hands out, free or not.

@@ -64,7 +64,12 @@ impl<P: Platform> Frames<P> {
     unsafe fn give_up_any(&self, start: PhysAddr, frames: usize, must_stop: bool) -> Checked<()> {
         // SAFETY: the caller gives its reference up.
         let outcome = unsafe { self.allocator.free(start, frames, Client::Kernel) };
-        match outcome.map_err(|kind| kind.at(start.get())) {
+        let misuse = |kind: crate::MisuseKind| match kind.at(start.get()) {
+            #[cfg(feature = "debug")]
+            misuse if kind == crate::MisuseKind::Double => self.zones_ref().explain(misuse),
+            misuse => misuse,
+        };
+        match outcome.map_err(misuse) {
             Ok(()) => self.pressure.reserves.top_up(&self.allocator),
             Err(misuse) if must_stop => self.allocator.report(misuse),
             Err(misuse) => _ = self.allocator.note(misuse),

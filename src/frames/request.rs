@@ -308,6 +308,12 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn serve(&self, raw: bool) -> Result<PhysAddr, AllocError> {
         let holder = self.holder(raw);
+        #[cfg(feature = "debug")]
+        if crate::base::poison::IN_FRAMES {
+            let start = self.serve_any(holder)?;
+            self.frames.allocator.note_holder(start, self.count.to_usize());
+            return Ok(start);
+        }
         if self.count.get() == 1 && self.suits_any_place() {
             match self.frames.allocator.caches().alloc_frame(self.lifetime, holder) {
                 Some(start) => return Ok(start),

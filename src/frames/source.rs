@@ -347,6 +347,40 @@ impl<P: Platform> PageSource<'_, P> {
     }
 }
 
+/// What the `debug` feature needs of the frames.
+#[cfg(feature = "debug")]
+impl<'a, P: Platform> PageSource<'a, P> {
+    pub(crate) fn reach(self) -> &'a impl crate::debug::Reach {
+        self.zones()
+    }
+
+    pub(crate) fn holds(self, address: usize) -> bool {
+        self.zones().table.record(self.frame_at(address)).is_some()
+    }
+
+    pub(crate) fn tell(self, misuse: Misuse, must: bool) {
+        if must { self.report(misuse) } else { self.note(misuse) }
+    }
+
+    pub(crate) fn mark_runs(self) {
+        self.0.allocator.mark();
+    }
+
+    pub(crate) fn walk_runs(
+        self,
+        since: crate::debug::Since,
+        visit: &mut dyn FnMut(crate::debug::Block),
+    ) {
+        self.0.allocator.walk(since, visit);
+    }
+
+    /// Leaves frames that a heap's block lies in out of the walks of runs.
+    #[cfg_attr(not(target_has_atomic = "8"), allow(dead_code))]
+    pub(crate) fn exempt(self, frames: PhysRange) {
+        self.zones().exempt(Zones::<P>::SHIFT.outward(frames));
+    }
+}
+
 /// The shrinkers.
 impl<'a, P: Platform> PageSource<'a, P> {
     /// Adds a shrinker to the list, unless it is there.

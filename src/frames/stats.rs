@@ -175,19 +175,10 @@ impl<P: Platform> Frames<P> {
     /// exact while no other CPU is allocating or freeing. Not for an interrupt handler.
     pub fn purposes(&self) -> impl Iterator<Item = (Purpose, FrameCount)> + Clone + use<P> {
         let (zones, mut counts) = (self.zones_ref(), [0; Purpose::CODES]);
-        for (_, piece) in
-            zones.pieces(if self.has_purposes() { Extent::ALL } else { Extent::EMPTY }, BLOCK)
-        {
-            let starts = if zones.table.kind(piece.start) == Kind::SPLIT {
-                piece
-            } else {
-                Extent::at(piece.start, 1)
-            };
-            for held in starts.frames().filter_map(|frame| zones.held_at(frame)) {
-                zones
-                    .holder_of(held)
-                    .inspect(|it| counts[usize::from(it.purpose())] += held.head.frames);
-            }
+        for held in self.has_purposes().then(|| zones.all_held()).into_iter().flatten() {
+            zones
+                .holder_of(held)
+                .inspect(|it| counts[usize::from(it.purpose())] += held.head.frames);
         }
         Purpose::all()
             .map(move |it| (it, FrameCount::from_usize(counts[it.code()])))

@@ -12,6 +12,8 @@
 //! a state byte, which holds its class while it is live.
 
 mod boot;
+#[cfg(feature = "debug")]
+mod checked;
 mod class;
 mod cpu_cache;
 mod live;

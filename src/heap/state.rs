@@ -39,7 +39,7 @@ pub(super) struct HeapState<P: Platform> {
     /// A row for each small class, and then one for the records of runs if a row has several depots.
     small: NonNull<[SlabDepot<P>]>,
     medium: NonNull<[Depot<MediumLists, P>]>,
-    budget: Budget,
+    pub(super) budget: Budget,
     pub(super) groups: Groups,
     /// The most bytes in the bins of one CPU, in the empty spans and freed runs of one depot, and in a span.
     pub(super) binned: usize,
@@ -51,6 +51,8 @@ pub(super) struct HeapState<P: Platform> {
     /// The same for the records of runs, which are no part of the peak.
     record_counter: Padded<PeakCounter>,
     failures: Lock<u64, P>,
+    #[cfg(feature = "debug")]
+    pub(super) ledger: Lock<crate::debug::Ledger, P>,
 }
 
 /// A heap, with the frames that it was built on.
@@ -157,6 +159,8 @@ impl HeapPlacement {
                 counter: Padded(PeakCounter::new()),
                 record_counter: Padded(PeakCounter::new()),
                 failures: Lock::new(0),
+                #[cfg(feature = "debug")]
+                ledger: Lock::new(crate::debug::Ledger::EMPTY),
             });
         }
         state
@@ -376,6 +380,10 @@ impl<'a, P: Platform> KernelHeap<'a, P> {
             return heap.shrink_cpu(cpu.slot(heap.state.mask), false, false);
         }
         let is_tick = matches!(request, ShrinkRequest::Tick);
+        #[cfg(feature = "debug")]
+        if !is_tick {
+            crate::debug::Layer(heap).give_way(1);
+        }
         heap.cpus_in_use().for_each(|cpu| heap.shrink_cpu(cpu, is_tick, false));
         Class::all_small().for_each(|class| heap.class(class).shrink(is_tick));
         heap.medium().shrink(is_tick);
@@ -441,6 +449,8 @@ impl<'a, P: Platform> KernelHeap<'a, P> {
             state: Bytes::from_usize(size + records * P::FRAME_SIZE),
             cache_capacity: Bytes::from_usize(capacity + groups.len * keep),
             failures: self.state.failures.with(|failures| *failures),
+            #[cfg(feature = "debug")]
+            asked: Bytes::from_usize(self.state.ledger.with(|ledger| ledger.used())),
         }
     }
 

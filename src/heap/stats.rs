@@ -47,13 +47,19 @@ pub struct HeapStats {
     pub cache_capacity: Bytes,
     /// Requests that failed since start-up.
     pub failures: u64,
+    /// The sizes that the live blocks were asked for with. The tiers also count red zones and the quarantine.
+    #[cfg(feature = "debug")]
+    pub(crate) asked: Bytes,
 }
 
 impl HeapStats {
     /// In live blocks, those of the boot heap included.
     #[must_use]
     pub fn used(&self) -> Bytes {
-        self.slabs.used + self.spans.used + self.runs.used + self.boot.used
+        #[cfg(feature = "debug")]
+        return self.asked + self.boot.used;
+        #[cfg(not(feature = "debug"))]
+        return self.slabs.used + self.spans.used + self.runs.used + self.boot.used;
     }
 
     /// All that the heap has taken from the frames: three tiers and its state.

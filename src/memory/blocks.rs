@@ -33,7 +33,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// Takes constant time. An interrupt handler may call it.
     #[must_use]
     pub fn usable_size_for(&self, layout: Layout) -> usize {
-        usable_size_for::<P>(layout)
+        if cfg!(feature = "debug") { layout.size() } else { usable_size_for::<P>(layout) }
     }
 
     /// How many bytes of a live block may be used. A free or a resize accepts any size from the one
@@ -50,6 +50,11 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// The block is from this allocator, and is not freed or resized meanwhile.
     pub unsafe fn usable_size(&self, block: NonNull<u8>) -> Result<usize, Misuse> {
         let address = block.addr().get();
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked_at(address) {
+            // SAFETY: the block is the caller's.
+            return unsafe { layer.size_of(address) };
+        }
         // SAFETY: the caller's promise.
         unsafe { self.find(address, None) }
             .map(|it| it.usable_size())
@@ -81,6 +86,11 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         let address = block.addr().get();
         let new = Layout::from_size_align(new_size, layout.align()).ok();
         let new = new.filter(|new| new.size() != 0).ok_or(ResizeError::NoRoom)?;
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked_at(address) {
+            // SAFETY: the block is the caller's.
+            return unsafe { layer.resize_in_place(address, layout.size(), new_size) };
+        }
         // SAFETY: the caller's promise.
         let size = unsafe {
             match self.find(address, Some(layout)).map_err(|kind| self.refuse(kind, address))? {
@@ -134,9 +144,19 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         block
     }
 
-    /// As [`Memory::alloc_uncached`], with the fast path first.
+    /// Any request that is not empty.
     #[inline(always)]
     pub(super) fn alloc_any(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked() {
+            return layer.alloc_block(layout, zeroed, false);
+        }
+        self.alloc_unchecked(layout, zeroed)
+    }
+
+    /// As [`Memory::alloc_uncached`], with the fast path first.
+    #[inline(always)]
+    pub(super) fn alloc_unchecked(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
         match self.alloc_cached(layout) {
             // SAFETY: the block is new.
             Some(block) => Some(unsafe { zero_if(zeroed, block) }),
@@ -245,6 +265,13 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         new: Layout,
     ) -> Option<NonNull<[u8]>> {
         let address = block.addr();
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked_at(address) {
+            // SAFETY: the contracts are the same.
+            return unsafe { layer.realloc_block(address, old, new) };
+        }
+        // A block that leaves the boot heap must get its red zones.
+        const IS_CHECKED: bool = cfg!(feature = "debug");
         // SAFETY: the caller's promise. Two live blocks do not overlap, and each has the bytes copied.
         unsafe {
             let found =
@@ -257,7 +284,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
                 Found::Mapped(_, size) => should_leave::<P>(size, new),
                 Found::Heap(_, block) => block.should_move::<P>(new),
             };
-            let mut moved = if shrinks && should_move {
+            let mut moved = if shrinks && should_move && !IS_CHECKED {
                 self.alloc_cached(new).or_else(|| self.alloc_at_hand(new, false))
             } else {
                 None
@@ -277,7 +304,11 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
                 if let Some(size) = size {
                     return self.block_at(address, size);
                 }
-                moved = self.alloc_uncached(new, false, Some(used));
+                moved = if IS_CHECKED {
+                    self.alloc_any(new, false)
+                } else {
+                    self.alloc_uncached(new, false, Some(used))
+                };
             }
             let moved = moved?;
             block.copy_to_nonoverlapping(moved.cast().as_ptr(), used.min(new.size()));

@@ -44,7 +44,8 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     #[inline]
     #[must_use]
     pub fn c_malloc(&self, size: usize) -> *mut c_void {
-        let small = Layout::from_size_align(size, MAX_ALIGN).ok();
+        let small =
+            Layout::from_size_align(size, MAX_ALIGN).ok().filter(|_| !cfg!(feature = "debug"));
         match small.and_then(|layout| self.heap()?.alloc_small(layout, false)) {
             Some(block) => block.cast().as_ptr(),
             None => self.c_aligned_alloc(MAX_ALIGN, size),
@@ -99,8 +100,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     #[inline]
     pub unsafe fn c_free(&self, block: *mut c_void) {
         // SAFETY: the same contract.
-        unsafe { self.c_free_checked(block) }
-            .unwrap_or_else(|kind| self.report_misuse(kind, block.addr()));
+        unsafe { self.c_free_checked(block) }.unwrap_or_else(|it| self.frames.pages().report(it));
     }
 
     /// As [`c_free`](Self::c_free), but a bad free is returned, and does not stop the program.
@@ -115,17 +115,26 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     #[inline]
     pub unsafe fn c_try_free(&self, block: *mut c_void) -> Result<(), Misuse> {
         // SAFETY: the same contract.
-        unsafe { self.c_free_checked(block) }.map_err(|kind| self.refuse(kind, block.addr()))
+        unsafe { self.c_free_checked(block) }.inspect_err(|&it| self.frames.pages().note(it))
     }
 
     /// # Safety
     /// As for `c_free`.
     #[inline(always)]
-    unsafe fn c_free_checked(&self, block: *mut c_void) -> Result<(), MisuseKind> {
+    unsafe fn c_free_checked(&self, block: *mut c_void) -> Result<(), Misuse> {
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked_at(block.addr()).filter(|_| !block.is_null()) {
+            // SAFETY: the block is the caller's to give up.
+            return unsafe { layer.free(block.addr(), None) };
+        }
         // SAFETY: the block is the caller's to give up, and no slot is at null.
         unsafe {
             let is_freed = KernelHeap::free_small(self.frames.pages(), block.addr(), None);
-            if is_freed { Ok(()) } else { self.c_free_other(block) }
+            if is_freed {
+                Ok(())
+            } else {
+                self.c_free_other(block).map_err(|kind| kind.at(block.addr() as u64))
+            }
         }
     }
 

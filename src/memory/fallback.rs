@@ -47,6 +47,14 @@ pub(crate) trait Scattered: Sync {
     ///
     /// The block is the caller's, who has finished with it.
     unsafe fn free(&self, address: usize);
+
+    /// Whether `address` is one of these at all.
+    #[cfg(feature = "debug")]
+    fn contains(&self, address: usize) -> bool;
+
+    /// One attempt to map a block, if that leaves a quarter of RAM free.
+    #[cfg(feature = "debug")]
+    fn map_spare(&self, size: usize) -> Option<NonNull<u8>>;
 }
 
 /// The fallback of one heap, which is set at most once. All its bytes are zero until then.
@@ -67,7 +75,7 @@ impl Fallback {
     }
 
     #[inline(always)]
-    fn get(&self) -> Option<&'static dyn Scattered> {
+    pub(super) fn get(&self) -> Option<&'static dyn Scattered> {
         #[cfg(target_has_atomic = "8")]
         return self.0.get().copied();
         #[cfg(not(target_has_atomic = "8"))]

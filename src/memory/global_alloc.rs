@@ -90,6 +90,10 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         new: Layout,
     ) -> *mut u8 {
         let (size, align) = (new.size(), new.align());
+        if cfg!(feature = "debug") {
+            // SAFETY: the contracts are the same.
+            return without_unwinding(|| or_null(unsafe { self.realloc_any(block, old, new) }));
+        }
         // SAFETY: the block is the caller's, and the fast path changes nothing unless it succeeds.
         unsafe {
             match (KernelHeap::resize_slot(self.frames.pages(), block.addr(), old, new), old) {
@@ -109,7 +113,10 @@ unsafe impl<P: Platform, const BOOT: usize> GlobalAlloc for Memory<P, BOOT> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let (size, align) = (layout.size(), layout.align());
-        if !KernelHeap::<P>::is_small(layout) {
+        if cfg!(feature = "debug") {
+            // SAFETY: they are those of a layout.
+            return unsafe { self.alloc_other(size, align) };
+        } else if !KernelHeap::<P>::is_small(layout) {
             // SAFETY: they are those of a layout.
             return unsafe { self.alloc_medium(size, align) };
         }
@@ -130,6 +137,14 @@ unsafe impl<P: Platform, const BOOT: usize> GlobalAlloc for Memory<P, BOOT> {
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked_at(block.addr()) {
+            // SAFETY: the trait's contract makes the block the caller's to give up.
+            let free = || unsafe { layer.free(block.addr(), Some(layout.size())) };
+            return without_unwinding(|| {
+                free().unwrap_or_else(|it| self.frames.pages().report(it))
+            });
+        }
         // SAFETY: the trait's contract makes the block the caller's to give up.
         unsafe {
             if !KernelHeap::<P>::is_small(layout) {

@@ -12,6 +12,8 @@
 mod allocator;
 mod blocks;
 mod c_calls;
+#[cfg(feature = "debug")]
+mod checked;
 mod fallback;
 mod global_alloc;
 #[cfg(all(test, loom))]
@@ -52,7 +54,7 @@ use crate::sync::{AtomicPtr, Ordering};
 /// let frame = MEMORY.frames().alloc()?;
 /// let block = unsafe { MEMORY.alloc(Layout::new::<[u8; 100]>()) };
 /// assert!(!block.is_null());
-/// assert_eq!(MEMORY.stats().used().get(), 104);
+/// assert!((100..=104).contains(&MEMORY.stats().used().get()));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
@@ -95,6 +97,8 @@ pub struct Memory<P: Platform = Native, const BOOT: usize = 32768> {
     heap: AtomicPtr<()>,
     frames: Frames<P>,
     pub(crate) fallback: Fallback,
+    #[cfg(feature = "debug")]
+    pub(crate) guards: checked::Guards<P>,
     boot: BootHeap<P, BOOT>,
 }
 
@@ -108,6 +112,8 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
             heap: AtomicPtr::new(ptr::null_mut()),
             frames: Frames::new(),
             fallback: Fallback::new(),
+            #[cfg(feature = "debug")]
+            guards: checked::Guards::new(),
             boot: BootHeap::new(),
         }
     }
@@ -261,6 +267,8 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     ///
     /// The first contradiction found.
     pub fn validate(&self) -> Result<(), Corruption> {
+        #[cfg(feature = "debug")]
+        crate::debug::Inspect::check_blocks(self).map_err(Corruption::from)?;
         self.frames.validate()?;
         RawCache::map_all(self.frames.pages(), RawCache::validate).try_for_each(|it| it)?;
         self.heap().map_or(Ok(()), KernelHeap::validate)

@@ -41,4 +41,23 @@ unsafe impl<C: Cpus, const FRAME_SIZE: usize> Platform for AArch64<C, FRAME_SIZE
         const IRQ_MASK: u64 = 1 << 7;
         daif() & IRQ_MASK == 0 && C::may_block()
     }
+
+    #[cfg(feature = "debug")]
+    fn is_mapped(address: usize, _: &dyn Fn(u64) -> Option<u64>) -> bool {
+        let result: u64 = Self::masked(|| {
+            let result;
+            // SAFETY: has the MMU translate the address for this exception level, which never faults, and puts the register
+            // for the result back.
+            unsafe {
+                asm!(
+                    "mrs {earlier}, par_el1", "mrs {result}, CurrentEL", "tbnz {result}, #3, 2f",
+                    "at s1e1r, {address}", "b 3f", "2: at s1e2r, {address}",
+                    "3: isb", "mrs {result}, par_el1", "msr par_el1, {earlier}",
+                    address = in(reg) address, earlier = out(reg) _, result = out(reg) result, options(nomem, nostack),
+                );
+            }
+            result
+        });
+        result & 1 == 0
+    }
 }

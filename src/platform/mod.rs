@@ -82,6 +82,14 @@ pub unsafe trait Platform: 'static {
     /// Called each time a lock is taken that is not one CPU's own, for those who count contention.
     #[inline(always)]
     fn note_shared_lock() {}
+
+    /// Whether the kernel can read the page of `address`. `read` gives the word at a physical address, if that is in the
+    /// direct map. Not part of the API: a platform of your own implements [`Cpus::stack_end`].
+    #[cfg(feature = "debug")]
+    #[doc(hidden)]
+    fn is_mapped(_address: usize, _read: &dyn Fn(u64) -> Option<u64>) -> bool {
+        false
+    }
 }
 
 /// What the kernel knows about its CPUs. To the allocators the answers are hints: a stale or wrong one
@@ -128,11 +136,35 @@ pub trait Cpus: 'static {
         None
     }
 
+    /// The address after the last byte of the running stack, for the `debug` feature's walk of frame pointers. Without it
+    /// the ready-made kernel platforms ask the page tables, and any other stays in the page of the stack pointer.
+    #[must_use]
+    #[inline]
+    fn stack_end() -> Option<StackEnd> {
+        None
+    }
+
     /// Lets other tasks run, or by default spins for a moment. It is called only where the caller may
     /// wait, with no lock held, and so is the one function here that may block.
     #[inline]
     fn yield_now() {
         (0..16).for_each(|_| core::hint::spin_loop());
+    }
+}
+
+/// The address after the last byte of a stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StackEnd(pub(crate) usize);
+
+impl StackEnd {
+    /// Takes constant time, in any context.
+    ///
+    /// # Safety
+    ///
+    /// Wherever [`Cpus::stack_end`] returns this, all memory from the stack pointer up to `address` can be read.
+    #[must_use]
+    pub const unsafe fn new(address: usize) -> Self {
+        Self(address)
     }
 }
 
@@ -169,6 +201,11 @@ unsafe impl<P: Platform> Platform for Local<P> {
     #[inline]
     fn may_block() -> bool {
         P::may_block()
+    }
+
+    #[cfg(feature = "debug")]
+    fn is_mapped(address: usize, read: &dyn Fn(u64) -> Option<u64>) -> bool {
+        P::is_mapped(address, read)
     }
 }
 
@@ -224,4 +261,22 @@ unsafe impl<C: Cpus, const FRAME_SIZE: usize> Platform for SingleCore<C, FRAME_S
     fn may_block() -> bool {
         C::may_block()
     }
+}
+
+/// Walks tables of 512 entries. `decode` says whether an entry is valid, whether it is a page, and where it leads.
+#[cfg(all(feature = "debug", any(target_arch = "riscv64", target_arch = "x86_64")))]
+fn reaches_page(
+    address: usize,
+    (mut table, levels): (u64, u32),
+    read: &dyn Fn(u64) -> Option<u64>,
+    decode: impl Fn(u64) -> (bool, bool, u64),
+) -> bool {
+    for level in (0..levels).rev() {
+        let index = (address as u64 >> (12 + 9 * level)) % 512;
+        match read((table & 0x000f_ffff_ffff_f000) + 8 * index).map(&decode) {
+            Some((true, false, next)) if level > 0 => table = next,
+            entry => return entry.is_some_and(|(is_valid, ..)| is_valid),
+        }
+    }
+    false
 }

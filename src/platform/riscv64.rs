@@ -34,4 +34,16 @@ unsafe impl<C: Cpus> Platform for RiscV64<C> {
         unsafe { asm!("csrr {}, sstatus", out(reg) status, options(nomem, nostack)) };
         status & SIE != 0 && C::may_block()
     }
+
+    #[cfg(feature = "debug")]
+    fn is_mapped(address: usize, read: &dyn Fn(u64) -> Option<u64>) -> bool {
+        let satp: u64;
+        // SAFETY: reads a system register and changes nothing.
+        unsafe { asm!("csrr {}, satp", out(reg) satp, options(nomem, nostack)) };
+        // Modes 8 to 10 have three to five levels. A page that is not marked readable and accessed may fault.
+        let decode =
+            |entry: u64| (entry & 0xf == 1 || entry & 0x53 == 0x43, entry & 0xe != 0, entry << 2);
+        let levels = (satp >> 60) as u32;
+        levels >= 8 && super::reaches_page(address, (satp << 12, levels - 5), read, decode)
+    }
 }

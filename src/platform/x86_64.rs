@@ -39,4 +39,18 @@ unsafe impl<C: Cpus> Platform for X86_64<C> {
     fn may_block() -> bool {
         interrupts_enabled() && C::may_block()
     }
+
+    #[cfg(feature = "debug")]
+    fn is_mapped(address: usize, read: &dyn Fn(u64) -> Option<u64>) -> bool {
+        const FIVE_LEVELS: u64 = 1 << 12;
+        let (root, control): (u64, u64);
+        // SAFETY: reads two control registers and changes nothing.
+        unsafe {
+            asm!("mov {}, cr3", "mov {}, cr4", out(reg) root, out(reg) control, options(nomem, nostack))
+        };
+        let levels = if control & FIVE_LEVELS == 0 { 4 } else { 5 };
+        super::reaches_page(address, (root, levels), read, |entry| {
+            (entry & 1 != 0, entry & 0x80 != 0, entry)
+        })
+    }
 }

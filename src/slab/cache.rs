@@ -48,7 +48,7 @@ use crate::{Misuse, Refused};
 /// let _ = cache.alloc(1);
 /// ```
 pub struct Cache<T, P: Platform = Native> {
-    raw: RawCache<P>,
+    pub(super) raw: RawCache<P>,
     objects: PhantomData<fn(T) -> T>,
 }
 

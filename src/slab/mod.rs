@@ -15,6 +15,8 @@
 
 mod budget;
 mod cache;
+#[cfg(feature = "debug")]
+mod checked;
 mod cursor;
 mod depot;
 mod engine;
@@ -48,5 +50,4 @@ pub use stats::SlabStats;
 pub(crate) use supply::Supply;
 pub(crate) use table::{grain, whole_grains};
 
-/// Such a target gets the smallest records, and one depot for each cache.
-const MAY_BE_BOARD: bool = !cfg!(any(target_pointer_width = "64", target_arch = "x86"));
+use crate::base::hint::MAY_BE_BOARD;

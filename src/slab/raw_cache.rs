@@ -43,8 +43,8 @@ const DEPOTS: usize = if super::MAY_BE_BOARD { 1 } else { 8 };
 pub struct RawCache<P: Platform = Native> {
     /// First, so that a pointer to it is a pointer to the cache.
     shrinker: Shrinker<P>,
-    name: &'static str,
-    frames: &'static Frames<P>,
+    pub(super) name: &'static str,
+    pub(super) frames: &'static Frames<P>,
     size: usize,
     align: usize,
     /// Whether each slab is as short as can be, and no CPU claims one.
@@ -57,6 +57,11 @@ pub struct RawCache<P: Platform = Native> {
     sizeless: Lock<usize, P>,
     counter: PeakCounter,
     depots: [SlabDepot<P>; DEPOTS],
+    /// The size of an object before it is padded.
+    #[cfg(feature = "debug")]
+    exact: usize,
+    #[cfg(feature = "debug")]
+    pub(super) ledger: Lock<crate::debug::Ledger, P>,
 }
 
 // SAFETY: a cache holds no `P`, and on a `Sync` platform it may be used from any CPU.
@@ -82,6 +87,10 @@ impl<P: Platform> RawCache<P> {
             sizeless: Lock::new(0),
             counter: PeakCounter::new(),
             depots: [const { Depot::new(SlabLists::NONE) }; DEPOTS],
+            #[cfg(feature = "debug")]
+            exact: layout.size(),
+            #[cfg(feature = "debug")]
+            ledger: Lock::new(crate::debug::Ledger::EMPTY),
         };
         cache.align_to(8);
         cache
@@ -101,6 +110,33 @@ impl<P: Platform> RawCache<P> {
         self.is_frugal = true;
     }
 
+    #[cfg(feature = "debug")]
+    pub(super) fn is_checked(&self) -> bool {
+        !self.is_frugal && self.size != 0
+    }
+
+    /// What the layer is asked for.
+    #[cfg(feature = "debug")]
+    fn exact(&self) -> Option<Layout> {
+        Layout::from_size_align(self.exact, self.align).ok()
+    }
+
+    #[cfg(feature = "debug")]
+    pub(super) fn ram(&self) -> usize {
+        self.ram.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    pub(super) fn slot_size(&self) -> usize {
+        #[cfg(feature = "debug")]
+        if let Some((whole, _)) =
+            self.exact().filter(|_| self.is_checked()).and_then(crate::debug::padded)
+        {
+            return whole.pad_to_align().size();
+        }
+        self.size
+    }
+
     fn owner(&self) -> Owner {
         Owner(ptr::from_ref(self).addr())
     }
@@ -112,8 +148,8 @@ impl<P: Platform> RawCache<P> {
         let budget = Budget { ram, cpus: if P::CPU_CACHES { pages.cpu_slots() } else { 1 }, nodes };
         // However small the machine, a cache that holds much can afford slabs whose records cost little.
         let least = (self.counter.now() / 16).min(16 << 10);
-        let roomy = (!self.is_frugal).then(|| budget.roomy(self.size, 128).max(least));
-        let spec = Spec { size: self.size, align: self.align, owner: self.owner(), roomy };
+        let roomy = (!self.is_frugal).then(|| budget.roomy(self.slot_size(), 128).max(least));
+        let spec = Spec { size: self.slot_size(), align: self.align, owner: self.owner(), roomy };
         let groups = if P::CPU_CACHES { budget.groups(16 << 20, DEPOTS) } else { Groups::ONE };
         let keep = (ram >> 10).min(1 << 20).max(spec.most_bytes::<P>());
         let depots = Depots::new(&self.depots, groups, &self.counter);
@@ -143,6 +179,17 @@ impl<P: Platform> RawCache<P> {
     /// If memory has run out or the frames have not been started.
     #[inline]
     pub fn alloc(&'static self) -> Result<NonNull<u8>, Refused<()>> {
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked() {
+            let object =
+                self.exact().and_then(|exact| layer.alloc(exact, false, |_| self.alloc_slot()));
+            return object.map(NonNull::cast).ok_or(Refused(()));
+        }
+        self.alloc_slot().ok_or(Refused(()))
+    }
+
+    #[inline(always)]
+    fn alloc_slot(&'static self) -> Option<NonNull<u8>> {
         // Stress modes must see every request, and poison is checked with no lock held.
         let is_cached = !poison::ENABLED && !cfg!(feature = "stress");
         let cached = is_cached.then(
@@ -156,7 +203,7 @@ impl<P: Platform> RawCache<P> {
                 )
             },
         );
-        cached.flatten().map(|slot| slot.block).or_else(|| self.alloc_uncached()).ok_or(Refused(()))
+        cached.flatten().map(|slot| slot.block).or_else(|| self.alloc_uncached())
     }
 
     /// Several CPUs may get here at once. The first values stay, since they say which depots there are.
@@ -185,7 +232,7 @@ impl<P: Platform> RawCache<P> {
         if self.size == 0 || (pages.is_started() && !pages.stress_refuses()) {
             object = self.alloc_with(Effort::AtHand);
             if object.is_none() {
-                pages.slow_path(self.size.div_ceil(P::FRAME_SIZE), true, &mut || {
+                pages.slow_path(self.slot_size().div_ceil(P::FRAME_SIZE), true, &mut || {
                     object = self.alloc_with(Effort::Search);
                     object.is_some()
                 });
@@ -230,7 +277,7 @@ impl<P: Platform> RawCache<P> {
     ///
     /// # Safety
     /// If an object is live at `address`, it is the caller's.
-    unsafe fn find(&self, address: usize) -> Result<Option<(Slab, Slot)>, MisuseKind> {
+    pub(super) unsafe fn find(&self, address: usize) -> Result<Option<(Slab, Slot)>, MisuseKind> {
         if self.size == 0 {
             return (address == self.align).then_some(None).ok_or(MisuseKind::Foreign);
         }
@@ -245,13 +292,17 @@ impl<P: Platform> RawCache<P> {
     /// # Safety
     /// As for `find`.
     pub(super) unsafe fn check(&self, address: usize) -> Result<(), Misuse> {
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked() {
+            // SAFETY: the same contract.
+            return unsafe { layer.size_of(address) }.map(drop).map_err(|it| self.refuse(it));
+        }
         // SAFETY: the same contract.
-        unsafe { self.find(address) }.map(drop).map_err(|kind| self.refuse(kind, address))
+        unsafe { self.find(address) }.map(drop).map_err(|kind| self.refuse(kind.at(address as u64)))
     }
 
     #[cold]
-    fn refuse(&self, kind: MisuseKind, address: usize) -> Misuse {
-        let misuse = kind.at(address as u64);
+    fn refuse(&self, misuse: Misuse) -> Misuse {
         self.frames.pages().note(misuse);
         misuse
     }
@@ -268,9 +319,8 @@ impl<P: Platform> RawCache<P> {
     /// The object is from this cache, and is not used again.
     #[inline]
     pub unsafe fn free(&self, object: NonNull<u8>) -> Result<(), Misuse> {
-        let address = object.addr().get();
         // SAFETY: the same contract.
-        unsafe { self.free_checked(address) }.map_err(|kind| self.refuse(kind, address))
+        unsafe { self.free_object(object.addr().get()) }.map_err(|it| self.refuse(it))
     }
 
     /// As [`free`](Self::free), for a drop. A misuse that no hook hears of stops the program.
@@ -279,17 +329,29 @@ impl<P: Platform> RawCache<P> {
     /// As for `free`.
     #[inline]
     pub(super) unsafe fn free_or_stop(&self, object: NonNull<u8>) {
-        let address = object.addr().get();
         // SAFETY: the same contract.
-        if let Err(kind) = unsafe { self.free_checked(address) } {
-            self.frames.pages().report(kind.at(address as u64));
+        if let Err(misuse) = unsafe { self.free_object(object.addr().get()) } {
+            self.frames.pages().report(misuse);
         }
     }
 
     /// # Safety
     /// As for `free`.
     #[inline(always)]
-    unsafe fn free_checked(&self, address: usize) -> Result<(), MisuseKind> {
+    unsafe fn free_object(&self, address: usize) -> Result<(), Misuse> {
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked() {
+            // SAFETY: the same contract.
+            return unsafe { layer.free(address, None) };
+        }
+        // SAFETY: the same contract.
+        unsafe { self.free_slot(address) }.map_err(|kind| kind.at(address as u64))
+    }
+
+    /// # Safety
+    /// As for `free`.
+    #[inline(always)]
+    pub(super) unsafe fn free_slot(&self, address: usize) -> Result<(), MisuseKind> {
         // SAFETY: the object is the caller's to give up, and if it is live it keeps its slab.
         unsafe {
             if !poison::ENABLED
@@ -332,8 +394,8 @@ impl<P: Platform> RawCache<P> {
     /// If objects are live. Nothing changes.
     ///
     /// # Safety
-    /// Nothing else calls this cache meanwhile. If the name is freed, no [`SlabStats`] of this cache is
-    /// used afterwards, since each holds the name.
+    /// Nothing else calls this cache meanwhile. If the name is freed, no [`SlabStats`] or report of this
+    /// cache is used afterwards, since each holds the name.
     pub unsafe fn destroy(&self) -> Result<(), CacheInUse> {
         // A drain on another CPU could move slots between two readings, so count after leaving the list.
         let (pages, this) = (self.frames.pages(), NonNull::from(self).cast());
@@ -374,6 +436,10 @@ impl<P: Platform> RawCache<P> {
         }
         let (pages, slabs) = (self.frames.pages(), self.slabs());
         let is_tick = matches!(request, ShrinkRequest::Tick);
+        #[cfg(feature = "debug")]
+        if let (ShrinkRequest::Drain, Some(layer)) = (request, self.checked()) {
+            layer.give_way(1);
+        }
         let keeps_a_slab = |cpu| {
             let mut spare = Ring::EMPTY;
             let keeps = self.cursors.with(pages, cpu, |cursor| {
@@ -403,6 +469,10 @@ impl<P: Platform> RawCache<P> {
         let requests = |cpu| self.cursors.with(pages, cpu, |cursor| Some(cursor.requests()));
         stats.requests += self.cursors.cpus(pages).filter_map(requests).sum::<u64>();
         stats.frames = stats.frames + FrameCount::from_usize(self.cursors.frames());
+        #[cfg(feature = "debug")]
+        {
+            stats.used = stats.used.saturating_sub(self.ledger.with(|it| it.waiting()) as u64);
+        }
         let sizeless = self.sizeless.with(|live| *live as u64);
         SlabStats { used: stats.used + sizeless, slots: stats.slots + sizeless, ..stats }
     }
@@ -414,7 +484,7 @@ impl<P: Platform> RawCache<P> {
     /// Takes constant time. An interrupt handler may call it.
     #[must_use]
     pub fn peak(&self) -> u64 {
-        (self.counter.peak.get() / self.size.max(1)) as u64
+        (self.counter.peak.get() / self.slot_size().max(1)) as u64
     }
 
     /// Starts [`peak`](Self::peak) again from the present use.
@@ -427,7 +497,7 @@ impl<P: Platform> RawCache<P> {
     /// Applies `work` to each cache that is registered with the frames.
     pub(crate) fn map_all<R>(
         pages: PageSource<'_, P>,
-        work: impl Fn(&Self) -> R,
+        mut work: impl FnMut(&Self) -> R,
     ) -> impl Iterator<Item = R> {
         // SAFETY: a shrinker of this kind heads a cache, which stays until the walk has moved on.
         pages.shrinkers(ShrinkerKind::Cache).map(move |it| work(unsafe { it.cast().as_ref() }))

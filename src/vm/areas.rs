@@ -22,6 +22,10 @@ use crate::paging::{Generation, PageSizes};
 use crate::platform::Platform;
 use crate::{Bytes, Cache, MisuseKind, Object};
 
+/// The largest frame.
+#[cfg(feature = "debug")]
+const GRAIN: usize = 64 << 10;
+
 /// Who has an area.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Owner {
@@ -114,9 +118,28 @@ struct State {
     reserved: usize,
     unflushed: usize,
     flushes: u64,
+    /// Where the last gap that was used ends.
+    #[cfg(feature = "debug")]
+    rover: usize,
 }
 
 impl State {
+    /// The start of a gap of at least `size` bytes: the lowest. The `debug` feature first tries to go round the upper half of
+    /// the space, so that a stale pointer meets an unmapped page for as long as can be.
+    fn gap(&mut self, size: usize) -> Option<usize> {
+        #[cfg(feature = "debug")]
+        for _ in 0..8 {
+            let middle = self.tree.bounds().end - self.tree.bounds().len() / 2 / GRAIN * GRAIN;
+            let at = self.rover.max(middle);
+            if self.tree.gap_at(at).is_some_and(|gap| gap.end - at >= size) {
+                self.rover = at + size;
+                return Some(at);
+            }
+            self.rover = self.tree.next(at).map_or(0, |taken| taken.end);
+        }
+        self.tree.first_gap(size)
+    }
+
     fn insert(&mut self, node: &'static mut Node<Entry>, range: Range<usize>) {
         (self.count, self.reserved) = (self.count + 1, self.reserved + range.len());
         node.range = range;
@@ -163,6 +186,8 @@ impl<P: Platform> Areas<P> {
             reserved: 0,
             unflushed: 0,
             flushes: 0,
+            #[cfg(feature = "debug")]
+            rover: 0,
         };
         Self { state: TrackedLock::new(state), records }
     }
@@ -193,7 +218,7 @@ impl<P: Platform> Areas<P> {
         self.state.with(|state| {
             let mut places = choices.filter_map(|Alignment { align, phase }| {
                 let longest = size.checked_add(align)?.checked_add(guard - P::FRAME_SIZE)?;
-                let lowest = state.tree.first_gap(longest)? + guard;
+                let lowest = state.gap(longest)? + guard;
                 Some(lowest + (phase.wrapping_sub(lowest) & (align - 1)))
             });
             let Some((body, record)) = places.next().and_then(|at| Some((at, record.take()?)))

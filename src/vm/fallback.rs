@@ -30,6 +30,21 @@ impl<P: Tlb, const BOOT: usize> Memory<P, BOOT> {
         assert!(core::ptr::eq(self.frames(), space.frames), "the space is on other frames");
         assert!(self.fallback.set(space), "the heap already falls back to another space");
     }
+
+    /// From now on, about one block in `one_in` lies against an unmapped page of `space`, and is unmapped when it is
+    /// freed; 0 ends that. A bad access then faults, and [`explain_fault`](Self::explain_fault) names it.
+    ///
+    /// This also [falls back](Self::fall_back_to) to `space`. A guarded block takes a page or more, and is not in the direct
+    /// map. None is guarded while less than a quarter of RAM is free. Takes constant time, in any context.
+    ///
+    /// # Panics
+    ///
+    /// As for `fall_back_to`.
+    #[cfg(feature = "debug")]
+    pub fn guard_blocks(&self, space: &'static KernelSpace<P>, one_in: u32) {
+        self.fall_back_to(space);
+        self.guards.one_in.store(one_in, core::sync::atomic::Ordering::Relaxed);
+    }
 }
 
 /// Whether a block of `size` bytes had better leave the direct map to small blocks and page tables, which
@@ -121,5 +136,20 @@ impl<P: Tlb> Scattered for KernelSpace<P> {
         {
             self.frames.pages().report(misuse);
         }
+    }
+
+    #[cfg(feature = "debug")]
+    fn contains(&self, address: usize) -> bool {
+        self.started().is_ok_and(|space| space.contains(address))
+    }
+
+    #[cfg(feature = "debug")]
+    fn map_spare(&self, size: usize) -> Option<NonNull<u8>> {
+        let (space, [low, high]) = (self.started().ok()?, self.frames.pages().totals_and_free());
+        (low.1 + high.1 >= (low.0 + high.0) / 4 + (size / P::FRAME_SIZE) as u64).then_some(())?;
+        space
+            .unless_stalled(size, |patience| space.try_alloc(Owner::Heap, size, 1, patience))
+            .ok()
+            .map(NonNull::cast)
     }
 }

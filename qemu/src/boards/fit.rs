@@ -1,8 +1,6 @@
 //! Records a program's allocations on the micro:bit, fits a heap to them on the host, and runs the
 //! program again on that heap.
 
-use std::process::Command;
-
 use anyhow::{Context, Result, ensure};
 
 use super::{Board, log};
@@ -18,10 +16,7 @@ pub(super) fn check() -> Result<()> {
 
     let trace = tempfile::NamedTempFile::new()?;
     std::fs::write(&trace, &recorded.text)?;
-    // The lab that the host tests have built.
-    let as_tested = [crate::suite::TOOLS, &["--test=cli"]].concat();
-    let mut lab = Command::new(log::host_program("framewright-lab", &as_tested)?);
-    let answer = capture(lab.args(["fit", "--json"]).arg(trace.path()))?;
+    let answer = capture(crate::sites::lab()?.args(["fit", "--json"]).arg(trace.path()))?;
     let fields: serde_json::Value = serde_json::from_str(&answer)?;
     let sizes = fields["smallest_bytes"].as_u64().zip(fields["recommended_bytes"].as_u64());
     let (smallest, recommended) =

@@ -15,16 +15,14 @@ use crate::process::{cargo, checkout, program};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
-/// Builds what Cargo's `selection` names for the host, and returns the path of the program `name`.
-pub(super) fn host_program(name: &str, selection: &[&str]) -> Result<PathBuf> {
-    program(cargo(checkout()).arg("build").args(selection), name)
-}
-
 /// The decoder, which is built on first use.
 pub(super) fn decoder() -> Result<&'static Path> {
     static DECODER: OnceLock<Result<PathBuf, String>> = OnceLock::new();
     const NAME: &str = "framewright-decoder";
-    let build = || host_program(NAME, &["--package", NAME]).map_err(|error| format!("{error:#}"));
+    let build = || {
+        program(cargo(checkout()).args(["build", "--package", NAME]), NAME)
+            .map_err(|error| format!("{error:#}"))
+    };
     DECODER.get_or_init(build).as_deref().map_err(|error| anyhow!("{error}"))
 }
 
@@ -65,7 +63,11 @@ fn run(
     let mut qemu = board.qemu();
     qemu.args(["-semihosting-config", &format!("enable=on,target=native,arg={argument}")]);
     let run = emulator::run(qemu.args(options).arg("-kernel").arg(elf), TIME_LIMIT, io::sink())?;
-    Ok(Log { text: read(&run.output)?, end: run.end, errors: run.errors })
+    Ok(Log {
+        text: crate::sites::named(elf, &read(&run.output)?)?,
+        end: run.end,
+        errors: run.errors,
+    })
 }
 
 impl Log {

@@ -5,6 +5,7 @@ mod board;
 mod fit;
 mod image;
 mod inspect;
+mod library;
 mod log;
 mod pico;
 mod rtt;
@@ -15,6 +16,7 @@ use anyhow::{Result, ensure};
 
 pub use board::Board;
 pub use image::Image;
+pub use library::Library;
 pub use size::print as print_sizes;
 
 use crate::cross::Build;

@@ -18,7 +18,7 @@ use object::LittleEndian;
 use object::elf::{EF_RISCV_FLOAT_ABI_DOUBLE, FileHeader64};
 
 use super::{Abi, PACKAGE, declared};
-use crate::cross::cross_cargo;
+use crate::cross::{cross_cargo, frame_pointers};
 use crate::process::{artifacts, capture};
 use crate::setup::toolchain_program;
 
@@ -26,13 +26,16 @@ use crate::setup::toolchain_program;
 const DROPPED: [&str; 5] = [".llvmbc", ".llvmcmd", ".comment", ".eh_frame", ".riscv.attributes"];
 
 /// The library as one relocatable ELF file.
-pub(super) fn object(abi: Abi) -> Result<Vec<u8>> {
+pub(super) fn object(abi: Abi, debug: bool) -> Result<Vec<u8>> {
     // Cargo replaces its archive on each run, even one that compiles nothing.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
 
-    let files =
-        artifacts(cross_cargo("build", Path::new(PACKAGE), abi.target())?.arg("--release"))?;
+    let mut build = cross_cargo("build", Path::new(PACKAGE), abi.target())?;
+    if debug {
+        build.arg("--features=debug").arg(frame_pointers(abi.target()));
+    }
+    let files = artifacts(build.arg("--release"))?;
     let mut paths = files.into_iter().map(|file| file.path);
     let built = paths.find(|path| path.extension().is_some_and(|kind| kind == "a"));
     let built = built.context("Cargo built no archive")?;
@@ -61,9 +64,9 @@ pub(super) fn object(abi: Abi) -> Result<Vec<u8>> {
 }
 
 /// The bytes of `libframewright.a`.
-pub(super) fn build(abi: Abi) -> Result<Vec<u8>> {
+pub(super) fn build(abi: Abi, debug: bool) -> Result<Vec<u8>> {
     let member =
-        NewArchiveMember::new(object(abi)?, &DEFAULT_OBJECT_READER, "framewright.o".into());
+        NewArchiveMember::new(object(abi, debug)?, &DEFAULT_OBJECT_READER, "framewright.o".into());
     let mut archive = Cursor::new(Vec::new());
     write_archive_to_stream(&mut archive, &[member], ArchiveKind::Gnu, false, false)?;
     Ok(archive.into_inner())

@@ -61,7 +61,7 @@ fn repeats_its_flush(instructions: &[&str]) -> bool {
 }
 
 pub(super) fn check(abi: Abi) -> Result<()> {
-    let bytes = archive::object(abi)?;
+    let bytes = archive::object(abi, false)?;
     let file = object::File::parse(&*bytes)?;
     let (declared, defined) = (declared()?, defined(&file));
     let odd: Vec<_> = declared.symmetric_difference(&defined).collect();

@@ -1,17 +1,18 @@
 //! Boots the test kernel in `qemu/c-kernel`, and a copy of the starter in `c/starter`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Result, ensure};
 
 use super::{Abi, archive, declared, inspect};
-use crate::emulator::{self, End};
+use crate::emulator::{self, End, Transcript};
 use crate::kernels::guest::{Guest, MIB, Platform};
 use crate::kernels::verdict;
 use crate::process::{capture, checkout, unpack_package};
 use crate::setup::{self, Target, Tool};
+use crate::sites;
 use crate::suite::GuestTest;
 
 const STARTER: &str = "c/starter";
@@ -46,6 +47,7 @@ pub fn tests() -> Vec<GuestTest> {
     });
     let tools = [Tool::QemuX86_64, Tool::Make, Tool::Clang, Tool::Lld];
     let starters = [
+        GuestTest::new("x86_64/c_debug", &[Target::X86_64], &tools, planted_bugs),
         GuestTest::new("x86_64/c_starter_boots_from_a_copy", &[Target::X86_64], &tools, || {
             starter(checkout(), &[])
         }),
@@ -121,7 +123,7 @@ fn compile(abi: Abi, tables: Tables, scratch: &Path) -> Result<()> {
         capture(clang.args([file, "-o"]).arg(&object))?;
         link.arg(object);
     }
-    fs::write(scratch.join("libframewright.a"), archive::build(abi)?)?;
+    fs::write(scratch.join("libframewright.a"), archive::build(abi, false)?)?;
     let (script, symbols) = match abi {
         Abi::X86_64 => (checkout().join(STARTER).join("kernel.ld"), None),
         Abi::AArch64 => (sources.join("virt.ld"), Some("--defsym=LOAD_ADDRESS=0x40200000")),
@@ -152,10 +154,9 @@ fn boot(platform: Platform, abi: Abi, tables: Tables) -> Result<()> {
     Ok(())
 }
 
-/// `package` is the checkout or what `cargo package` made of it. `variables` are for `make`.
-fn starter(package: &Path, variables: &[String]) -> Result<()> {
-    let scratch = tempfile::tempdir()?;
-    let copy = scratch.path().join("my kernel");
+/// Copies the starter of `package` to a new folder in `scratch`.
+fn copy_starter(package: &Path, scratch: &Path) -> Result<PathBuf> {
+    let copy = scratch.join("my kernel");
     fs::create_dir(&copy)?;
     for entry in fs::read_dir(package.join(STARTER))? {
         let entry = entry?;
@@ -163,17 +164,38 @@ fn starter(package: &Path, variables: &[String]) -> Result<()> {
             fs::copy(entry.path(), copy.join(entry.file_name()))?;
         }
     }
+    Ok(copy)
+}
+
+/// Builds and boots a `copy` of the starter.
+fn make_run(copy: &Path, package: &Path, variables: &[String]) -> Result<Transcript> {
     let make = |goal| {
         let mut make = Tool::Make.command();
-        make.current_dir(&copy).arg(goal).arg(format!("FRAMEWRIGHT={}", package.display()));
+        make.current_dir(copy).arg(goal).arg(format!("FRAMEWRIGHT={}", package.display()));
         make.args(variables);
         make.arg(format!("QEMU=\"{}\"", Tool::QemuX86_64.path().display()));
         make
     };
-    let run = || {
-        capture(&mut make("all"))?;
-        emulator::run(&mut make("run"), Duration::from_secs(60), io::sink())
-    };
+    capture(&mut make("all"))?;
+    emulator::run(&mut make("run"), Duration::from_secs(60), io::sink())
+}
+
+fn planted_bugs() -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let copy = copy_starter(checkout(), scratch.path())?;
+    fs::copy(checkout().join(TEST_KERNEL).join("debug.c"), copy.join("main.c"))?;
+    let run = make_run(&copy, checkout(), &["DEBUG=1".into()])?;
+    let log =
+        sites::named(&copy.join("build/debug/kernel"), &String::from_utf8_lossy(&run.output))?;
+    ensure!(run.end == End::Exited(0), "the kernel failed:\n{log}{}", run.errors);
+    sites::check(&log, "by task 7")
+}
+
+/// `package` is the checkout or what `cargo package` made of it. `variables` are for `make`.
+fn starter(package: &Path, variables: &[String]) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let copy = copy_starter(package, scratch.path())?;
+    let run = || make_run(&copy, package, variables);
     let good = run()?;
     let log = String::from_utf8_lossy(&good.output);
     let finished = log.contains("squares: 333338333350000") && log.contains("\ntask  ");

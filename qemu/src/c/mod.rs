@@ -52,6 +52,9 @@ pub struct Library {
     /// The folder for libframewright.a and framewright.h [default: target/c/TARGET]
     #[arg(long)]
     out: Option<PathBuf>,
+    /// Build libframewright-debug.a, which names overflows, uses after free and leaks
+    #[arg(long)]
+    debug: bool,
 }
 
 impl Library {
@@ -59,9 +62,10 @@ impl Library {
         let name = self.target.to_possible_value().expect("none is hidden");
         let usual = || checkout().join("target/c").join(name.get_name());
         let out = self.out.clone().unwrap_or_else(usual);
-        let archive = archive::build(self.target)?;
+        let archive = archive::build(self.target, self.debug)?;
+        let file = if self.debug { "libframewright-debug.a" } else { "libframewright.a" };
         fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
-        for (name, bytes) in [("framewright.h", header()?.into()), ("libframewright.a", archive)] {
+        for (name, bytes) in [("framewright.h", header()?.into()), (file, archive)] {
             let path = out.join(name);
             fs::write(&path, bytes).with_context(|| format!("cannot write {}", path.display()))?;
             println!("{}", path.display());
@@ -101,8 +105,10 @@ pub fn lint() -> Result<()> {
     show(cargo(&checkout().join(PACKAGE)).args(["fmt", "--check"]))?;
     for abi in [Abi::X86_64, Abi::AArch64, Abi::RiscV64] {
         eprintln!("Linting the C library for {}", abi.target().triple());
+        // The two libraries differ in the same way on every architecture.
         show(
             cross_cargo("clippy", Path::new(PACKAGE), abi.target())?
+                .args((abi == Abi::RiscV64).then_some("--features=debug"))
                 .args(["--", "--deny", "warnings"]),
         )?;
     }

@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::guest::{Guest, Platform};
 use super::shared_boot::{MOST_SCENARIOS, SharedBoot};
 use super::{Kernel, verdict};
+use crate::sites;
 use crate::suite::{GuestTest, Selection, Tier};
 
 /// Boots the kernel with a scenario, and returns the serial log if it succeeded.
@@ -123,7 +124,10 @@ impl Run {
         let image = self.kernel.build(platform.target()).image()?;
         let boot = |guest: &Guest| {
             let command_line = format!("{} {}", self.scenario, guest.ram);
-            verdict::judge(platform, &guest.boot(&image, &command_line, io::sink())?)
+            let mut transcript = guest.boot(&image, &command_line, io::sink())?;
+            transcript.output =
+                sites::named(&image, &String::from_utf8_lossy(&transcript.output))?.into();
+            verdict::judge(platform, &transcript)
         };
         match self.drive {
             Some(drive) => drive(&self.guest, &boot),

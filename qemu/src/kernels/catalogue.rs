@@ -245,6 +245,20 @@ fn pressure() -> Vec<Case> {
     cases
 }
 
+fn debugging() -> Vec<Case> {
+    let planted = &[
+        "debug_names_one_byte_before_or_after_a_block",
+        "debug_names_a_late_write_and_a_late_second_free",
+        "debug_names_bugs_in_caches_and_frames",
+        "debug_names_the_largest_leak_first",
+        "debug_names_the_instruction_that_hits_a_guard_page",
+    ];
+    let planted = each(ARCHITECTURES, planted)
+        .map(|it| it.driven_by(|guest, boot| crate::sites::check(&boot(guest)?, "by task 7")));
+    let walk = case(ARCHITECTURES, "debug_walk_stops_at_the_end_of_a_stack");
+    planted.chain([walk]).map(|it| it.kernel(Kernel::Debug)).collect()
+}
+
 fn other_kernels() -> Vec<Case> {
     let small_stack = |scenario| case(X86, scenario).kernel(Kernel::SmallStack);
     let diagnostics = |scenario| case(X86, scenario).kernel(Kernel::Diagnostics);
@@ -277,6 +291,7 @@ pub(super) fn cases() -> impl Iterator<Item = Case> {
         cpus_and_nodes,
         loaders,
         pressure,
+        debugging,
         other_kernels,
     ]
     .into_iter()

@@ -25,6 +25,7 @@ const WORKSPACE: &str = "qemu/kernels";
 /// A binary of the kernels' workspace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kernel {
+    Debug,
     Demo,
     Diagnostics,
     Loaders,
@@ -36,6 +37,7 @@ enum Kernel {
 impl Kernel {
     fn build(self, target: Target) -> Build {
         let (name, profile) = match self {
+            Self::Debug => ("debug-kernel", "dev"),
             Self::Demo => ("demo", "release"),
             Self::Diagnostics => ("diagnostics", "dev"),
             Self::Loaders => ("loaders", "release"),
@@ -44,6 +46,9 @@ impl Kernel {
             Self::Tutorial => ("tutorial", "release"),
         };
         let mut arguments = vec![format!("--package={name}")];
+        if self == Self::Debug {
+            arguments.push(crate::cross::frame_pointers(target));
+        }
         if self == Self::Tutorial {
             // Cargo's own release settings, without building every dependency again.
             for setting in [

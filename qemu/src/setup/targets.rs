@@ -22,6 +22,7 @@ pub enum Target {
     RiscV64Imac,
     RiscV32Imc,
     CortexM0,
+    CortexM3,
     CortexM4F,
 }
 
@@ -35,6 +36,7 @@ impl Target {
             Self::RiscV64Imac => "riscv64imac-unknown-none-elf",
             Self::RiscV32Imc => "riscv32imc-unknown-none-elf",
             Self::CortexM0 => "thumbv6m-none-eabi",
+            Self::CortexM3 => "thumbv7m-none-eabi",
             Self::CortexM4F => "thumbv7em-none-eabihf",
         }
     }
@@ -48,7 +50,7 @@ impl Target {
 impl ValueEnum for Target {
     fn value_variants<'a>() -> &'a [Self] {
         use Target::*;
-        &[X86_64, Uefi, AArch64, RiscV64, RiscV64Imac, RiscV32Imc, CortexM0, CortexM4F]
+        &[X86_64, Uefi, AArch64, RiscV64, RiscV64Imac, RiscV32Imc, CortexM0, CortexM3, CortexM4F]
     }
 
     fn to_possible_value(&self) -> Option<PossibleValue> {

@@ -14,7 +14,11 @@ use crate::arena::place::{GRANULE, Place};
 use crate::arena::range::{Keeper, Unchanged, count};
 use crate::arena::{OutOfMemory, words};
 use crate::base::poison;
+#[cfg(feature = "debug")]
+use crate::debug::Engine;
 use crate::{Misuse, MisuseKind, ResizeError};
+
+const HAS_FAST_PATHS: bool = !poison::ENABLED && !cfg!(feature = "debug");
 
 /// A size of 0 stays 0, which the steps refuse. The call then takes the general path.
 #[inline(always)]
@@ -24,7 +28,7 @@ const fn to_granules(size: usize) -> usize {
 
 impl Heap {
     #[inline(always)]
-    fn find(&self, address: usize) -> Option<(Range, Place)> {
+    pub(super) fn find(&self, address: usize) -> Option<(Range, Place)> {
         self.ranges().find_map(|range| Some((range, range.place_of(address)?)))
     }
 
@@ -40,7 +44,7 @@ impl Heap {
     /// Serves a plain request.
     #[inline(always)]
     pub(in crate::arena) fn alloc_plain(&self, layout: Layout) -> *mut u8 {
-        if layout.align() <= GRANULE && !poison::ENABLED {
+        if layout.align() <= GRANULE && HAS_FAST_PATHS {
             // SAFETY: this is inside a critical section, and the sole bank rounds to granules.
             let block = self.exclusive(|| unsafe {
                 let range = self.sole()?;
@@ -60,6 +64,20 @@ impl Heap {
         banks: impl Selector,
         layout: Layout,
     ) -> Option<NonNull<[u8]>> {
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked() {
+            return layer.alloc_in(banks, layout, false);
+        }
+        // A bank that has just been added must not hand out a block without red zones.
+        let block = if cfg!(feature = "debug") { None } else { self.try_banks(banks, layout) };
+        if block.is_none() {
+            self.fail(banks, layout);
+        }
+        block
+    }
+
+    #[inline(always)]
+    pub(super) fn try_banks(&self, banks: impl Selector, layout: Layout) -> Option<NonNull<[u8]>> {
         for range in self.ranges() {
             if banks.admits(&range.control().role)
                 // SAFETY: the heap keeps its own ranges.
@@ -68,13 +86,12 @@ impl Heap {
                 return Some(block);
             }
         }
-        self.fail(banks, layout);
         None
     }
 
     #[cold]
     #[inline(never)]
-    fn fail(&self, banks: impl Selector, layout: Layout) {
+    pub(super) fn fail(&self, banks: impl Selector, layout: Layout) {
         let hook = self.with_events(|events| {
             count(&events.failures);
             events.on_out_of_memory.get()
@@ -88,9 +105,13 @@ impl Heap {
         banks: impl Selector,
         layout: Layout,
     ) -> Option<NonNull<[u8]>> {
-        // SAFETY: the block was just allocated, and is made of granules.
-        self.alloc_in(banks, layout)
-            .inspect(|block| unsafe { words::zero(block.cast(), block.len()) })
+        // SAFETY: the block was just allocated. It is made of granules, unless a red zone follows it.
+        self.alloc_in(banks, layout).inspect(|block| unsafe {
+            match cfg!(feature = "debug") {
+                true => block.cast::<u8>().write_bytes(0, block.len()),
+                false => words::zero(block.cast(), block.len()),
+            }
+        })
     }
 
     /// Resizes out of the block's free neighbours if that works, and else moves it to one of `banks`.
@@ -108,6 +129,11 @@ impl Heap {
         new: Layout,
         realign: bool,
     ) -> Option<NonNull<[u8]>> {
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked() {
+            // SAFETY: the contracts are the same.
+            return unsafe { layer.realloc_in(banks, (address, size), new) };
+        }
         let (range, start) = self.find_or_report(address)?;
         let aligned = !realign || address & (new.align() - 1) == 0;
         let growth = if banks.admits(&range.control().role) {
@@ -156,6 +182,11 @@ impl Heap {
         new_size: usize,
     ) -> Result<NonNull<[u8]>, ResizeError> {
         let address = block.addr().get();
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked() {
+            // SAFETY: the contracts are the same.
+            return unsafe { layer.resize_in_place(address, layout.size(), new_size) };
+        }
         let refuse = |kind: MisuseKind| {
             let misuse = kind.at(address as u64);
             call_hook(self.note_misuse(), misuse);
@@ -173,6 +204,12 @@ impl Heap {
     /// If a live block begins at `address`, it is the caller's and is not used again.
     #[inline(always)]
     pub(in crate::arena) unsafe fn free_inline(&self, address: usize, size: usize) {
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked() {
+            // SAFETY: the contracts are the same.
+            let freed = unsafe { layer.free(address, Some(size)) };
+            return freed.unwrap_or_else(|it| layer.0.tell(it, true));
+        }
         // SAFETY: this is inside a critical section, and the sole bank rounds to granules.
         let give =
             |range: Range| Some(unsafe { range.give(range.place_of(address)?, to_granules(size)) });
@@ -184,7 +221,7 @@ impl Heap {
 
     /// `keeper` is `self`. The parameter makes this generic, for the reason at the top of `heap`.
     #[inline(never)]
-    unsafe fn free_in_any(&self, keeper: &impl Keeper, address: usize, size: usize) {
+    pub(super) unsafe fn free_in_any(&self, keeper: &impl Keeper, address: usize, size: usize) {
         let found = self.find(address).ok_or(MisuseKind::Foreign);
         // SAFETY: the heap keeps its own ranges.
         let freed = found.and_then(|(range, start)| unsafe { range.free(keeper, start, size) });
@@ -212,6 +249,11 @@ impl Heap {
     /// The size of the live block at `address`, for a call that is a misuse if there is none.
     #[inline]
     pub(in crate::arena) fn size_or_report(&self, address: usize) -> Option<usize> {
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked() {
+            let size = self.usable_size(NonNull::dangling().with_addr(address.try_into().ok()?));
+            return size.map_err(|it| layer.0.tell(it, true)).ok();
+        }
         let (range, start) = self.find_or_report(address)?;
         // SAFETY: the heap keeps its own ranges.
         let size = unsafe { range.usable_size(self, start) };
@@ -230,6 +272,11 @@ impl Heap {
     #[inline]
     pub fn usable_size(&self, block: NonNull<u8>) -> Result<usize, Misuse> {
         let address = block.addr().get();
+        #[cfg(feature = "debug")]
+        if let Some(layer) = self.checked() {
+            // SAFETY: banks stay, so at worst this reads the header of a block that is being freed.
+            return unsafe { layer.size_of(address) };
+        }
         let found = self.find(address).ok_or(MisuseKind::Foreign);
         // SAFETY: the heap keeps its own ranges.
         let size = found.and_then(|(range, start)| unsafe { range.usable_size(self, start) });

@@ -8,6 +8,8 @@
 //! symbols that even dead code names.
 
 mod calls;
+#[cfg(feature = "debug")]
+mod checked;
 
 use core::cell::Cell;
 use core::ptr::{self, NonNull};
@@ -47,6 +49,8 @@ pub struct Heap {
     all: Tally,
     plain: Tally,
     events: Mutex<Events>,
+    #[cfg(feature = "debug")]
+    checks: checked::Checks,
 }
 
 /// Bytes in use, and their peak. Used only in a critical section.
@@ -151,6 +155,8 @@ impl Heap {
                 repair: Cell::new(None),
                 on_out_of_memory: Cell::new(None),
             }),
+            #[cfg(feature = "debug")]
+            checks: checked::Checks::new(),
         }
     }
 
@@ -250,13 +256,19 @@ impl Heap {
         NonNull::new(self.sole.load(Relaxed)).map(|control| unsafe { Range::at(control) })
     }
 
-    /// The bytes in use, and their peak.
+    /// The bytes that are not free, and their peak. Blocks in quarantine count as free, but not for the peak.
     #[inline(always)]
     fn figures(&self, tally: &Tally, _: CriticalSection<'_>) -> (usize, usize) {
-        match self.sole() {
+        let (used, peak) = match self.sole() {
             Some(range) => range.figures(),
             None => (tally.used.load(Relaxed), tally.peak.load(Relaxed)),
-        }
+        };
+        #[cfg(feature = "debug")]
+        let used = {
+            let (all, plain) = self.checks.held();
+            used.wrapping_sub(if ptr::eq(tally, &self.all) { all } else { plain }).min(peak)
+        };
+        (used, peak)
     }
 
     #[inline(always)]
@@ -337,6 +349,11 @@ impl Heap {
         let free = capacity - total.used.get() as usize;
         (total.free, total.overhead) = (Bytes::of(free), Bytes::of(overhead));
         total.largest_free = Bytes::of(largest.min(free));
+        #[cfg(feature = "debug")]
+        {
+            let asked = Bytes::of(self.used()).min(total.used);
+            (total.used, total.overhead) = (asked, total.overhead + (total.used - asked));
+        }
         total
     }
 
@@ -344,6 +361,9 @@ impl Heap {
     #[must_use]
     #[inline]
     pub fn used(&self) -> usize {
+        #[cfg(feature = "debug")]
+        return self.checks.used();
+        #[cfg(not(feature = "debug"))]
         critical_section::with(|section| self.figures(&self.all, section).0)
     }
 
@@ -351,7 +371,7 @@ impl Heap {
     #[must_use]
     #[inline]
     pub fn free(&self) -> usize {
-        let used = self.used();
+        let used = critical_section::with(|section| self.figures(&self.all, section).0);
         self.ranges().map(|range| range.extent().size()).sum::<usize>() - used
     }
 
@@ -416,6 +436,8 @@ impl Heap {
     /// The first contradiction found.
     #[inline]
     pub fn validate(&self) -> Result<(), Corruption> {
+        #[cfg(feature = "debug")]
+        crate::debug::Inspect::check_blocks(self)?;
         // SAFETY: this is inside a critical section.
         self.ranges().try_for_each(|range| self.exclusive(|| unsafe { range.validate() }))
     }

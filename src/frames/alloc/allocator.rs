@@ -40,6 +40,9 @@ struct Changing<P> {
     level: Level<P>,
     misuses: Lock<Misuses, P>,
     stock: Lock<Stock, P>,
+    /// How often `Inspect::mark` has been called.
+    #[cfg(feature = "debug")]
+    marks: crate::sync::AtomicU32,
 }
 
 #[repr(C)]
@@ -54,7 +57,13 @@ impl<P: Platform> Allocator<P> {
             (Lock::new(Misuses { count: 0, hook: None }), Lock::new(Stock::EMPTY));
         Self {
             caches: Caches::new(),
-            changing: Padded(Changing { level: Level::new(), misuses, stock }),
+            changing: Padded(Changing {
+                level: Level::new(),
+                misuses,
+                stock,
+                #[cfg(feature = "debug")]
+                marks: crate::sync::AtomicU32::new(0),
+            }),
         }
     }
 
@@ -74,6 +83,11 @@ impl<P: Platform> Allocator<P> {
 
     pub(super) fn stock(&self) -> &Lock<Stock, P> {
         &self.changing.stock
+    }
+
+    #[cfg(feature = "debug")]
+    pub(super) fn marks(&self) -> &crate::sync::AtomicU32 {
+        &self.changing.marks
     }
 }
 
@@ -139,12 +153,17 @@ impl<P: Platform> Allocator<P> {
         self.level().note_allocated(self.zones());
     }
 
-    /// Reports a write to frames that were free until now, if the `poison` feature finds one.
+    /// Reports a write to frames that were free until now, if poison shows one.
     #[inline(always)]
     pub(crate) fn check_poison(&self, run: &Owned) {
         if let Some(address) = poison::check(self.zones(), run) {
-            self.report(MisuseKind::WriteAfterFree.at(address.get()));
+            let misuse = MisuseKind::WriteAfterFree.at(address.get());
+            #[cfg(feature = "debug")]
+            let misuse = self.zones().explain(misuse);
+            self.report(misuse);
         }
+        #[cfg(feature = "debug")]
+        self.zones().exempt(run.extent());
     }
 }
 

@@ -47,7 +47,7 @@ pub(crate) struct Caches<P> {
 /// Allocating and freeing.
 impl<P: Platform> Caches<P> {
     /// Poisoning happens on the general paths, so it turns the fast ones off.
-    pub(crate) const HAS_FAST_PATHS: bool = P::CPU_CACHES && !crate::base::poison::ENABLED;
+    pub(crate) const HAS_FAST_PATHS: bool = P::CPU_CACHES && !crate::base::poison::IN_FRAMES;
 
     /// A CPU's cache, and its index.
     #[inline(always)]

@@ -8,7 +8,7 @@ use super::allocator::Allocator;
 use super::zones::Zones;
 use crate::base::extent::{Extent, Frame};
 use crate::frames::meta::{
-    BlockRef, Client, Descriptor, Head, Holder, Kind, Owned, Owner, ZoneKey,
+    BLOCK, BlockRef, Client, Descriptor, Head, Holder, Kind, Owned, Owner, ZoneKey,
 };
 use crate::platform::Platform;
 use crate::sync::Smp;
@@ -99,6 +99,15 @@ impl<P: Platform> Zones<P> {
     pub(crate) fn held_at(&self, start: Frame) -> Option<Held> {
         let block = self.table.record(start)?;
         Some(Held { block, start, head: block.head(start.offset())? })
+    }
+
+    /// Every run that is held, in the order of their addresses. Takes no lock.
+    pub(crate) fn all_held(&self) -> impl Iterator<Item = Held> {
+        self.pieces(Extent::ALL, BLOCK).flat_map(|(_, piece)| {
+            let is_split = self.table.kind(piece.start) == Kind::SPLIT;
+            let starts = if is_split { piece } else { Extent::at(piece.start, 1) };
+            starts.frames().filter_map(|frame| self.held_at(frame))
+        })
     }
 
     /// The run that `client` holds at `start`, which has the length `frames` if that is given. Otherwise,

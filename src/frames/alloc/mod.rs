@@ -17,6 +17,8 @@ mod drain;
 mod filing;
 mod holders;
 mod level;
+#[cfg(feature = "debug")]
+mod origins;
 pub(crate) mod poison;
 mod quick;
 mod ranges;

@@ -1,5 +1,5 @@
-//! With the `poison` feature, a mapped frame that the kernel frees is filled with a pattern, which is checked
-//! when the frame is allocated again. Without the feature nothing here does anything.
+//! With the `poison` or the `debug` feature, a mapped frame that the kernel frees is filled with a pattern, which is
+//! checked when the frame is allocated again. Without them nothing here does anything.
 //!
 //! Not every free frame holds the pattern: some were never used, and some were zeroed. So a poisoned frame is
 //! marked by a signature at its start, middle and end, and any one of those that survives is enough.
@@ -9,7 +9,7 @@ use core::ptr::NonNull;
 use super::zones::Zones;
 use crate::PhysAddr;
 use crate::base::extent::{Extent, Frame};
-use crate::base::poison::{self, ENABLED};
+use crate::base::poison::{IN_FRAMES, PATTERN, first_other};
 use crate::frames::meta::Owned;
 use crate::platform::Platform;
 
@@ -17,7 +17,7 @@ use crate::platform::Platform;
 #[inline(always)]
 fn mapped<P: Platform>(zones: &Zones<P>, run: Extent) -> impl Iterator<Item = (NonNull<u8>, u64)> {
     let frames =
-        if ENABLED { run.clip(Extent::new(Frame(0), zones.ceiling())) } else { Extent::EMPTY }
+        if IN_FRAMES { run.clip(Extent::new(Frame(0), zones.ceiling())) } else { Extent::EMPTY }
             .frames();
     frames.filter_map(|frame| {
         Some((NonNull::new(zones.pointer_to(frame))?, frame.0 as u64 ^ 0xdfdf_f4ee_dfdf_dfdf))
@@ -30,10 +30,12 @@ const fn places<P: Platform>() -> [usize; 3] {
 
 #[inline(always)]
 pub(crate) fn fill<P: Platform>(zones: &Zones<P>, run: &Owned) {
+    #[cfg(feature = "debug")]
+    zones.note_freer(run.extent());
     for (bytes, signature) in mapped(zones, run.extent()) {
         // SAFETY: the frame is mapped and aligned, and nobody else uses an `Owned`.
         unsafe {
-            poison::fill(bytes, P::FRAME_SIZE);
+            bytes.write_bytes(PATTERN, P::FRAME_SIZE);
             places::<P>().into_iter().for_each(|at| bytes.add(at).cast().write(signature));
         }
     }
@@ -49,12 +51,12 @@ pub(crate) fn check<P: Platform>(zones: &Zones<P>, run: &Owned) -> Option<PhysAd
         unsafe {
             for place in places::<P>().map(|at| bytes.add(at)) {
                 if place.cast::<u64>().read_volatile() == signature {
-                    poison::fill(place, size_of::<u64>());
+                    place.write_bytes(PATTERN, size_of::<u64>());
                     is_poisoned = true;
                 }
             }
-            first =
-                first.or(is_poisoned.then(|| poison::first_damage(bytes, P::FRAME_SIZE)).flatten());
+            first = first
+                .or(is_poisoned.then(|| first_other::<PATTERN>(bytes, P::FRAME_SIZE)).flatten());
         }
     }
     first.map(|address| zones.to_physical(address))

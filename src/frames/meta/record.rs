@@ -134,8 +134,12 @@ pub(crate) struct Record {
     pub(crate) wide: Field,
     side: AtomicPtr<SideTable>,
     pub(super) sibling: Link<Self>,
+    /// Who allocated each frame, and when or who freed it. A board has no room for them.
+    #[cfg(feature = "debug")]
+    pub(crate) origins: [AtomicU32; if crate::base::hint::MAY_BE_BOARD { 0 } else { BLOCK }],
 }
 
+#[cfg(not(feature = "debug"))]
 const _: () = assert!(size_of::<Record>() <= 640);
 
 /// Descriptors.

@@ -127,6 +127,8 @@ impl<'a, P: Platform> Evacuator<'a, P> {
         };
         allocator.check_poison(&to);
         let (to, answer) = (to.hand_out().start, Cell::new(Move::Declined));
+        #[cfg(feature = "debug")]
+        zones.copy_origin(from, to);
         let finish = Finally(|| {
             let is_moved = answer.get() == Move::Moved;
             Self::finish(allocator, to, is_moved.then_some(holder));

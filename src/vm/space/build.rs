@@ -207,6 +207,10 @@ impl<P: Tlb> Space<P> {
                     purpose,
                 )?;
                 self.append_all(area, runs)?;
+                #[cfg(feature = "debug")]
+                if owner == Owner::Heap {
+                    runs.each_page::<P>(|page| (self.frames().pages().exempt(page), Ok(())).1)?;
+                }
                 (area.owner, area.given.end) = (owner, area.given.start + size);
                 Ok(())
             })

@@ -41,9 +41,33 @@ pub unsafe fn run_on_stack(top: *mut u8, work: fn()) -> Option<u64> {
     Some(Machine::masked(|| unsafe { arch::run_on_stack(top, &work) })).filter(|&it| it != 0)
 }
 
+static ON_STRAY_READ: spin::Once<fn(usize, usize)> = spin::Once::new();
+
+/// Sets what hears the address and the instruction of a [`stray_read!`](crate::stray_read) that faults.
+pub fn on_stray_read(handler: fn(usize, usize)) {
+    ON_STRAY_READ.call_once(|| handler);
+}
+
+/// Reads a byte in the caller's own code, with an instruction that a fault skips.
+#[macro_export]
+macro_rules! stray_read {
+    ($address:expr) => {{
+        #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+        core::arch::asm!(".byte 0x8a, 0x01", in("cx") $address, out("ax") _); // mov al, [rcx]
+        #[cfg(target_arch = "aarch64")]
+        core::arch::asm!("ldrb wzr, [{}]", in(reg) $address);
+        #[cfg(target_arch = "riscv64")]
+        core::arch::asm!("lbu {0}, ({0})", inout(reg) $address => _);
+    }};
+}
+
 /// Where to resume after a page fault at instruction `pc`.
 pub(crate) fn resume_after(pc: usize, address: u64) -> usize {
     let expected = [arch::load as *const (), arch::store as *const ()].map(<*const ()>::addr);
+    if let Some(handler) = ON_STRAY_READ.get().filter(|_| !expected.contains(&pc)) {
+        handler(address as usize, pc);
+        return pc + if cfg!(any(target_arch = "x86", target_arch = "x86_64")) { 2 } else { 4 };
+    }
     assert!(expected.contains(&pc), "page fault on {address:#x} at instruction {pc:#x}");
     (arch::refused as *const ()).addr()
 }

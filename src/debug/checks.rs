@@ -1,0 +1,317 @@
+//! Finding a block's header, looking for damage, and naming what was found.
+//!
+//! No address is read until the engine has vouched for it, so a bad pointer is as harmless as without the feature.
+
+use core::ops::Range;
+
+use super::header::{FRONT, Header, Word, pointer};
+use super::layer::Found;
+use super::ledger::Walk;
+use super::{Block, Engine, Inspect, Layer, Ledger, Since};
+use crate::base::hint::MAY_BE_BOARD;
+use crate::base::poison::{PATTERN, first_other};
+use crate::base::unwind::Finally;
+use crate::{Misuse, MisuseKind};
+
+/// How far back a search for another header goes.
+const SEARCH: usize = if MAY_BE_BOARD { 4 << 10 } else { 64 << 10 };
+
+impl<E: Engine> Layer<E> {
+    /// A board's sum misses one damaged header in 256, so there its links and its size must make sense too.
+    #[inline(always)]
+    pub(super) fn is_sound(&self, header: Header) -> bool {
+        header.adds_up() && (!MAY_BE_BOARD || self.is_plausible(header))
+    }
+
+    fn is_plausible(&self, header: Header) -> bool {
+        let is_link = |link: usize| link == 0 || link.is_multiple_of(8) && self.0.holds(link);
+        (header.is_freed() || is_link(header.get(Word::Older)))
+            && is_link(header.get(Word::Newer))
+            && self.0.holds(header.end() - 1)
+    }
+
+    #[cold]
+    pub(super) fn misuse(&self, kind: MisuseKind, address: usize, block: Option<Block>) -> Misuse {
+        Misuse { block, found: Some(self.here().origin()), ..kind.at(address as u64) }
+    }
+
+    /// The engine's block that has `address` and a header's room before it. It starts at the header, or as far before
+    /// `address` as the block is aligned.
+    ///
+    /// # Safety
+    ///
+    /// If there is one, it is the caller's.
+    #[inline(always)]
+    pub(super) unsafe fn whole_around(&self, address: usize) -> Option<Range<usize>> {
+        // SAFETY: any other block that is found is only measured.
+        let around =
+            |start| unsafe { self.0.starts_block(start) }.filter(|whole| address <= whole.end);
+        around(Header::place(address)).or_else(|| {
+            let mut bits = FRONT.ilog2() + 1..=address.trailing_zeros().min(usize::BITS - 1);
+            bits.find_map(|bits| around(address.wrapping_sub(1 << bits)))
+        })
+    }
+
+    /// The block at `address`, live or in quarantine.
+    ///
+    /// # Safety
+    ///
+    /// As for `whole_around`.
+    #[inline(always)]
+    pub(super) unsafe fn find(&self, address: usize) -> Result<Found, Misuse> {
+        // SAFETY: the header's place lies in the engine's block.
+        unsafe {
+            let whole = self.whole_around(address).ok_or_else(|| self.no_block(address))?;
+            let header =
+                Header::at(Header::place(address)).ok_or(MisuseKind::Foreign.at(address as u64))?;
+            let found = Found { header, whole };
+            if self.is_at(&found, address) { Ok(found) } else { self.find_again(found, address) }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_at(&self, Found { header, whole }: &Found, address: usize) -> bool {
+        self.is_sound(*header) && header.block().start == address && header.end() <= whole.end
+    }
+
+    /// # Safety
+    ///
+    /// As for `whole_around`.
+    #[inline(always)]
+    pub(super) unsafe fn find_live(
+        &self,
+        address: usize,
+        size: Option<usize>,
+    ) -> Result<Found, Misuse> {
+        // SAFETY: the contracts are the same.
+        let found = unsafe { self.find(address) }?;
+        let kind = match size {
+            _ if found.header.is_freed() => MisuseKind::Double,
+            Some(size) if found.header.block().len().wrapping_sub(size) >= self.0.step() => {
+                MisuseKind::WrongSize
+            }
+            _ => return Ok(found),
+        };
+        Err(self.misuse(kind, address, Some(found.header.describe(self.0.name()))))
+    }
+
+    /// Names the free of an address that has no header's room before it.
+    ///
+    /// # Safety
+    ///
+    /// As for `whole_around`.
+    #[cold]
+    unsafe fn no_block(&self, address: usize) -> Misuse {
+        if let Some(block) = self.0.buried_at(address) {
+            return self.misuse(MisuseKind::Double, address, Some(block));
+        }
+        // SAFETY: the block is only looked for.
+        let kind = match unsafe { [address, Header::place(address)].map(|at| self.0.block_at(at)) }
+        {
+            // A slab takes any address inside a slot for an interior one, whether the slot is free or not.
+            [Err(MisuseKind::Interior), Err(MisuseKind::Double)] if !MAY_BE_BOARD => {
+                MisuseKind::Double
+            }
+            [found, _] => found.err().unwrap_or(MisuseKind::Interior),
+        };
+        // SAFETY: likewise.
+        let around =
+            (kind == MisuseKind::Interior).then(|| unsafe { self.block_before(address) }).flatten();
+        self.misuse(
+            kind,
+            address,
+            around.map(|it| it.0).filter(|it| address as u64 <= it.address + it.size.get()),
+        )
+    }
+
+    /// The nearest block that starts below `address`, and the damage to its red zones.
+    ///
+    /// # Safety
+    ///
+    /// The blocks there are not being released.
+    #[cold]
+    unsafe fn block_before(&self, address: usize) -> Option<(Block, Option<(MisuseKind, usize)>)> {
+        let starts =
+            (address.saturating_sub(SEARCH)..address).rev().filter(|it| it.is_multiple_of(8));
+        // SAFETY: each header lies in a block of the engine's, and its zones are read only if it is sound.
+        starts.into_iter().find_map(|start| unsafe {
+            let (whole, header) = (self.whole_around(start)?, Header::at(Header::place(start))?);
+            let is_block = || self.is_sound(header) && header.end() <= whole.end;
+            self.0
+                .ledger()
+                .with(|_| is_block().then(|| (header.describe(self.0.name()), header.damage())))
+        })
+    }
+
+    /// A look at a header without the lock has failed.
+    ///
+    /// # Safety
+    ///
+    /// As for `whole_around`, which has given the block.
+    #[cold]
+    unsafe fn find_again(&self, found: Found, address: usize) -> Result<Found, Misuse> {
+        let Found { header, ref whole } = found;
+        // SAFETY: the header and its zones lie in that block.
+        unsafe {
+            let (is_there, mended) = self.0.ledger().with(|ledger| {
+                let mended =
+                    (header.end() <= whole.end).then(|| self.mend(ledger, header)).flatten();
+                (self.is_at(&found, address), mended)
+            });
+            mended.inspect(|&(at, block)| {
+                self.0.tell(self.misuse(MisuseKind::Underflow, at, Some(block)), true)
+            });
+            if is_there {
+                return Ok(found);
+            }
+            let is_around = |it: &Block| whole.contains(&(it.address as usize));
+            let is_first =
+                whole.start == header.address() && address.is_multiple_of(8) && !header.adds_up();
+            match (!is_first)
+                .then(|| self.block_before(whole.end.min(address + 8)))
+                .flatten()
+                .map(|it| it.0)
+                .filter(is_around)
+            {
+                Some(block) => Err(self.misuse(MisuseKind::Interior, address, Some(block))),
+                None => Err(self.overwritten(header)),
+            }
+        }
+    }
+
+    /// On a board, a write to the word before a block takes the header's sum with it. If its neighbours vouch for the rest,
+    /// this puts the sum and the red zones back, and returns where the damage began.
+    fn mend(&self, ledger: &Ledger, header: Header) -> Option<(usize, Block)> {
+        let is_suspect =
+            MAY_BE_BOARD && !header.adds_up() && !header.is_front_whole() && !header.is_freed();
+        (is_suspect && self.is_plausible(header)).then_some(())?;
+        // SAFETY: a plausible link is aligned and in RAM, and so is the end of the block.
+        unsafe {
+            let returns = |link, back| {
+                Header::at(header.get(link)).map(|it| it.get(back) == header.address())
+            };
+            let is_linked = returns(Word::Older, Word::Newer).unwrap_or(true)
+                && returns(Word::Newer, Word::Older).unwrap_or_else(|| ledger.is_newest(header));
+            (is_linked && header.damage()?.0 == MisuseKind::Underflow).then(|| {
+                header.paint();
+                (header.seal(), header.describe(self.0.name()))
+            })
+        }
+    }
+
+    /// Names the damage to a header. If the block before it has overflowed, that is the cause.
+    #[cold]
+    fn overwritten(&self, header: Header) -> Misuse {
+        // SAFETY: this can race only once the program has corrupted its heap.
+        match unsafe { self.block_before(header.address()) } {
+            Some((block, Some((kind @ MisuseKind::Overflow, at)))) => {
+                self.misuse(kind, at, Some(block))
+            }
+            _ if header.is_front_whole() => {
+                self.misuse(MisuseKind::Overflow, header.address(), None)
+            }
+            _ => self.misuse(MisuseKind::Underflow, header.address() + FRONT - 1, None),
+        }
+    }
+
+    /// Tells of damage to the red zones of a block, and puts them back.
+    ///
+    /// # Safety
+    ///
+    /// The header is sound, and its block is live and the caller's.
+    #[inline(always)]
+    pub(super) unsafe fn vouch(&self, header: Header) {
+        // SAFETY: so the zones are there. A walk reads them under the lock.
+        unsafe {
+            if let Some((kind, at)) = header.damage() {
+                self.0.ledger().with(|_| header.paint());
+                self.0.tell(self.misuse(kind, at, Some(header.describe(self.0.name()))), true);
+            }
+        }
+    }
+
+    /// Checks a block that was in quarantine, and puts its patterns back.
+    ///
+    /// # Safety
+    ///
+    /// It is from `Ledger::take`.
+    #[inline(always)]
+    pub(super) unsafe fn check_freed(&self, taken: Result<Header, Header>) -> Result<(), Misuse> {
+        let header = taken.map_err(|header| self.overwritten(header))?;
+        let (start, len) = (pointer(header.block().start), header.block().len());
+        // SAFETY: the header is sound, the block was filled, and it is the caller's alone.
+        unsafe {
+            let Some(at) = first_other::<PATTERN>(start, len).or_else(|| Some(header.damage()?.1))
+            else {
+                return Ok(());
+            };
+            start.write_bytes(PATTERN, len);
+            header.paint();
+            Err(self.misuse(MisuseKind::WriteAfterFree, at, Some(header.describe(self.0.name()))))
+        }
+    }
+
+    /// Passes each live block to `visit`, with the damage to its red zones if it `checks` them.
+    fn each(
+        &self,
+        since: Since,
+        checks: bool,
+        mut visit: impl FnMut(Block, Option<(MisuseKind, usize)>) -> Result<(), Misuse>,
+    ) -> Result<(), Misuse> {
+        let (ledger, walk) = (self.0.ledger(), &Walk::default());
+        // SAFETY: the walk ends when this returns or unwinds.
+        ledger.with(|ledger| unsafe { ledger.begin_walk(walk) });
+        let _end = Finally(|| ledger.with(|ledger| ledger.end_walk(walk)));
+        while let Some(step) = ledger.with(|ledger| {
+            let header =
+                walk.next.get().filter(|&it| since == Since::Start || ledger.mark != Some(it))?;
+            let mended = checks.then(|| self.mend(ledger, header)).flatten();
+            // SAFETY: a sound header links to a live block, and its own stays while the lock is held.
+            Some(self.is_sound(header).then_some(header).ok_or(header).map(|header| unsafe {
+                walk.next.set(Header::at(header.get(Word::Older)));
+                let damage = checks.then(|| header.damage()).flatten().inspect(|_| header.paint());
+                (
+                    header.describe(self.0.name()),
+                    mended.map(|it| (MisuseKind::Underflow, it.0)).or(damage),
+                )
+            }))
+        }) {
+            let (block, damage) = step.map_err(|header| self.overwritten(header))?;
+            visit(block, damage)?;
+        }
+        Ok(())
+    }
+
+    fn first_damage(&self) -> Result<(), Misuse> {
+        self.each(Since::Start, true, |block, damage| {
+            damage.map_or(Ok(()), |(kind, at)| Err(self.misuse(kind, at, Some(block))))
+        })?;
+        // Each block leaves its queue to be read with no lock held, and joins it again at the back.
+        let (ledger, mut outcome) = (self.0.ledger(), Ok(()));
+        for (queue, len) in ledger.with(|ledger| ledger.lengths()).into_iter().enumerate() {
+            for taken in (0..len)
+                .map_while(|_| ledger.with(|ledger| ledger.take(queue, |it| self.is_sound(it))))
+            {
+                // SAFETY: it is from `take`.
+                outcome = outcome.and_then(|()| unsafe { self.check_freed(taken) });
+                _ = taken.map(|header| ledger.with(|ledger| ledger.hold(header)));
+            }
+            outcome?;
+        }
+        Ok(())
+    }
+}
+
+impl<E: Engine> Inspect for Layer<E> {
+    fn mark(&self) {
+        self.0.ledger().with(Ledger::set_mark);
+    }
+
+    fn walk(&self, since: Since, visit: &mut dyn FnMut(Block)) -> Result<(), Misuse> {
+        self.each(since, false, |block, _| (visit(block), Ok(())).1)
+    }
+
+    fn check_blocks(&self) -> Result<(), Misuse> {
+        self.first_damage().inspect_err(|&misuse| self.0.tell(misuse, false))
+    }
+}
