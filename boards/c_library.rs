@@ -14,7 +14,7 @@ pub fn compiler() -> cc::Build {
 }
 
 /// Links the program with that library, for the micro:bit.
-pub fn link() {
+pub fn link(has_defmt: bool) {
     // The compiler prints how it would link. Picolibc's folder is known only from that.
     let plan = compiler().get_compiler().to_command().args(["-###", "-lc"]).output();
     let plan = String::from_utf8(plan.expect("the compiler runs").stderr).expect("it is text");
@@ -28,7 +28,7 @@ pub fn link() {
 
     println!("cargo::rerun-if-changed=../microbit/memory.x");
     println!("cargo::rustc-link-search={}/../microbit", env!("CARGO_MANIFEST_DIR"));
-    for argument in ["--nmagic", "-Tlink.x", "-Tdefmt.x"] {
+    for argument in ["--nmagic", "-Tlink.x"].into_iter().chain(has_defmt.then_some("-Tdefmt.x")) {
         println!("cargo::rustc-link-arg={argument}");
     }
 }

@@ -39,7 +39,11 @@ fn the_standard_collections_work_before_and_after_the_start_and_a_report_allocat
     let (mut page, before) = ([0; 8192], activity());
     write!(&mut page[..], "{}", MEMORY.report()).unwrap();
     assert_eq!(activity(), before);
-    assert!(String::from_utf8_lossy(&page).contains("heap-24"));
+    assert!(String::from_utf8_lossy(&page).contains(if cfg!(feature = "debug") {
+        "heap-104"
+    } else {
+        "heap-24"
+    }));
     assert_eq!(MEMORY.frames().stats().misuses, 0);
     MEMORY.validate().unwrap();
 }

@@ -7,5 +7,5 @@ fn main() {
     // Without the flag the compiler would drop or merge the calls under test.
     c_library::compiler().file("src/sdk.c").flag("-fno-builtin").compile("sdk");
     println!("cargo::rerun-if-changed=src/sdk.c");
-    c_library::link();
+    c_library::link(true);
 }

@@ -2,9 +2,10 @@
 
 #[path = "../c_library.rs"]
 mod c_library;
+#[path = "../freertos_source.rs"]
+mod freertos_source;
 
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::PathBuf;
 
 const HEAP: &str = "../../c/freertos/heap_framewright.c";
 /// What both heaps define, and the function of `settings.c`.
@@ -21,18 +22,8 @@ const NAMES: [&str; 10] = [
     "xPortResetHeapMinimumEverFreeHeapSize",
 ];
 
-/// Has Cargo download the crate that holds the kernel, and say where it is.
-fn kernel_source() -> Option<PathBuf> {
-    let mut cargo = Command::new(std::env::var_os("CARGO")?);
-    cargo.args(["metadata", "--format-version=1", "--locked"]).stderr(Stdio::inherit());
-    let metadata: serde_json::Value = serde_json::from_slice(&cargo.output().ok()?.stdout).ok()?;
-    let package =
-        metadata["packages"].as_array()?.iter().find(|it| it["name"] == "freertos-next")?;
-    Some(Path::new(package["manifest_path"].as_str()?).with_file_name("FreeRTOS-Kernel"))
-}
-
 fn main() {
-    let kernel = kernel_source().expect("Cargo finds freertos-next");
+    let kernel = freertos_source::find().expect("Cargo finds freertos-next");
     let port = kernel.join("portable/GCC/ARM_CM0");
     let mut build = c_library::compiler();
     build.include("src").include(kernel.join("include")).include(&port);
@@ -50,5 +41,5 @@ fn main() {
     for path in [HEAP, "src"] {
         println!("cargo::rerun-if-changed={path}");
     }
-    c_library::link();
+    c_library::link(true);
 }

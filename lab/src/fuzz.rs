@@ -12,7 +12,7 @@ use fastrand::Rng;
 use framewright::{KIB, MIB, PhysRange, map::Region};
 
 use crate::input::trace::Trace;
-use crate::input::{capture, map};
+use crate::input::{capture, dump, map};
 use crate::output::Progress;
 use crate::replay::firmware::{self, Firmware};
 use crate::replay::kernel::Kernel;
@@ -125,13 +125,33 @@ fn exercise(text: &str) -> Result<bool> {
     Ok(regions.is_some() || trace.is_some())
 }
 
+/// Whether the reader accepted a dump with stray bytes, most of them in the bank's tables, or a cut one.
+fn exercise_dump(seed: u64) -> Result<bool> {
+    const DUMP: &[u8] = include_bytes!("../samples/board.dump");
+    let (mut rng, mut bytes) = (Rng::with_seed(seed), DUMP.to_vec());
+    let control = dump::parse(DUMP)?[0].control as usize;
+    for _ in 0..rng.u8(1..=6) {
+        let reach = rng.choice([28, 512, 8192]).unwrap_or(1);
+        let at = control + rng.usize(..reach);
+        match rng.bool() {
+            true => bytes[at] ^= 1 << rng.u8(..8),
+            false => bytes[at & !3..][..4].copy_from_slice(&(edge(&mut rng) as u32).to_le_bytes()),
+        }
+    }
+    bytes.truncate(if rng.u8(..8) == 0 { rng.usize(..DUMP.len()) } else { DUMP.len() });
+    dump::parse(&bytes).map_or(Ok(false), |banks| crate::dump::listing(&banks, 0).map(|_| true))
+}
+
 pub fn run(args: &Args) -> Result<()> {
     let (mut progress, mut accepted) = (Progress::new("fuzzing", args.runs), 0);
     for done in 0..args.runs {
         progress.show(done);
         let seed = args.seed.wrapping_add(done);
-        let text = input(seed);
-        let outcome = panic::catch_unwind(|| exercise(&text)).unwrap_or(Err(anyhow!("a panic")));
+        let text = if seed.is_multiple_of(13) { String::new() } else { input(seed) };
+        let outcome = panic::catch_unwind(|| {
+            if text.is_empty() { exercise_dump(seed) } else { exercise(&text) }
+        })
+        .unwrap_or(Err(anyhow!("a panic")));
         accepted += u64::from(outcome.with_context(|| format!("seed {seed}, input {text:?}"))?);
     }
     Ok(writeln!(io::stdout(), "{} inputs, {accepted} accepted, no faults", args.runs)?)

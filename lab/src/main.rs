@@ -5,6 +5,8 @@ mod bench;
 mod cpu;
 mod direct_map;
 #[cfg(feature = "tools")]
+mod dump;
+#[cfg(feature = "tools")]
 mod fit;
 #[cfg(feature = "tools")]
 mod fuzz;
@@ -42,6 +44,9 @@ enum Command {
     /// Find the smallest firmware heap that serves a trace or a capture
     #[cfg(feature = "tools")]
     Fit(fit::Args),
+    /// List and draw the heap in a dump of a board's RAM, and name its damage
+    #[cfg(feature = "tools")]
+    Dump(dump::Args),
     /// Name the sites in a log of the `debug` feature: function, file and line
     #[cfg(feature = "tools")]
     Symbols(symbols::Args),
@@ -62,6 +67,8 @@ fn main() -> ExitCode {
         Command::Fit(args) => fit::run(&args),
         #[cfg(feature = "tools")]
         Command::Symbols(args) => symbols::run(&args),
+        #[cfg(feature = "tools")]
+        Command::Dump(args) => dump::run(&args),
         Command::Bench(args) => bench::run(&args),
         #[cfg(feature = "tools")]
         Command::Fuzz(args) => fuzz::run(&args),

@@ -133,14 +133,30 @@ impl<E: Engine> Layer<E> {
     unsafe fn block_before(&self, address: usize) -> Option<(Block, Option<(MisuseKind, usize)>)> {
         let starts =
             (address.saturating_sub(SEARCH)..address).rev().filter(|it| it.is_multiple_of(8));
-        // SAFETY: each header lies in a block of the engine's, and its zones are read only if it is sound.
-        starts.into_iter().find_map(|start| unsafe {
-            let (whole, header) = (self.whole_around(start)?, Header::at(Header::place(start))?);
+        // SAFETY: each header's place lies in the block that was found.
+        starts
+            .into_iter()
+            .find_map(|start| unsafe { self.block_near(&self.whole_around(start)?, start) })
+    }
+
+    /// The block whose header is where that of one at `start` would be, and the damage to its red zones.
+    ///
+    /// # Safety
+    ///
+    /// That place lies in `whole`, which is a block of the engine's.
+    unsafe fn block_near(
+        &self,
+        whole: &Range<usize>,
+        start: usize,
+    ) -> Option<(Block, Option<(MisuseKind, usize)>)> {
+        // SAFETY: the zones are read only if the header is sound.
+        unsafe {
+            let header = Header::at(Header::place(start))?;
             let is_block = || self.is_sound(header) && header.end() <= whole.end;
             self.0
                 .ledger()
                 .with(|_| is_block().then(|| (header.describe(self.0.name()), header.damage())))
-        })
+        }
     }
 
     /// A look at a header without the lock has failed.
@@ -164,16 +180,13 @@ impl<E: Engine> Layer<E> {
             if is_there {
                 return Ok(found);
             }
-            let is_around = |it: &Block| whole.contains(&(it.address as usize));
-            let is_first =
-                whole.start == header.address() && address.is_multiple_of(8) && !header.adds_up();
-            match (!is_first)
-                .then(|| self.block_before(whole.end.min(address + 8)))
-                .flatten()
-                .map(|it| it.0)
-                .filter(is_around)
-            {
-                Some(block) => Err(self.misuse(MisuseKind::Interior, address, Some(block))),
+            // Any other address in the engine's block is an interior one. A guarded block may begin anywhere in its first page.
+            let aligned = (FRONT.ilog2()..usize::BITS).map(|bits| 1 << bits);
+            let fronts = aligned
+                .take_while(|&it| it <= whole.len())
+                .chain((FRONT..whole.len().min(SEARCH)).step_by(8));
+            match fronts.into_iter().find_map(|front| self.block_near(whole, whole.start + front)) {
+                Some((block, _)) => Err(self.misuse(MisuseKind::Interior, address, Some(block))),
                 None => Err(self.overwritten(header)),
             }
         }

@@ -179,6 +179,12 @@ impl Header {
         self.true_sum() == self.stored_sum()
     }
 
+    /// Keeps the header from being taken for one once its memory is another block's.
+    #[inline(always)]
+    pub(super) fn void(self) {
+        self.sum().store(!self.stored_sum() as _, Relaxed);
+    }
+
     /// Makes the header add up, and returns the address of its sum.
     pub(super) fn seal(self) -> usize {
         self.sum().store(self.true_sum() as _, Relaxed);

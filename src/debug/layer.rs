@@ -206,6 +206,7 @@ impl<E: Engine> Layer<E> {
                 if is_apart {
                     self.0.bury(header.describe(self.0.name()));
                 }
+                header.void();
                 self.0.release(whole);
             }
             // The blocks that this pushes out weigh no more than this one, but for the last.
@@ -241,6 +242,7 @@ impl<E: Engine> Layer<E> {
             let weight = Ledger::weight(header);
             if let Some(whole) = self.whole_around(header.block().start) {
                 self.0.count(&whole, false);
+                header.void();
                 self.0.release(whole);
             }
             weight

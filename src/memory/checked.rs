@@ -74,10 +74,9 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     }
 
     /// Names the block that a page fault at `address` ran past, or that was freed there. `instruction` is the address of the
-    /// one that faulted. `None` if no [guarded](Self::guard_blocks) block is within a page of it.
+    /// one that faulted. `None` if no guarded block is within a page of it.
     ///
     /// Takes a walk of the live blocks. A fault handler may call it, unless the fault was inside the allocator.
-    #[cfg(target_has_atomic = "8")]
     #[must_use]
     pub fn explain_fault(&self, address: usize, instruction: usize) -> Option<Misuse> {
         let layer = self.checked().filter(|it| it.0.is_mapped_apart(address))?;

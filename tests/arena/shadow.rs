@@ -5,11 +5,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use framewright::arena::{Arena, Chunk, usable_size_for};
+use framewright::arena::{Arena, Chunk};
 use framewright::{MisuseKind, ResizeError};
 
 use super::ram::{Ram, aligned, bytes, is_painted, offset, paint};
 use super::subject::{Firmware, Subject};
+
+/// What the `debug` feature adds to a block, with its header.
+const RED_ZONES: usize = 8 * size_of::<usize>() + 16;
 
 #[derive(Clone, Debug)]
 pub enum Step {
@@ -37,6 +40,7 @@ pub enum Step {
 struct Block {
     start: NonNull<u8>,
     layout: Layout,
+    len: usize,
     seed: usize,
 }
 
@@ -49,8 +53,12 @@ struct Shadow<'a> {
 }
 
 impl Shadow<'_> {
+    fn size_for(&self, layout: Layout) -> usize {
+        layout.size().max(1).next_multiple_of(if self.arena.has_red_zones() { 1 } else { 8 })
+    }
+
     fn used(&self) -> usize {
-        self.live.values().map(|block| usable_size_for(block.layout)).sum()
+        self.live.values().map(|block| block.len).sum()
     }
 
     /// The bytes from `address` to the next live block, or to the end.
@@ -61,16 +69,16 @@ impl Shadow<'_> {
     /// Where the free memory around `address` begins.
     fn gap_start(&self, address: usize) -> usize {
         let before = self.live.range(..address).next_back();
-        before.map_or(self.granules.start, |(start, block)| start + usable_size_for(block.layout))
+        before.map_or(self.granules.start, |(start, block)| start + block.len)
     }
 
     fn holder(&self, address: usize) -> Option<Block> {
         let (start, block) = self.live.range(..=address).next_back()?;
-        (address < start + usable_size_for(block.layout)).then_some(*block)
+        (address < start + block.len).then_some(*block)
     }
 
     fn largest_gap(&self) -> usize {
-        let ends = self.live.iter().map(|(start, block)| start + usable_size_for(block.layout));
+        let ends = self.live.iter().map(|(start, block)| start + block.len);
         ends.chain([self.granules.start]).map(|end| self.room_at(end)).max().unwrap()
     }
 
@@ -80,17 +88,17 @@ impl Shadow<'_> {
 
     fn admit(&mut self, got: NonNull<[u8]>, layout: Layout, seed: usize) {
         let address = got.addr().get();
-        assert_eq!((got.len(), address % layout.align()), (usable_size_for(layout), 0));
+        assert_eq!((got.len(), address % layout.align()), (self.size_for(layout), 0));
         assert!(self.granules.contains(&address) && self.holder(address).is_none());
         assert!(self.room_at(address) >= got.len());
         paint(got.cast(), got.len(), seed);
-        self.live.insert(address, Block { start: got.cast(), layout, seed });
+        self.live.insert(address, Block { start: got.cast(), layout, len: got.len(), seed });
         self.peak = self.peak.max(self.used());
     }
 
     fn retire(&mut self, block: Block) {
-        assert_eq!(self.arena.usable_size(block.start), Ok(usable_size_for(block.layout)));
-        assert!(is_painted(block.start, usable_size_for(block.layout), block.seed));
+        assert_eq!(self.arena.usable_size(block.start), Ok(block.len));
+        assert!(is_painted(block.start, block.len, block.seed));
         self.live.remove(&block.start.addr().get());
     }
 
@@ -105,7 +113,9 @@ impl Shadow<'_> {
         match self.arena.alloc(layout) {
             Some(got) => self.admit(got, layout, seed),
             None => {
-                let needed = usable_size_for(layout) + layout.align().saturating_sub(8);
+                let zones =
+                    if self.arena.has_red_zones() { RED_ZONES + 8 + layout.align() } else { 0 };
+                let needed = self.size_for(layout) + layout.align().saturating_sub(8) + zones;
                 assert!(needed > promised, "{layout:?} refused; {promised} promised");
             }
         }
@@ -116,11 +126,20 @@ impl Shadow<'_> {
         self.retire(block);
         let new = aligned(size, block.layout.align());
         let start = block.start.addr().get();
-        let fits = usable_size_for(new) <= self.room_at(start);
+        let fits = self.size_for(new) <= self.room_at(start);
         let around = self.room_at(self.gap_start(start));
-        let may_slide = may_move && new.align() <= 8 && usable_size_for(new) <= around;
+        let may_slide = may_move && new.align() <= 8 && self.size_for(new) <= around;
         // SAFETY: the block is live, and only the result is used after a success.
         match unsafe { self.arena.resize(block.start, block.layout, size, may_move) } {
+            Ok(got) if self.arena.has_red_zones() => {
+                assert!(may_move || got.cast() == block.start);
+                assert!(is_painted(got.cast(), size.min(block.layout.size()), block.seed));
+                self.admit(got, new, seed);
+            }
+            Err(error) if self.arena.has_red_zones() => {
+                assert!(error == ResizeError::NoRoom && size > block.len);
+                self.live.insert(start, block);
+            }
             Ok(got) => {
                 assert_eq!(got.cast() == block.start, fits);
                 assert!(fits || may_move);
@@ -144,13 +163,15 @@ impl Shadow<'_> {
             None if self.granules.contains(&address) => MisuseKind::Double,
             None => MisuseKind::Foreign,
             Some(block) if block.start != pointer => MisuseKind::Interior,
-            Some(block) if usable_size_for(block.layout) != usable_size_for(bytes(size)) => {
-                MisuseKind::WrongSize
-            }
+            Some(block) if block.len != self.size_for(bytes(size)) => MisuseKind::WrongSize,
             Some(block) => return self.free(Block { layout: bytes(size), ..block }),
         };
         // SAFETY: the free is wrong, so it is refused.
         let misuse = unsafe { self.arena.free(pointer, bytes(size)) }.unwrap_err();
+        // Between two blocks there are also red zones, and blocks in quarantine.
+        let is_beside = self.arena.has_red_zones() && kind == MisuseKind::Double;
+        let kind =
+            if is_beside && misuse.kind == MisuseKind::Interior { misuse.kind } else { kind };
         assert_eq!((misuse.kind, misuse.address), (kind, address as u64));
     }
 
@@ -224,10 +245,14 @@ pub fn play(
         }
         let stats = shadow.arena.stats();
         assert_eq!(stats.used.get() as usize, shadow.used() + ballast_len);
-        assert_eq!(stats.peak.get() as usize, shadow.peak + ballast_len);
         assert_eq!((stats.used + stats.free + stats.overhead).get() as usize, range.len());
         let (largest, gap) = (stats.largest_free.get() as usize, shadow.largest_gap());
-        assert!(largest <= gap && gap <= largest + largest / bins_a_doubling, "{largest} of {gap}");
+        let peak = (stats.peak.get() as usize, shadow.peak + ballast_len);
+        assert!(largest <= gap && peak.0 >= peak.1, "{largest} of {gap}");
+        if !shadow.arena.has_red_zones() {
+            assert!(gap <= largest + largest / bins_a_doubling, "{largest} of {gap}");
+            assert_eq!(peak.0, peak.1);
+        }
         if seed % 16 == 0 {
             shadow.arena.validate().unwrap();
             if let Some(chunks) = shadow.arena.chunks() {
@@ -245,7 +270,13 @@ pub fn play(
         // SAFETY: the block is live, and is forgotten.
         unsafe { shadow.arena.free(ballast.cast(), bytes(ballast_len)) }.unwrap();
     }
-    assert_eq!(shadow.arena.stats().largest_free.get() as usize, all.len());
-    assert!(shadow.arena.alloc(bytes(all.len())).is_some());
+    let stats = shadow.arena.stats();
+    let (free, zones) = if shadow.arena.has_red_zones() {
+        (stats.free, RED_ZONES)
+    } else {
+        (stats.largest_free, 0)
+    };
+    assert_eq!(free.get() as usize, all.len());
+    assert!(all.len() <= zones || shadow.arena.alloc(bytes(all.len() - zones)).is_some());
     shadow.arena.validate().unwrap();
 }

@@ -28,6 +28,10 @@ pub trait Subject {
     fn validate(&self) -> Result<(), Corruption>;
     /// `None` if the keeper does not list them.
     fn chunks(&self) -> Option<Vec<Chunk>>;
+    /// If so, the shadow cannot tell where a block will go.
+    fn has_red_zones(&self) -> bool {
+        false
+    }
 }
 
 macro_rules! by_the_same_names {
@@ -136,7 +140,7 @@ impl Subject for Firmware<'_> {
     ) -> Result<NonNull<[u8]>, ResizeError> {
         if !may_move {
             // SAFETY: the caller's promise.
-            return unsafe { self.heap.resize_in_place(block, layout, size) };
+            return unsafe { self.heap.resize_in_place(block, nonempty(layout), size.max(1)) };
         }
         // SAFETY: likewise.
         let moved = unsafe { self.heap.realloc(block.as_ptr(), nonempty(layout), size.max(1)) };
@@ -164,5 +168,9 @@ impl Subject for Firmware<'_> {
 
     fn chunks(&self) -> Option<Vec<Chunk>> {
         None
+    }
+
+    fn has_red_zones(&self) -> bool {
+        cfg!(feature = "debug")
     }
 }

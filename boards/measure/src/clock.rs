@@ -1,11 +1,12 @@
-//! Counts instructions on the emulated micro:bit.
+//! Counts instructions on the emulated micro:bit, or for a Cortex-M4 on an MPS2 board.
 //!
-//! Under `-icount shift=10` an instruction takes 1,024 ns, which is 16.384 ticks of SysTick, so the
+//! Under `-icount shift=10` an instruction takes 1,024 ns, which is 16 ticks of SysTick or more, so the
 //! count is exact.
 
 use cortex_m::peripheral::SYST;
 use cortex_m::peripheral::syst::SystClkSource;
 
+const MEGAHERTZ: u32 = if cfg!(target_has_atomic = "8") { 25 } else { 16 };
 const TICK_MASK: u32 = 0xff_ffff;
 
 /// Starts SysTick, and returns whether it counts instructions.
@@ -32,10 +33,10 @@ pub fn now() -> u32 {
     SYST::get_current()
 }
 
-/// The instructions between two readings of [`now`], up to a million.
+/// The instructions between two readings of [`now`], up to half a million.
 #[inline(always)]
 pub fn between(before: u32, after: u32) -> u32 {
-    ((before.wrapping_sub(after) & TICK_MASK) * 125 + 1024) / 2048
+    ((before.wrapping_sub(after) & TICK_MASK) * 125 + 64 * MEGAHERTZ) / (128 * MEGAHERTZ)
 }
 
 #[inline(always)]

@@ -4,6 +4,8 @@
 
 pub mod clock;
 pub mod footprint;
+#[cfg(feature = "timed-sections")]
+pub mod masking;
 mod subjects;
 
 pub use subjects::{Framewright, Llff, Nothing, Subject, Talc, Tlsf, TwoBanks};

@@ -55,6 +55,11 @@ unsafe impl GlobalAlloc for TwoBanks {
         // SAFETY: the trait's contract.
         unsafe { self.0.dealloc(block, layout) }
     }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: the trait's contract.
+        unsafe { self.0.realloc(block, layout, size) }
+    }
 }
 
 macro_rules! embedded_alloc {

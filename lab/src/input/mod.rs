@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod capture;
+pub mod dump;
 pub mod map;
 pub mod size;
 pub mod text;

@@ -26,18 +26,28 @@ pub enum Use {
     Movable,
     /// A block of the firmware heap.
     Block,
+    /// One that the `debug` feature holds back.
+    Quarantine,
+    Damage,
 }
 
 impl Use {
-    const ALL: [Self; 5] =
-        [Self::Metadata, Self::Unmovable, Self::Reclaimable, Self::Movable, Self::Block];
+    const ALL: [Self; 7] = [
+        Self::Metadata,
+        Self::Unmovable,
+        Self::Reclaimable,
+        Self::Movable,
+        Self::Block,
+        Self::Quarantine,
+        Self::Damage,
+    ];
 
     /// From the Okabe-Ito palette, which colour-blind readers can tell apart.
     fn colour(self) -> &'static str {
         match self {
             Self::Metadata => "#555555",
-            Self::Unmovable => "#d55e00",
-            Self::Reclaimable => "#009e73",
+            Self::Unmovable | Self::Damage => "#d55e00",
+            Self::Reclaimable | Self::Quarantine => "#009e73",
             Self::Movable | Self::Block => "#0072b2",
         }
     }
@@ -89,7 +99,7 @@ pub struct Picture {
     pub size: u64,
     pub refused: u64,
     pub panels: Vec<Panel>,
-    /// Samples, each after so many events.
+    /// Samples, each after so many events. A dump has none.
     pub history: Vec<(usize, Sample)>,
 }
 
@@ -116,6 +126,15 @@ impl Picture {
                     ("metadata", Use::Metadata),
                 ],
             ),
+            Subject::Heap if self.history.is_empty() => (
+                "heap",
+                &[
+                    ("in use", Use::Block),
+                    ("in quarantine", Use::Quarantine),
+                    ("damaged", Use::Damage),
+                    ("control block", Use::Metadata),
+                ],
+            ),
             Subject::Heap => ("heap", &[("in use", Use::Block), ("control block", Use::Metadata)]),
         };
         let title =
@@ -133,7 +152,9 @@ impl Picture {
         for panel in &self.panels {
             rows::draw(&mut canvas, panel, self.subject);
         }
-        chart::draw(&mut canvas, &self.history, self.subject);
+        if !self.history.is_empty() {
+            chart::draw(&mut canvas, &self.history, self.subject);
+        }
         svg::save(path, &canvas.finish())
             .with_context(|| format!("cannot write {}", path.display()))
     }

@@ -2,6 +2,7 @@
 #![cfg(feature = "tools")]
 
 mod bench;
+mod dump;
 mod fit;
 mod map;
 mod printouts;

@@ -10,14 +10,8 @@ use crate::cross::Build;
 use crate::setup::{Target, Tool};
 use crate::suite::GuestTest;
 
-fn with_c(folder: &str, binary: &str) -> Build {
-    let mut build = super::for_emulator(super::build(folder, binary, Target::CortexM0), &[]);
-    build.environment.push(("TARGET_CC".into(), Tool::ArmGcc.path().display().to_string()));
-    build
-}
-
 fn c_calls() -> Build {
-    with_c("c-calls", "c-calls")
+    super::with_c("c-calls", "c-calls", Target::CortexM0)
 }
 
 fn picolibc() -> Build {
@@ -27,7 +21,7 @@ fn picolibc() -> Build {
 }
 
 fn freertos() -> Build {
-    with_c("freertos", "freertos-tasks")
+    super::with_c("freertos", "freertos-tasks", Target::CortexM0)
 }
 
 fn embassy() -> Build {

@@ -2,12 +2,14 @@
 
 mod applications;
 mod board;
+mod debug;
 mod fit;
 mod image;
 mod inspect;
 mod library;
 mod log;
 mod pico;
+mod programs;
 mod rtt;
 mod scenarios;
 mod size;
@@ -17,7 +19,6 @@ use anyhow::{Result, ensure};
 pub use board::Board;
 pub use image::Image;
 pub use library::Library;
-pub use size::print as print_sizes;
 
 use crate::cross::Build;
 use crate::setup::{self, Target, Tool};
@@ -41,6 +42,10 @@ pub fn demo(board: Board) -> Result<()> {
     Ok(())
 }
 
+pub fn print_sizes() -> Result<()> {
+    size::print().and_then(|()| programs::print())
+}
+
 pub fn tests() -> Vec<GuestTest> {
     let flashable = Board::REAL.into_iter().flat_map(|board| {
         [
@@ -54,13 +59,14 @@ pub fn tests() -> Vec<GuestTest> {
         Board::Microbit.test("worst-case-does-not-grow", size::check_growth),
         Board::Microbit.test("fewer-instructions-than-tlsf", size::check_instructions),
         Board::Microbit.test("no-call-masks-over-1000-instructions", size::check_masking),
+        Board::Microbit.test("debug", debug::check),
         Board::Microbit.test("record-fit-and-run-again", fit::check),
     ];
     scenarios::tests()
         .chain(flashable)
         .chain(measured)
         .chain(applications::tests())
-        .chain([pico::test()])
+        .chain([pico::test(), programs::test()])
         .collect()
 }
 
@@ -74,7 +80,13 @@ pub fn builds() -> Vec<Build> {
     let mut measure = logging_measure("record");
     measure.arguments.push("--bins".into());
     let flashable = Board::REAL.into_iter().chain([Board::Pico]).map(Board::for_flashing);
-    let others = [measure, masked_measure(), recording_measure()];
+    let others = [
+        measure,
+        masked_measure(),
+        recording_measure(),
+        debug::build(),
+        programs::build(Target::CortexM4F),
+    ];
     flashable
         .chain(Board::ALL.map(Board::emulated))
         .chain(others)
@@ -97,6 +109,13 @@ fn for_emulator(build: Build, arguments: &[&str]) -> Build {
     let plain =
         packages.map(|package| format!("--config=profile.release.package.{package}.debug=0"));
     Build { arguments: arguments.iter().map(|&word| word.into()).chain(plain).collect(), ..build }
+}
+
+/// A program for the emulator that has C code in it.
+fn with_c(folder: &str, binary: &str, target: Target) -> Build {
+    let mut build = for_emulator(build(folder, binary, target), &[]);
+    build.environment.push(("TARGET_CC".into(), Tool::ArmGcc.path().display().to_string()));
+    build
 }
 
 fn measure(binary: &str, arguments: &[&str]) -> Build {

@@ -105,7 +105,7 @@ struct Cost {
 }
 
 /// What a measuring program printed: lines of a label and some numbers.
-struct Counts(String);
+pub(super) struct Counts(pub(super) String);
 
 impl Counts {
     fn of(program: crate::cross::Build) -> Result<Self> {
@@ -117,7 +117,7 @@ impl Counts {
         Self::of(super::logging_measure("instructions"))
     }
 
-    fn row<const N: usize>(&self, label: &str) -> Result<[u64; N]> {
+    pub(super) fn row<const N: usize>(&self, label: &str) -> Result<[u64; N]> {
         let row = self.0.lines().find_map(|line| line.strip_prefix(label)?.strip_prefix(' '));
         let words = row.unwrap_or_default().split(|letter: char| !letter.is_ascii_digit());
         let figures: Vec<u64> = words.filter_map(|word| word.parse().ok()).collect();

@@ -1,7 +1,8 @@
 //! The workspace's own `cargo test`, with its results counted.
 //!
-//! `poison` and `stress` turn the fast paths off, so the library is built with no feature and with all.
-//! The quick tier runs each of its tests in one of the two builds, and the rest runs it in the other.
+//! `poison` and `stress` turn the fast paths off, so the library is built with no feature and with all but `debug`.
+//! The quick tier runs each of its tests in one of the two builds, and the rest runs it in the other. It also runs
+//! those that a build with `debug` has.
 
 use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, Write};
@@ -16,9 +17,13 @@ const PLAIN: &[&str] = &["--package=framewright"];
 /// Unoptimised, which takes a third of the time to build.
 const FEATURES: &[&str] = &[
     "--package=framewright",
-    "--all-features",
-    "--config=profile.dev.package.framewright.opt-level=0",
+    "--features=allocator-api,allocator-api2-0_2,allocator-api2-0_3,allocator-api2-0_4,defmt-1",
+    "--features=page_table_multiarch-0_6,poison,stress,x86_64-0_15",
+    UNOPTIMISED,
 ];
+const DEBUG: &[&str] =
+    &["--package=framewright", "--features=debug,allocator-api2-0_2", UNOPTIMISED];
+const UNOPTIMISED: &str = "--config=profile.dev.package.framewright.opt-level=0";
 /// The other packages that have tests. Cargo gives dependencies other features for another selection, and
 /// would compile them again.
 pub const TOOLS: &[&str] = &["--package=framewright-lab", "--package=framewright-qemu"];
@@ -58,6 +63,8 @@ fn rest() -> Result<Tally> {
     show(cargo(checkout()).args(["build", "--examples"]).args(FEATURES))?;
     let mut tally = test(FEATURES, "--tests", &others)?;
     tally += test(PLAIN, "--doc", &[])?;
+    tally += test(DEBUG, "--test=library", &[])?;
+    tally += test(DEBUG, "--doc", &["debug"])?;
     tally += test(TOOLS, "--tests", &[])?;
     Ok(tally)
 }

@@ -1,22 +1,18 @@
 //! Finds the longest critical section of each kind of call, on heaps of 16 KiB to 8 MiB.
 //!
-//! This program brings its own `critical-section` implementation, which reads the clock. It runs on an
-//! emulated micro:bit with 16 MiB of RAM.
+//! It runs on an emulated micro:bit with 16 MiB of RAM.
 
 #![no_std]
 #![no_main]
 
 use core::alloc::{GlobalAlloc, Layout};
-use core::hint::black_box;
 use core::ptr::{self, NonNull};
-use core::sync::atomic::AtomicU32;
-use core::sync::atomic::Ordering::Relaxed;
 
 use defmt::unwrap;
 use defmt_semihosting as _;
 use fastrand::Rng;
 use framewright::arena::{Bank, Heap};
-use measure::{Nothing, clock};
+use measure::{Nothing, clock, masking};
 
 #[global_allocator]
 static UNUSED: Nothing = Nothing;
@@ -24,33 +20,6 @@ static UNUSED: Nothing = Nothing;
 /// Above the 16 KiB that the program is linked for.
 const RANGE: *mut u8 = ptr::with_exposed_provenance_mut(0x2001_0000);
 const SIZES: [usize; 4] = [16 << 10, 128 << 10, 1 << 20, 8 << 20];
-
-static ENTERED: AtomicU32 = AtomicU32::new(0);
-static LONGEST: AtomicU32 = AtomicU32::new(0);
-
-struct Timed;
-critical_section::set_impl!(Timed);
-
-// SAFETY: there is one core, and it masks interrupts as `cortex-m` does.
-unsafe impl critical_section::Impl for Timed {
-    unsafe fn acquire() -> bool {
-        let outermost = cortex_m::register::primask::read().is_active();
-        cortex_m::interrupt::disable();
-        if outermost {
-            ENTERED.store(clock::now(), Relaxed);
-        }
-        outermost
-    }
-
-    unsafe fn release(outermost: bool) {
-        if outermost {
-            let stretch = clock::between(ENTERED.load(Relaxed), clock::now());
-            LONGEST.store(LONGEST.load(Relaxed).max(stretch), Relaxed);
-            // SAFETY: the last critical section has ended.
-            unsafe { cortex_m::interrupt::enable() }
-        }
-    }
-}
 
 #[derive(Clone, Copy)]
 enum Call {
@@ -72,9 +41,8 @@ struct Worst([u32; NAMES.len()]);
 
 impl Worst {
     fn of<R>(&mut self, call: Call, work: impl FnOnce() -> R) -> R {
-        LONGEST.store(0, Relaxed);
-        let result = black_box(work());
-        self.0[call as usize] = self.0[call as usize].max(LONGEST.load(Relaxed));
+        let (result, longest) = masking::longest_in(work);
+        self.0[call as usize] = self.0[call as usize].max(longest);
         result
     }
 }
