@@ -13,12 +13,14 @@ pub fn compiler() -> cc::Build {
     build
 }
 
-/// Links the program with that library, for the micro:bit.
+/// Links the program with that library, for the micro:bit's memory.
 pub fn link(has_defmt: bool) {
     // The compiler prints how it would link. Picolibc's folder is known only from that.
     let plan = compiler().get_compiler().to_command().args(["-###", "-lc"]).output();
     let plan = String::from_utf8(plan.expect("the compiler runs").stderr).expect("it is text");
-    for folder in plan.split_whitespace().filter_map(|word| word.strip_prefix("-L")) {
+    for folder in
+        plan.split_whitespace().filter_map(|word| word.trim_matches('"').strip_prefix("-L"))
+    {
         println!("cargo::rustc-link-search={folder}");
     }
     let libraries: &[_] = if is_picolibc() { &["c", "gcc"] } else { &["c_nano", "nosys", "gcc"] };

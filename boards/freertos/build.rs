@@ -26,7 +26,7 @@ fn main() {
     let kernel = freertos_source::find().expect("Cargo finds freertos-next");
     let port = kernel.join("portable/GCC/ARM_CM0");
     let mut build = c_library::compiler();
-    build.include("src").include(kernel.join("include")).include(&port);
+    build.include("src").include("../../c/board").include(kernel.join("include")).include(&port);
 
     let mut peer = build.clone();
     for name in NAMES {

@@ -1,6 +1,6 @@
 /* FreeRTOS's memory calls on framewright's firmware heap. Compile it with the kernel, in place of
- * heap_N.c, so that it sees the project's FreeRTOSConfig.h. The heap is the one that
- * `export_c_calls!` names, and is started before the first call. */
+ * heap_N.c, so that it sees the project's FreeRTOSConfig.h. The heap is that of libframewright_board.a,
+ * or in a Rust program the one that `export_c_calls!` names. */
 
 #include <stddef.h>
 #include <stdint.h>
@@ -11,6 +11,8 @@
 #include "FreeRTOS.h"
 #include "task.h"
 #undef MPU_WRAPPERS_INCLUDED_FROM_API_FILE
+
+#include "framewright_board.h"
 
 #if configSUPPORT_DYNAMIC_ALLOCATION == 0
 #error heap_framewright.c needs configSUPPORT_DYNAMIC_ALLOCATION
@@ -23,23 +25,57 @@
 /* Older kernels do not declare it. */
 void vApplicationMallocFailedHook(void);
 
-/* From `export_c_calls!`. The figures leave out banks that are `on_demand_only`. */
-void *fw_board_alloc(size_t align, size_t size);
-void fw_board_free(void *block);
-size_t fw_board_block_size(void *block); /* 0 unless a live block begins there */
-size_t fw_board_free_bytes(void);
-size_t fw_board_least_free_bytes(void);
-void fw_board_reset_peak(void);
-size_t fw_board_holes(size_t *smallest, size_t *largest);
+/* 4: the heap gets ucHeap, as in heap_4.c. 5: it gets what vPortDefineHeapRegions or the program gives it. */
+#ifndef configFRAMEWRIGHT_HEAP
+#ifdef configTOTAL_HEAP_SIZE
+#define configFRAMEWRIGHT_HEAP 4
+#else
+#define configFRAMEWRIGHT_HEAP 5
+#endif
+#endif
+
+#if configFRAMEWRIGHT_HEAP == 4
+#if configAPPLICATION_ALLOCATED_HEAP == 1
+extern uint8_t ucHeap[configTOTAL_HEAP_SIZE];
+#else
+PRIVILEGED_DATA static uint8_t ucHeap[configTOTAL_HEAP_SIZE];
+#endif
+
+/* The archive calls this when the heap starts. A Rust program does not, and so the linker drops the array. */
+void fw_board_start_freertos(void);
+void fw_board_start_freertos(void) {
+    (void)fw_board_add_ram(ucHeap, sizeof ucHeap);
+}
+#endif
+
+/* Reports name the caller of these functions, and its task. */
+#if FW_BOARD_DEBUG
+#define BLAME(block, caller) fw_board_blame(block, caller)
+#define CALLER __builtin_return_address(0)
+
+static void name_tasks(void) {
+#if INCLUDE_xTaskGetCurrentTaskHandle == 1 || configUSE_RECURSIVE_MUTEXES == 1
+    fw_board_set_hooks(&(fw_board_hooks){.task_id = (uintptr_t (*)(void))(void (*)(void))xTaskGetCurrentTaskHandle});
+#endif
+}
+#else
+#define BLAME(block, caller) (void)(caller)
+#define CALLER NULL
+#define name_tasks()
+#endif
 
 /* The heap has a lock of its own. The scheduler is suspended for these, and for the trace macros. */
 PRIVILEGED_DATA static size_t allocations, frees;
+/* If so, the regions may be defined again. */
+PRIVILEGED_DATA static bool was_reset;
 
 void *pvPortMalloc(size_t size) {
     void *block;
 
     vTaskSuspendAll();
+    name_tasks();
     block = size == 0 ? NULL : fw_board_alloc(portBYTE_ALIGNMENT, size);
+    BLAME(block, CALLER);
     allocations += block != NULL;
     traceMALLOC(block, fw_board_block_size(block));
     (void)xTaskResumeAll();
@@ -55,6 +91,7 @@ void *pvPortCalloc(size_t count, size_t size) {
 
     if (count != 0 && size > SIZE_MAX / count) return NULL;
     block = pvPortMalloc(count * size);
+    BLAME(block, CALLER);
     return block == NULL ? NULL : memset(block, 0, count * size);
 }
 
@@ -63,10 +100,12 @@ void vPortFree(void *block) {
 
     if (block == NULL) return;
     size = fw_board_block_size(block);
-    configASSERT(size != 0);
     if (size == 0) {
-        /* The heap names the fault, and stops the program or tells its hook. */
-        fw_board_free(block);
+        /* The heap names the fault, and stops the program or tells its hook. An assertion seldom returns,
+         * so a report of the debug library comes before it. */
+        if (FW_BOARD_DEBUG) fw_board_free(block);
+        configASSERT(size != 0);
+        if (!FW_BOARD_DEBUG) fw_board_free(block);
         return;
     }
 #if configHEAP_CLEAR_MEMORY_ON_FREE == 1
@@ -76,6 +115,7 @@ void vPortFree(void *block) {
     vTaskSuspendAll();
     traceFREE(block, size);
     fw_board_free(block);
+    BLAME(block, CALLER);
     frees++;
     (void)xTaskResumeAll();
 }
@@ -103,11 +143,24 @@ void vPortGetHeapStats(HeapStats_t *stats) {
     (void)xTaskResumeAll();
 }
 
+/* In any order. The list ends at a size of 0. */
+void vPortDefineHeapRegions(const HeapRegion_t *const regions) {
+    const HeapRegion_t *region;
+
+    for (region = regions; region->xSizeInBytes > 0; region++) {
+        bool is_added = fw_board_add_ram(region->pucStartAddress, region->xSizeInBytes);
+        configASSERT(is_added || was_reset);
+        (void)is_added;
+    }
+    configASSERT(region != regions);
+}
+
 /* Only heap_1.c has anything to do here. */
 void vPortInitialiseBlocks(void) {}
 
 /* Live blocks stay, as with heap_3.c, since Rust and the C library have theirs in the same heap. */
 void vPortHeapResetState(void) {
     allocations = frees = 0;
+    was_reset = true;
     fw_board_reset_peak();
 }

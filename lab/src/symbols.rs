@@ -36,7 +36,9 @@ impl Call {
     fn is_plumbing(&self) -> bool {
         let path = self.function.trim_start_matches(['<', '&']);
         let is_generic = path.split_once(" as ").is_some_and(|(name, _)| !name.contains("::"));
-        PLUMBING
+        let is_c = ["malloc", "calloc", "realloc", "free", "aligned_alloc", "memalign"]
+            .contains(&path.trim_start_matches('_').trim_end_matches("_r"));
+        is_c || PLUMBING
             .iter()
             .any(|it| path.starts_with(it) || is_generic && path.contains(&format!(" as {it}")))
     }

@@ -12,7 +12,7 @@ use core::num::NonZeroUsize;
 use super::bins::Bin;
 use super::control::Range;
 use super::lists::{Listed, WORD, end_of, in_order, refused};
-use super::marks::{Marks, SPAN};
+use super::marks::{Marks, SPAN, Sides};
 use super::place::{BRANCHLESS, Extent, GRANULE, Place};
 use crate::base::poison;
 
@@ -207,7 +207,7 @@ impl Range {
 
     /// Makes a block of a part of `unlisted`, and links the rest.
     #[inline(never)]
-    unsafe fn carve(self, unlisted: Extent, start: Place, size: usize) {
+    pub(super) unsafe fn carve(self, unlisted: Extent, start: Place, size: usize) {
         // SAFETY: the three pieces tile `unlisted`.
         unsafe {
             self.charge(size);
@@ -219,13 +219,13 @@ impl Range {
 
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
-    unsafe fn toggle_marks(self, block: Extent) {
+    pub(super) unsafe fn toggle_marks(self, block: Extent) {
         // SAFETY: the caller's promise.
         unsafe { self.marks().toggle(block) }
     }
 
     #[inline(always)]
-    unsafe fn charge(&self, size: usize) {
+    pub(super) unsafe fn charge(&self, size: usize) {
         let control = self.control();
         let used = control.used.get() + size as u32;
         control.used.set(used);
@@ -249,26 +249,43 @@ impl Range {
         }
     }
 
+    /// Takes the live block at `start` out of the marks and the figures, if it has that `size` or none is given.
+    #[inline(always)]
+    pub(super) unsafe fn unmark(
+        self,
+        start: Place,
+        size: Option<usize>,
+    ) -> Option<(Extent, Sides)> {
+        if !start.0.is_multiple_of(GRANULE) {
+            return refused(None);
+        }
+        // SAFETY: the start is an edge in the range.
+        unsafe {
+            let (block, sides) = match size.map(|size| Extent::at(start, size)) {
+                None => self.marks().remove_any(start)?,
+                Some(block) if BRANCHLESS && block.size() <= SPAN => {
+                    (block, self.marks().remove_near(block)?)
+                }
+                Some(block) if !BRANCHLESS && Marks::in_one_word(block) => {
+                    (block, self.marks().remove_short(start, block.size())?)
+                }
+                Some(block) => (block, self.marks().remove_long(block)?),
+            };
+            self.uncharge(block.size());
+            Some((block, sides))
+        }
+    }
+
     /// Frees a block and merges it with its neighbours, if it is exactly a live block and they are not
     /// damaged. One of size 0 is not.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) unsafe fn give(self, start: Place, size: usize) -> bool {
-        let block = Extent::at(start, size);
-        if !block.start.0.is_multiple_of(GRANULE) {
-            return refused(false);
-        }
-        // SAFETY: the start is an edge in the range, and the marks vouch for the rest.
+        // SAFETY: the start is among the granules, and the marks vouch for the rest.
         unsafe {
-            let sides = if BRANCHLESS && size <= SPAN {
-                self.marks().remove_near(block)
-            } else if !BRANCHLESS && Marks::in_one_word(block) {
-                self.marks().remove_short(start, size)
-            } else {
-                self.marks().remove_long(block)
+            let Some((block, sides)) = self.unmark(start, Some(size)) else {
+                return refused(false);
             };
-            let Some(sides) = sides else { return refused(false) };
-            self.uncharge(size);
             let mut merged = block;
             'merge: {
                 if sides.is_free_before() {

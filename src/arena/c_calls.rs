@@ -5,9 +5,7 @@ use core::ffi::c_void;
 use core::ptr;
 
 use super::Heap;
-
-/// The alignment of C's `max_align_t`.
-const MAX_ALIGN: usize = if cfg!(target_arch = "arm") { 8 } else { 16 };
+use super::c_exports::MAX_ALIGN;
 
 /// An empty block takes a byte, so that it has an address of its own.
 #[inline]
@@ -92,12 +90,21 @@ pub unsafe trait CCalls: GlobalAlloc {
     /// If a live block begins at `block`, it is the caller's and is not used again.
     #[inline]
     unsafe fn c_free(&self, block: *mut c_void) {
-        if !block.is_null()
-            && let Some(layout) = live_layout(self.heap(), block)
-        {
-            // SAFETY: the block is live with that size, and the caller is giving it up.
-            unsafe { self.dealloc(block.cast(), layout) };
-        }
+        // SAFETY: the contracts are the same.
+        unsafe { free_with_its_size(self, block) }
+    }
+}
+
+/// # Safety
+///
+/// As for [`CCalls::c_free`].
+#[inline(never)]
+unsafe fn free_with_its_size(calls: &(impl CCalls + ?Sized), block: *mut c_void) {
+    if !block.is_null()
+        && let Some(layout) = live_layout(calls.heap(), block)
+    {
+        // SAFETY: the block is live with that size, and the caller is giving it up.
+        unsafe { calls.dealloc(block.cast(), layout) };
     }
 }
 
@@ -112,6 +119,17 @@ unsafe impl CCalls for Heap {
     #[inline]
     fn heap(&self) -> &Heap {
         self
+    }
+
+    /// No wrapper needs to hear the size, so one step finds it and frees the block.
+    #[inline]
+    unsafe fn c_free(&self, block: *mut c_void) {
+        // SAFETY: the block is the caller's to give up, and a fast path that fails has changed nothing.
+        unsafe {
+            if !self.free_quickly(block.addr(), None) {
+                free_with_its_size(self, block);
+            }
+        }
     }
 }
 

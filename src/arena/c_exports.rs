@@ -1,8 +1,14 @@
 //! The names under which C finds the firmware heap. The items here are public only for the macro.
 
+use core::ffi::{c_int, c_void};
 use core::fmt::{self, Write};
 
-use super::Heap;
+use super::{Bank, Heap, InitError};
+
+/// The alignment of C's `max_align_t`.
+pub const MAX_ALIGN: usize = if cfg!(target_arch = "arm") { 8 } else { 16 };
+/// As newlib and picolibc number it.
+pub const ENOMEM: c_int = 12;
 
 /// `struct mallinfo` of newlib and picolibc, for the banks that `malloc` draws on.
 #[derive(Debug, Default)]
@@ -20,9 +26,30 @@ pub struct Mallinfo {
     keepcost: usize,
 }
 
+/// Passes a block on. If it is null, this sets `errno` to `ENOMEM` in a program that reads newlib's.
+#[inline]
+pub fn or_errno(block: *mut c_void) -> *mut c_void {
+    #[cfg(all(target_os = "none", any(target_arch = "arm", target_arch = "riscv32")))]
+    if block.is_null() {
+        crate::weak_addresses!(framewright_errno: Option<extern "C" fn() -> *mut c_int> = __errno);
+        // SAFETY: newlib gives the running thread's own.
+        framewright_errno[0].inspect(|errno| unsafe { errno().write(ENOMEM) });
+    }
+    block
+}
+
+/// Gives a heap one more bank, or its first.
+#[inline]
+pub fn add_bank(heap: &Heap, bank: impl Fn() -> Bank) -> Result<(), InitError> {
+    heap.add(bank()).or_else(|error| {
+        if error == InitError::NotStarted { heap.init(bank()) } else { Err(error) }
+    })
+}
+
 /// C's `mallinfo`.
 #[inline]
 pub fn mallinfo(heap: &Heap) -> Mallinfo {
+    heap.ensure_started();
     let free = heap.plain_free();
     let [now, least, capacity] = [free.now, free.least, free.capacity].map(|it| it.get() as usize);
     Mallinfo {
@@ -74,8 +101,8 @@ pub fn malloc_stats(heap: &Heap, print: fn(&str)) {
 /// | newlib's own calls | `_malloc_r` and the other `_r` forms of those |
 /// | `c/freertos/heap_framewright.c`, which takes the place of FreeRTOS's `heap_4.c` | `fw_board_…` |
 ///
-/// The linker drops those that nothing calls. Only the `_r` calls set `errno`. Use the macro once, in a
-/// program for a board, and start the heap before any C code allocates.
+/// The linker drops those that nothing calls. A failure sets newlib's `errno`, but not picolibc's. Use the macro once, in a
+/// program for a board. If C code allocates before `main`, have the heap [start itself](crate::arena::Heap::starting_with).
 #[macro_export]
 macro_rules! export_c_calls {
     ($heap:expr) => {
@@ -83,15 +110,18 @@ macro_rules! export_c_calls {
             use ::core::ffi::{c_int, c_void};
 
             use $crate::arena::CCalls;
-            use $crate::arena::c_exports::{self, Mallinfo};
+            use $crate::arena::c_exports::{self, ENOMEM, Mallinfo};
 
-            // As newlib numbers them.
-            const ENOMEM: c_int = 12;
             const EINVAL: c_int = 22;
             const PAGE: usize = 4096;
 
             fn exported_heap() -> &'static impl CCalls {
                 ($heap).as_c_calls()
+            }
+
+            fn started_heap() -> &'static $crate::arena::Heap {
+                exported_heap().heap().ensure_started();
+                exported_heap().heap()
             }
 
             /// newlib's `struct _reent` begins with `errno`. It is null if that is thread-local.
@@ -114,17 +144,20 @@ macro_rules! export_c_calls {
             }
 
             $crate::export_c_calls! { @symbols
-                fn malloc(size: usize) -> *mut c_void { exported_heap().c_malloc(size) }
-                fn calloc(count: usize, size: usize) -> *mut c_void { exported_heap().c_calloc(count, size) }
-                fn realloc(block: *mut c_void, size: usize) -> *mut c_void { exported_heap().c_realloc(block, size) }
+                fn malloc(size: usize) -> *mut c_void { c_exports::or_errno(exported_heap().c_malloc(size)) }
+                fn calloc(count: usize, size: usize) -> *mut c_void { c_exports::or_errno(exported_heap().c_calloc(count, size)) }
+                fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
+                    let resized = exported_heap().c_realloc(block, size);
+                    if size == 0 { resized } else { c_exports::or_errno(resized) }
+                }
                 fn free(block: *mut c_void) -> () { exported_heap().c_free(block) }
-                fn aligned_alloc(align: usize, size: usize) -> *mut c_void { exported_heap().c_aligned_alloc(align, size) }
+                fn aligned_alloc(align: usize, size: usize) -> *mut c_void { c_exports::or_errno(fw_board_alloc(align, size)) }
                 fn memalign(align: usize, size: usize) -> *mut c_void { aligned_alloc(align, size) }
                 fn posix_memalign(result: *mut *mut c_void, align: usize, size: usize) -> c_int {
                     if !align.is_power_of_two() || align < ::core::mem::size_of::<usize>() {
                         return EINVAL;
                     }
-                    let block = aligned_alloc(align, size);
+                    let block = fw_board_alloc(align, size);
                     if block.is_null() {
                         return ENOMEM;
                     }
@@ -163,13 +196,16 @@ macro_rules! export_c_calls {
 
                 // A compiler drops the clearing of a block that goes to `free`, and an SDK may wrap `malloc`.
                 fn fw_board_alloc(align: usize, size: usize) -> *mut c_void { exported_heap().c_aligned_alloc(align, size) }
+                fn fw_board_add_ram(start: *mut c_void, size: usize) -> bool {
+                    c_exports::add_bank(exported_heap().heap(), || $crate::arena::Bank::from_raw(start.cast(), size)).is_ok()
+                }
                 fn fw_board_free(block: *mut c_void) -> () { exported_heap().c_free(block) }
                 fn fw_board_block_size(block: *mut c_void) -> usize { malloc_usable_size(block) }
-                fn fw_board_free_bytes() -> usize { exported_heap().heap().plain_free().now.get() as usize }
-                fn fw_board_least_free_bytes() -> usize { exported_heap().heap().plain_free().least.get() as usize }
+                fn fw_board_free_bytes() -> usize { started_heap().plain_free().now.get() as usize }
+                fn fw_board_least_free_bytes() -> usize { started_heap().plain_free().least.get() as usize }
                 fn fw_board_reset_peak() -> () { exported_heap().heap().reset_peak() }
                 fn fw_board_holes(smallest: *mut usize, largest: *mut usize) -> usize {
-                    let holes = exported_heap().heap().holes();
+                    let holes = started_heap().holes();
                     smallest.write(holes.smallest.get() as usize);
                     largest.write(holes.largest.get() as usize);
                     holes.count

@@ -298,6 +298,13 @@ impl Range {
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) unsafe fn unlink(self, node: Place) -> bool {
+        // SAFETY: the contracts are the same.
+        unsafe { self.unlink_here(node) }
+    }
+
+    /// As [`unlink`](Self::unlink), with no call.
+    #[inline(always)]
+    pub(super) unsafe fn unlink_here(self, node: Place) -> bool {
         // SAFETY: the chunk's tags agree, so its words are in the range; the links are checked before use.
         unsafe {
             let back = self.load(node + WORD);

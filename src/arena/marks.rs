@@ -155,6 +155,30 @@ impl Marks {
         }
     }
 
+    /// Removes the marks of the live block that begins at `start`, if one does. That is not the guard.
+    #[inline(always)]
+    pub(super) unsafe fn remove_any(self, start: Place) -> Option<(Extent, Sides)> {
+        let (word, low) = (self.word(start), bit(start));
+        // SAFETY: the type's contract. A live block's own end is the next one.
+        unsafe {
+            let Word { starts, ends } = *word;
+            let ahead = ends >> (start.0 / GRANULE % 32) >> 1;
+            if starts & low == 0 {
+                return None;
+            } else if ahead == 0 {
+                let block = Extent::new(start, self.end_of(start));
+                return Some((block, self.remove_long(block)?));
+            }
+            let granules = lowest_bit(ahead) + 1;
+            let high = low << granules;
+            *word = Word { starts: starts ^ low, ends: ends ^ high };
+            Some((
+                Extent::at(start, granules * GRANULE),
+                Sides { before: ends & low, after: starts & high },
+            ))
+        }
+    }
+
     #[inline(always)]
     pub(super) const fn in_one_word(block: Extent) -> bool {
         (block.start.0 ^ block.end.0) / SPAN == 0

@@ -42,6 +42,7 @@ mod error;
 mod first_layout;
 mod fixed;
 mod heap;
+mod hole;
 mod inspect;
 #[cfg(target_has_atomic = "32")]
 mod journal;

@@ -12,3 +12,4 @@ pub(crate) mod origin;
 pub(crate) mod poison;
 pub(crate) mod refusal;
 pub(crate) mod unwind;
+mod weak;

@@ -107,18 +107,7 @@ fn pointers() -> (usize, usize) {
 fn main_stack_end(address: usize) -> Option<usize> {
     #[cfg(all(target_os = "none", any(target_arch = "arm", target_arch = "riscv32")))]
     let tops = {
-        mod table {
-            core::arch::global_asm!(
-                ".pushsection .rodata.framewright_stack_tops, \"a\"",
-                ".weak framewright_stack_tops, _stack_start, _estack, __StackTop, __stack",
-                ".balign 4",
-                "framewright_stack_tops: .word _stack_start, _estack, __StackTop, __stack",
-                ".popsection",
-            );
-        }
-        unsafe extern "C" {
-            safe static framewright_stack_tops: [usize; 4];
-        }
+        crate::weak_addresses!(framewright_stack_tops: usize = _stack_start, _estack, __StackTop, __stack);
         framewright_stack_tops
     };
     #[cfg(not(all(target_os = "none", any(target_arch = "arm", target_arch = "riscv32"))))]

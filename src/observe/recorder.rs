@@ -58,6 +58,17 @@ impl<A, P: Platform> Recorder<A, P> {
         &self.inner
     }
 
+    /// Allocates from another handle on the wrapped heap, such as one that [demands](Heap::demanding) a bank, and records
+    /// that. The block may then be freed through the recorder.
+    ///
+    /// # Safety
+    ///
+    /// As for [`GlobalAlloc::alloc`].
+    pub unsafe fn alloc_from(&self, handle: &impl GlobalAlloc, layout: Layout) -> *mut u8 {
+        // SAFETY: the contracts are the same.
+        self.allocated(unsafe { handle.alloc(layout) }, layout)
+    }
+
     fn record(&self, call: Call) {
         let sequence = self.next.with(|next| core::mem::replace(next, next.wrapping_add(1)));
         let record = Record { sequence, cpu: without_unwinding(P::Cpus::id).get() as u32, call };
@@ -77,8 +88,8 @@ impl<A, P: Platform> Recorder<A, P> {
 // SAFETY: every call goes to the wrapped heap unchanged, and the sink cannot unwind through one.
 unsafe impl<A: GlobalAlloc, P: Platform> GlobalAlloc for Recorder<A, P> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
-        self.allocated(unsafe { self.inner.alloc(layout) }, layout)
+        // SAFETY: the contracts are the same.
+        unsafe { self.alloc_from(&self.inner, layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {

@@ -187,3 +187,72 @@ fn a_reset_arena_is_as_new() {
     assert_eq!(arena.stats(), new);
     assert_eq!(churn(&mut arena, 200, 300), placed);
 }
+
+/// The shadow model reads the figures after each step, which closes the heap's open hole. This leaves it open.
+#[test]
+fn a_heap_places_every_block_as_an_arena_does_while_its_hole_stays_open() {
+    use std::alloc::GlobalAlloc;
+
+    use framewright::arena::{Bank, Heap};
+
+    for seed in 0..crate::host::rounds(200) as u64 {
+        let (mut rng, size) =
+            (fastrand::Rng::with_seed(seed), [600, 4 << 10, 40 << 10][seed as usize % 3]);
+        let (mut ram, twin) = (Ram::new(size), Ram::new(size));
+        let distance = twin.start().addr().get().wrapping_sub(ram.start().addr().get());
+        let (mut arena, heap, mut live) =
+            (Arena::new(ram.bytes()).unwrap(), Heap::new(), Vec::new());
+        let theirs = |block: std::ptr::NonNull<u8>| {
+            twin.start().as_ptr().with_addr(block.addr().get().wrapping_add(distance))
+        };
+        heap.on_misuse(crate::host::record);
+        // SAFETY: the RAM outlives the heap. Each block is live in both until its free, and the heap refuses a second one.
+        unsafe {
+            heap.init(Bank::from_raw(twin.start().as_ptr(), size)).unwrap();
+            for step in 0..2000 {
+                let most = if rng.u8(..8) == 0 { 700 } else { 60 };
+                let (new, recent) = (
+                    super::ram::bytes(rng.usize(1..most)),
+                    live.len().saturating_sub(rng.usize(1..5)),
+                );
+                let index = if rng.bool() { recent } else { rng.usize(..=recent) };
+                let (got, placed) = match (rng.u8(..9), (index < live.len()).then(|| live[index])) {
+                    (0..4, Some((block, old))) => {
+                        arena.free(block, old).unwrap();
+                        if step % 2 == 0 {
+                            heap.dealloc(theirs(block), old)
+                        } else {
+                            heap.c_free(theirs(block).cast())
+                        }
+                        if step % 64 == 0 {
+                            heap.c_free(theirs(block).cast());
+                            assert_eq!(crate::host::REPORTS.take().len(), 1);
+                        }
+                        live.remove(index);
+                        continue;
+                    }
+                    (4, Some((block, old))) => {
+                        let got = arena
+                            .resize(block, old, new.size())
+                            .ok()
+                            .inspect(|_| _ = live.remove(index));
+                        (got, heap.realloc(theirs(block), old, new.size()))
+                    }
+                    _ => (arena.alloc(new).ok(), heap.alloc(new)),
+                };
+                assert_eq!(
+                    got.map_or(std::ptr::null_mut(), |it| theirs(it.cast())),
+                    placed,
+                    "seed {seed}, step {step}"
+                );
+                live.extend(got.map(|it| (it.cast(), new)));
+                got.inspect(|_| placed.write_bytes(step as u8, new.size()));
+            }
+        }
+        assert_eq!(
+            (heap.stats().used, heap.stats().peak, heap.validate()),
+            (arena.stats().used, arena.stats().peak, Ok(()))
+        );
+        assert_eq!(crate::host::REPORTS.take(), []);
+    }
+}

@@ -159,3 +159,23 @@ fn the_calls_of_c_are_recorded_and_profiled_like_any_others() {
     assert_eq!(without_checks(), expected);
     assert_eq!(PROFILE.snapshot().sites()[0].bytes, 900);
 }
+
+#[test]
+fn a_buffer_keeps_the_oldest_records_in_order_and_counts_the_rest() {
+    use framewright::observe::RecordBuffer;
+
+    static RECORDS: RecordBuffer<3, Host> = RecordBuffer::new();
+    let heap = Recorder::<_, Host>::new(std::alloc::System, |record| RECORDS.push(record));
+    let numbers = || {
+        std::iter::from_fn(|| RECORDS.pop())
+            .map(|it| it.to_string().split(' ').nth(1).unwrap().to_owned())
+            .collect::<Vec<_>>()
+    };
+    // SAFETY: the layout is not empty, and the block is freed once.
+    let pair = || unsafe { heap.dealloc(heap.alloc(layout(8)), layout(8)) };
+    pair();
+    assert_eq!(numbers(), ["0", "1"]);
+    pair();
+    pair();
+    assert_eq!((numbers(), RECORDS.lost()), (["2", "3", "4"].map(String::from).to_vec(), 1));
+}

@@ -17,6 +17,8 @@
 #define configTIMER_TASK_PRIORITY 2
 #define configTIMER_QUEUE_LENGTH 2
 #define configTIMER_TASK_STACK_DEPTH configMINIMAL_STACK_SIZE
+#define configMAX_SYSCALL_INTERRUPT_PRIORITY 0x40
+#define INCLUDE_xTaskGetCurrentTaskHandle 1
 #define INCLUDE_vTaskDelay 1
 #define INCLUDE_vTaskDelete 1
 
@@ -24,6 +26,9 @@
 #define PendSV_Handler PendSV
 #define SVC_Handler SVCall
 #define SysTick_Handler SysTick
+#define xPortPendSVHandler PendSV
+#define vPortSVCHandler SVCall
+#define xPortSysTickHandler SysTick
 
 /* What the hooks and macros below have heard. */
 extern struct heard {
@@ -32,7 +37,9 @@ extern struct heard {
     size_t allocated_size, freed_size;
 } heard;
 
+#ifndef configTOTAL_HEAP_SIZE
 #define configTOTAL_HEAP_SIZE 1024 /* of heap_4.c */
+#endif
 #define configHEAP_CLEAR_MEMORY_ON_FREE 1
 #define configUSE_MALLOC_FAILED_HOOK 1
 #define configASSERT(condition) do { if (!(condition)) heard.assertions++; } while (0)

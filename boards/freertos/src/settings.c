@@ -7,9 +7,13 @@
 
 #define CHECK(condition) do { if (!(condition)) return __LINE__; } while (0)
 
+void define_regions(void);
+
 /* Returns 0, or the line of the check that failed. The heap is empty. */
 int check_settings(void) {
+#if configFRAMEWRIGHT_HEAP != 5 /* heap_5.c lacks it. */
     vPortInitialiseBlocks();
+#endif
     vPortFree(pvPortMalloc(1)); /* heap_4.c starts at its first request. */
     size_t all = xPortGetFreeHeapSize();
     heard = (struct heard){0};
@@ -46,6 +50,9 @@ int check_settings(void) {
     CHECK(heard.assertions > 0 && heard.freed == wall && xPortGetFreeHeapSize() == all);
 
     vPortHeapResetState();
+#if configFRAMEWRIGHT_HEAP == 5
+    define_regions();
+#endif
     vPortFree(pvPortMalloc(100));
     vPortGetHeapStats(&stats);
     CHECK(stats.xNumberOfSuccessfulAllocations == 1 && stats.xNumberOfSuccessfulFrees == 1);

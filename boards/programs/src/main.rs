@@ -105,6 +105,11 @@ fn smallest(serves: fn(usize) -> Option<u32>) -> usize {
     high
 }
 
+#[cortex_m_rt::exception]
+unsafe fn HardFault(frame: &cortex_m_rt::ExceptionFrame) -> ! {
+    panic!("a fault at {:#x}", frame.pc())
+}
+
 #[cortex_m_rt::entry]
 fn main() -> ! {
     assert!(clock::start(), "the clock does not count instructions");

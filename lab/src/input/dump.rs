@@ -3,8 +3,9 @@
 //! The layouts are those of `src/arena/control.rs`, `marks.rs` and `lists.rs`, and of `src/debug/header.rs` and `sites.rs`,
 //! on a little-endian core of 32 bits.
 
-use std::fmt;
+use std::collections::HashSet;
 use std::ops::Range;
+use std::{fmt, iter};
 
 use anyhow::{Result, bail, ensure};
 
@@ -258,12 +259,20 @@ impl Bank {
 
     fn read_chunks(&mut self, ram: Ram, geometry: &Geometry) {
         let Range { start: mut place, end: last } = geometry.granules;
+        let tag = |at| ram.word(at).map(|word| word ^ geometry.scramble(ram));
+        // The open hole is on no list, and has no tags. So a free chunk is checked only if a head or a link leads to it.
+        let mut listed: HashSet<_> = geometry
+            .heads
+            .clone()
+            .step_by(4)
+            .filter_map(|head| tag(geometry.offset(head)))
+            .collect();
+        let mut suspects = Vec::new();
         while place < last {
             let is_free = !geometry.is_start(ram, place);
             let is_edge = |&edge: &u64| geometry.is_start(ram, edge) || geometry.is_end(ram, edge);
             let end = (place + 8..last).step_by(8).find(is_edge).unwrap_or(last);
             let range = geometry.offset(place)..geometry.offset(end);
-            let tag = |at| ram.word(at).map(|word| word ^ geometry.scramble(ram));
             let before = self.chunks.len().checked_sub(1);
             if geometry.is_end(ram, end) == is_free || is_free && !geometry.is_start(ram, end) {
                 self.damage.push(Damage {
@@ -283,18 +292,24 @@ impl Bank {
                 let wrong = tags
                     .filter(|&at| tag(at) != Some(end - place + 1))
                     .chain([links, links + 4].into_iter().filter(|&at| !is_link(at)));
-                self.damage.extend(wrong.min().map(|at| match at == range.start {
-                    true => Damage {
-                        what: "a free chunk is overwritten, perhaps from the block before it",
-                        at,
-                        chunk: before,
-                    },
-                    false => Damage { what: "a free chunk is overwritten", at, chunk: None },
-                }));
+                listed.extend(tag(links));
+                let node = links + geometry.origin - geometry.control;
+                suspects.extend(iter::repeat(node).zip(wrong.min().map(|at| {
+                    match at == range.start {
+                        true => Damage {
+                            what: "a free chunk is overwritten, perhaps from the block before it",
+                            at,
+                            chunk: before,
+                        },
+                        false => Damage { what: "a free chunk is overwritten", at, chunk: None },
+                    }
+                })));
             }
             self.chunks.push(Chunk { range, is_free, checked: None });
             place = end;
         }
+        self.damage
+            .extend(suspects.into_iter().filter(|(node, _)| listed.contains(node)).map(|it| it.1));
     }
 
     /// A bank has headers if most of its blocks seem to: one in thousands would by chance.

@@ -103,3 +103,17 @@ fn symbols_are_refused_for_a_log_without_sites_or_for_another_program() {
         "no function at",
     );
 }
+
+#[test]
+fn the_open_hole_of_a_running_heap_is_no_damage() {
+    let (mut words, heap) = (vec![0x0123_4567_89ab_cdef_u64; 512], framewright::arena::Heap::new());
+    let start = words.as_mut_ptr().cast::<u8>();
+    // SAFETY: the heap has the words until they are read, and each block is freed once.
+    let ram = unsafe {
+        heap.init(framewright::arena::Bank::from_raw(start, 4096)).unwrap();
+        let blocks = [(); 5].map(|()| heap.c_malloc(48));
+        [0, 2].into_iter().for_each(|index| heap.c_free(blocks[index]));
+        std::slice::from_raw_parts(start, 4096)
+    };
+    assert!(stdout("dump FILE", ram).ends_with("no damage was found\n"));
+}

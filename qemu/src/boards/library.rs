@@ -48,6 +48,12 @@ pub struct Library {
     /// The folder for the archive, the header and the build files [default: target/c/CORE]
     #[arg(long)]
     pub(super) out: Option<PathBuf>,
+    /// Also take the place of malloc and its family in newlib or picolibc
+    #[arg(long)]
+    pub(super) libc: bool,
+    /// Keep up to this many calls for fw_board_next_record
+    #[arg(long, value_name = "N")]
+    pub(super) record: Option<u32>,
     /// Add red zones, a quarantine and the origin of each block
     #[arg(long)]
     pub(super) debug: bool,
@@ -63,9 +69,15 @@ impl Library {
         let name = self.core.name();
         let out = self.out.clone().unwrap_or_else(|| checkout().join("target/c").join(&name));
         let mut build = Command::new("sh");
+        build.arg(package.join("c/board/build"));
+        build.args(
+            [(self.libc, "--libc"), (self.debug, "--debug")]
+                .iter()
+                .filter(|it| it.0)
+                .map(|it| it.1),
+        );
         build
-            .arg(package.join("c/board/build"))
-            .args(self.debug.then_some("--debug"))
+            .args(self.record.iter().flat_map(|count| ["--record".into(), count.to_string()]))
             .arg(name)
             .arg(out);
         build.env("FRAMEWRIGHT_SYSROOT", setup::sysroot(&[self.core.target()])?);

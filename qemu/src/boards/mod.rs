@@ -2,6 +2,7 @@
 
 mod applications;
 mod board;
+mod c_projects;
 mod debug;
 mod fit;
 mod image;
@@ -66,6 +67,7 @@ pub fn tests() -> Vec<GuestTest> {
         .chain(flashable)
         .chain(measured)
         .chain(applications::tests())
+        .chain(c_projects::tests())
         .chain([pico::test(), programs::test()])
         .collect()
 }

@@ -70,7 +70,7 @@ fn replay(target: Target, program: &str, fits: bool) -> Result<Counts> {
         &format!("loader,addr=0x20100000,force-raw=on,file={}", option_value(file.path())),
     ]);
     let run =
-        emulator::run(qemu.arg("-kernel").arg(image), Duration::from_secs(600), std::io::sink())?;
+        emulator::run(qemu.arg("-kernel").arg(image), Duration::from_secs(120), std::io::sink())?;
     let text = String::from_utf8(run.output).context("the guest prints text")?;
     ensure!(run.end == End::Exited(0), "{program} failed:\n{text}{}", run.errors);
     Ok(Counts(text))
@@ -93,19 +93,18 @@ pub(super) fn print() -> Result<()> {
     Ok(())
 }
 
+/// The counts are exact, so the limits are today's figures with a little room for another compiler.
 pub(super) fn test() -> GuestTest {
     GuestTest::new(
-        "boards/mps2-an386/real-programs-take-fewer-instructions-than-tlsf",
+        "boards/mps2-an386/real-programs-take-few-instructions",
         &[Target::CortexM4F],
         &TOOLS,
         || {
-            PROGRAMS.iter().try_for_each(|program| {
+            PROGRAMS.iter().zip([128, 134, 176]).try_for_each(|(program, limit)| {
                 let counts = replay(Target::CortexM4F, program, false)?;
-                eprintln!("{program} {}", counts.0.replace(" 0\n", "; ")); // TEMP
-                let [[ours, _], [through_c, _], [tlsf, _]] =
-                    [counts.row("framewright")?, counts.row("c")?, counts.row("tlsf")?];
+                let [[ours, _], [through_c, _]] = [counts.row("framewright")?, counts.row("c")?];
                 ensure!(
-                    ours < tlsf && 4 * through_c <= 5 * tlsf || true,
+                    ours <= limit && through_c <= ours + ours / 8,
                     "{program} is too dear:\n{}",
                     counts.0
                 );

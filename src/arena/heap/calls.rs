@@ -5,25 +5,37 @@
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::ptr::{self, NonNull};
+use core::sync::atomic::Ordering::Acquire;
 
-use super::{Heap, call_hook};
+use critical_section::CriticalSection;
+
+use super::{HAS_FAST_PATHS, HAS_HOLE, Heap, call_hook};
 use crate::arena::blocks::Growth;
 use crate::arena::control::Range;
 use crate::arena::demand::{Plain, Selector, or_null};
 use crate::arena::place::{GRANULE, Place};
 use crate::arena::range::{Keeper, Unchanged, count};
 use crate::arena::{OutOfMemory, words};
-use crate::base::poison;
 #[cfg(feature = "debug")]
 use crate::debug::Engine;
 use crate::{Misuse, MisuseKind, ResizeError};
-
-const HAS_FAST_PATHS: bool = !poison::ENABLED && !cfg!(feature = "debug");
 
 /// A size of 0 stays 0, which the steps refuse. The call then takes the general path.
 #[inline(always)]
 const fn to_granules(size: usize) -> usize {
     (size + GRANULE - 1) & !(GRANULE - 1)
+}
+
+/// As `critical_section::with`, which a build for size leaves as a call with its arguments in memory.
+#[inline(always)]
+fn in_section<R>(step: impl FnOnce(CriticalSection<'_>) -> R) -> R {
+    // SAFETY: the section is left once, with its own state, and no step of a heap unwinds.
+    unsafe {
+        let earlier = critical_section::acquire();
+        let result = step(CriticalSection::new());
+        critical_section::release(earlier);
+        result
+    }
 }
 
 impl Heap {
@@ -46,11 +58,18 @@ impl Heap {
     pub(in crate::arena) fn alloc_plain(&self, layout: Layout) -> *mut u8 {
         if layout.align() <= GRANULE && HAS_FAST_PATHS {
             // SAFETY: this is inside a critical section, and the sole bank rounds to granules.
-            let block = self.exclusive(|| unsafe {
-                let range = self.sole()?;
-                let start = range.take(to_granules(layout.size()));
-                (start != Place::NONE).then(|| range.pointer(start))
-            });
+            let block = in_section(
+                #[inline(always)]
+                |section| unsafe {
+                    let (range, size) = (self.sole()?, to_granules(layout.size()));
+                    let start = if HAS_HOLE {
+                        self.hole.borrow(section).take(range, size)
+                    } else {
+                        range.take(size)
+                    };
+                    (start != Place::NONE).then(|| range.pointer(start))
+                },
+            );
             if let Some(block) = block {
                 return block.as_ptr();
             }
@@ -64,6 +83,9 @@ impl Heap {
         banks: impl Selector,
         layout: Layout,
     ) -> Option<NonNull<[u8]>> {
+        if self.first.load(Acquire).is_null() {
+            self.ensure_started();
+        }
         #[cfg(feature = "debug")]
         if let Some(layer) = self.checked() {
             return layer.alloc_in(banks, layout, false);
@@ -134,8 +156,24 @@ impl Heap {
             // SAFETY: the contracts are the same.
             return unsafe { layer.realloc_in(banks, (address, size), new) };
         }
-        let (range, start) = self.find_or_report(address)?;
         let aligned = !realign || address & (new.align() - 1) == 0;
+        // SAFETY: this is inside a critical section, and the sole bank rounds to granules.
+        if HAS_HOLE
+            && aligned
+            && let Some(block) = in_section(
+                #[inline(always)]
+                |section| unsafe {
+                    let (range, new) = (self.sole()?, to_granules(new.size()));
+                    let start = range.place_of(address)?;
+                    let is_done =
+                        self.hole.borrow(section).stretch(range, start, to_granules(size), new);
+                    is_done.then(|| NonNull::slice_from_raw_parts(range.pointer(start), new))
+                },
+            )
+        {
+            return Some(block);
+        }
+        let (range, start) = self.find_or_report(address)?;
         let growth = if banks.admits(&range.control().role) {
             Growth::keeping(new, address)
         } else {
@@ -153,13 +191,22 @@ impl Heap {
                 }
                 _ => {}
             }
-            let moved = self.alloc_in(banks, new)?;
+            let moved = match HAS_HOLE && !realign {
+                true => {
+                    NonNull::slice_from_raw_parts(NonNull::new(banks.alloc(self, new))?, new.size())
+                }
+                false => self.alloc_in(banks, new)?,
+            };
             words::copy(
                 range.pointer(start),
                 moved.cast(),
                 size.min(new.size()).next_multiple_of(4),
             );
-            self.free_in_any(self, address, size);
+            if HAS_HOLE {
+                self.free_at(address, size)
+            } else {
+                self.free_in_any(self, address, size)
+            }
             Some(moved)
         }
     }
@@ -210,13 +257,40 @@ impl Heap {
             let freed = unsafe { layer.free(address, Some(size)) };
             return freed.unwrap_or_else(|it| layer.0.tell(it, true));
         }
-        // SAFETY: this is inside a critical section, and the sole bank rounds to granules.
-        let give =
-            |range: Range| Some(unsafe { range.give(range.place_of(address)?, to_granules(size)) });
-        if poison::ENABLED || self.exclusive(|| self.sole().and_then(give)) != Some(true) {
-            // SAFETY: the caller's promise.
-            unsafe { self.free_in_any(self, address, size) }
+        // SAFETY: the block is the caller's to give up, and a fast path that fails has changed nothing.
+        unsafe {
+            if !self.free_quickly(address, Some(to_granules(size))) {
+                self.free_in_any(self, address, size);
+            }
         }
+    }
+
+    /// The fast path of a free. Without a `size`, any will do. `false` means that nothing happened.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free_inline`](Self::free_inline).
+    #[inline(always)]
+    pub(in crate::arena) unsafe fn free_quickly(
+        &self,
+        address: usize,
+        size: Option<usize>,
+    ) -> bool {
+        // SAFETY: this is inside a critical section, and the sole bank rounds to granules.
+        HAS_FAST_PATHS
+            && Some(true)
+                == in_section(
+                    #[inline(always)]
+                    |section| unsafe {
+                        let range = self.sole()?;
+                        let start = range.place_of(address)?;
+                        Some(match size {
+                            _ if HAS_HOLE => self.hole.borrow(section).give(range, start, size),
+                            Some(size) => range.give(start, size),
+                            None => range.give(start, range.block_at(start)?.size()),
+                        })
+                    },
+                )
     }
 
     /// `keeper` is `self`. The parameter makes this generic, for the reason at the top of `heap`.

@@ -19,8 +19,10 @@ use core::{fmt, iter};
 
 use critical_section::{CriticalSection, Mutex};
 
+use super::bits::COUNTS_ZEROS;
 use super::buffer::Claim;
 use super::control::{Control, Geometry, Range};
+use super::hole::Hole;
 use super::place::Place;
 use super::range::{Keeper, count};
 use super::{Bank, BankStats, Holes, InitError, OutOfMemory, PlainFree, Stats};
@@ -48,6 +50,8 @@ pub struct Heap {
     /// bank, whose own figures stand in for both.
     all: Tally,
     plain: Tally,
+    /// That of the `sole` bank. Every step but those of the fast paths closes it first.
+    hole: Mutex<Hole>,
     events: Mutex<Events>,
     #[cfg(feature = "debug")]
     checks: checked::Checks,
@@ -80,10 +84,17 @@ impl Tally {
     }
 }
 
+/// Poison and the `debug` feature must see every call.
+const HAS_FAST_PATHS: bool = !poison::ENABLED && !cfg!(feature = "debug");
+/// It needs a bit scan to pay, and more flash than the smallest cores have to spare.
+const HAS_HOLE: bool = HAS_FAST_PATHS && COUNTS_ZEROS;
+
 type Repair = unsafe fn(Range, Place) -> Place;
 
 struct Events {
     started: Cell<bool>,
+    /// Taken by the first call that needs a bank.
+    start: Cell<Option<fn(&Heap)>>,
     failures: Cell<u32>,
     misuses: Cell<u32>,
     on_misuse: Cell<Option<fn(Misuse)>>,
@@ -95,7 +106,16 @@ struct Events {
 impl Keeper for Heap {
     #[inline(always)]
     fn exclusive<R>(&self, step: impl FnOnce() -> R) -> R {
-        critical_section::with(|_| step())
+        critical_section::with(|section| {
+            if HAS_HOLE
+                && self.hole.borrow(section).is_open()
+                && let Some(range) = self.sole()
+            {
+                // SAFETY: the hole is that bank's, and this is a critical section.
+                unsafe { self.hole.borrow(section).close(range) };
+            }
+            step()
+        })
     }
 
     #[inline(always)]
@@ -142,13 +162,45 @@ impl Heap {
     /// A heap without memory. Takes constant time, in any context.
     #[must_use]
     pub const fn new() -> Self {
+        Self::with_start(None)
+    }
+
+    /// A heap that starts itself, so that it works before `main`. Its first request, or [`add`](Self::add), calls `start`, which
+    /// calls [`init`](Self::init) and may add banks and hooks. Takes constant time, in any context.
+    ///
+    /// `start` runs in a critical section, so that no handler or other core finds the heap half made. That one clears 1/32 of
+    /// each bank. If it panics, the program aborts.
+    ///
+    /// ```
+    /// use framewright::arena::{Buffer, Heap};
+    ///
+    /// static RAM: Buffer<4096> = Buffer::new();
+    /// static HEAP: Heap = Heap::starting_with(|heap| heap.init(&RAM).unwrap());
+    /// assert!(!HEAP.c_malloc(100).is_null());
+    /// ```
+    #[must_use]
+    pub const fn starting_with(start: fn(&Self)) -> Self {
+        Self::with_start(Some(start))
+    }
+
+    /// Makes a heap that [starts itself](Self::starting_with) do so now, unless it has started.
+    #[inline]
+    pub fn ensure_started(&self) {
+        self.with_events(|events| {
+            events.start.take().map(|start| without_unwinding(|| start(self)))
+        });
+    }
+
+    const fn with_start(start: Option<fn(&Self)>) -> Self {
         Self {
             first: AtomicPtr::new(ptr::null_mut()),
             sole: AtomicPtr::new(ptr::null_mut()),
             all: Tally::new(),
             plain: Tally::new(),
+            hole: Mutex::new(Hole::new()),
             events: Mutex::new(Events {
                 started: Cell::new(false),
+                start: Cell::new(start),
                 failures: Cell::new(0),
                 misuses: Cell::new(0),
                 on_misuse: Cell::new(None),
@@ -182,6 +234,7 @@ impl Heap {
     /// by a heap. Nothing has changed.
     pub fn add(&self, bank: impl Into<Bank>) -> Result<(), InitError> {
         let bank = bank.into();
+        self.ensure_started();
         let (start, end) = (bank.start.addr(), bank.start.addr().saturating_add(bank.size));
         if self
             .ranges()
@@ -212,6 +265,7 @@ impl Heap {
                 return Err(InitError::InUse);
             }
             events.started.set(true);
+            events.start.set(None);
             Ok(())
         })?;
         // SAFETY: a `Bank` is the right to its memory, now that a buffer has been claimed.

@@ -104,9 +104,10 @@ pub fn overruns(mut ram: Ram<'_>) {
             let heap = heap_on(unsafe { Bank::from_raw(memory, 1024) });
             heap.on_misuse(|_| {});
             let mut blocks =
-                [24, size, 24, size, 24, size, 24].map(|it| Block::new(&heap, it, 8, 1));
+                [24, size, 24, size, 24, size, 24, 16, 24].map(|it| Block::new(&heap, it, 8, 1));
             let byte = unwrap!(blocks[3].as_ref()).as_ptr().wrapping_add(word);
-            (blocks[1], blocks[3], blocks[5]) = (None, None, None);
+            // The chunk that was made last may be on no list, so it is not one of the three.
+            (blocks[1], blocks[3], blocks[5], blocks[7]) = (None, None, None, None);
             // SAFETY: the byte is in memory that this scenario owns.
             unsafe { byte.write(byte.read() ^ change) };
             (blocks[2], blocks[4]) = (None, None);

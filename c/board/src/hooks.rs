@@ -1,0 +1,109 @@
+//! The program's hooks, and the notice of low memory.
+
+use core::cell::Cell;
+use core::ffi::{c_char, c_int};
+use core::fmt::{self, Write};
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
+
+use critical_section::Mutex;
+use framewright::{Misuse, MisuseKind};
+
+use crate::heap;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct fw_board_hooks {
+    print: Option<extern "C" fn(*const c_char, usize)>,
+    pub(crate) misuse: Option<extern "C" fn(c_int, usize)>,
+    out_of_memory: Option<extern "C" fn(usize)>,
+    low_memory: Option<extern "C" fn(usize)>,
+    pub(crate) task_id: Option<extern "C" fn() -> usize>,
+}
+
+static HOOKS: Mutex<Cell<fw_board_hooks>> = Mutex::new(Cell::new(fw_board_hooks {
+    print: None,
+    misuse: None,
+    out_of_memory: None,
+    low_memory: None,
+    task_id: None,
+}));
+static WATERMARK: AtomicUsize = AtomicUsize::new(0);
+static IS_LOW: Mutex<Cell<bool>> = Mutex::new(Cell::new(false));
+
+pub(crate) fn hooks() -> fw_board_hooks {
+    critical_section::with(|section| HOOKS.borrow(section).get())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn fw_board_set_hooks(new: Option<&fw_board_hooks>) {
+    let Some(new) = new else { return };
+    critical_section::with(|section| {
+        HOOKS.borrow(section).update(|old| fw_board_hooks {
+            print: new.print.or(old.print),
+            misuse: new.misuse.or(old.misuse),
+            out_of_memory: new.out_of_memory.or(old.out_of_memory),
+            low_memory: new.low_memory.or(old.low_memory),
+            task_id: new.task_id.or(old.task_id),
+        });
+    });
+    heap().on_out_of_memory(|request| {
+        _ = hooks().out_of_memory.map(|hook| hook(request.size.get() as usize))
+    });
+    if new.misuse.is_some() {
+        heap().on_misuse(hear);
+    }
+    #[cfg(feature = "debug")]
+    heap().name_tasks(|| hooks().task_id.map(|hook| framewright::TaskId::new(hook())));
+}
+
+fn hear(misuse: Misuse) {
+    if cfg!(feature = "debug") {
+        print(format_args!("{misuse}\n"));
+    }
+    let kind = match misuse.kind {
+        MisuseKind::Double => 1,
+        MisuseKind::Foreign => 2,
+        MisuseKind::Interior => 3,
+        _ => 4,
+    };
+    hooks().misuse.inspect(|hook| hook(kind, misuse.address as usize));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn fw_board_set_watermark(bytes: usize) {
+    critical_section::with(|section| IS_LOW.borrow(section).set(false));
+    WATERMARK.store(bytes, Relaxed);
+}
+
+/// Passes on the result of a call that may have crossed the watermark.
+#[inline(always)]
+pub(crate) fn watch<R>(result: R) -> R {
+    #[inline(never)]
+    fn look() {
+        let (free, has_fallen) = critical_section::with(|section| {
+            let free = heap().plain_free().now.get() as usize;
+            let is_low = free < WATERMARK.load(Relaxed);
+            (free, !IS_LOW.borrow(section).replace(is_low) && is_low)
+        });
+        hooks().low_memory.filter(|_| has_fallen).inspect(|hook| hook(free));
+    }
+
+    if WATERMARK.load(Relaxed) != 0 {
+        look();
+    }
+    result
+}
+
+pub(crate) fn print(text: fmt::Arguments) {
+    struct Console(extern "C" fn(*const c_char, usize));
+
+    impl Write for Console {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            self.0(text.as_ptr().cast(), text.len());
+            Ok(())
+        }
+    }
+
+    hooks().print.inspect(|&hook| _ = Console(hook).write_fmt(text));
+}
