@@ -58,6 +58,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    cpu::note_stack();
     let result = match Command::parse() {
         #[cfg(feature = "tools")]
         Command::Map(args) => map::run(&args),

@@ -71,9 +71,12 @@ fn every_byte_past_a_block_is_reported_when_the_block_is_freed() {
     {
         let mut scene = Scene::churned(&ram, 0);
         scene.live.drain(..).for_each(|(block, size)| give(&scene.heap, block, size));
-        let [block, gone, wall] = [24, hole, 24].map(|size| take(&scene.heap, size).unwrap());
+        let [block, gone, wall, last] =
+            [24, hole, 24, 32].map(|size| take(&scene.heap, size).unwrap());
         scene.admit(wall, 24);
         give(&scene.heap, gone, hole);
+        // The chunk that was made last may hold nothing to overwrite.
+        give(&scene.heap, last, 32);
         // SAFETY: the byte is in memory that the test owns.
         unsafe { gone.write(gone.read() ^ change) };
         give(&scene.heap, block, 24);

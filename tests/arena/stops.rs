@@ -56,7 +56,11 @@ fn a_realloc_of_freed_memory_in_c() {
 
 #[test]
 fn an_overrun_into_a_free_chunk() {
-    let (heap, live, gone) = heap();
+    let heap = Heap::new();
+    heap.init(bank(KIB)).unwrap();
+    let [live, gone, _wall, last] = [64; 4].map(|size| take(&heap, size).unwrap());
+    // The chunk that was made last may hold nothing to overwrite.
+    [gone, last].into_iter().for_each(|block| give(&heap, block, 64));
     paint(gone, 1, 1);
     assert_stops("write after free", || give(&heap, live, 64));
 }

@@ -5,7 +5,6 @@
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::ptr::{self, NonNull};
-use core::sync::atomic::Ordering::Acquire;
 
 use critical_section::CriticalSection;
 
@@ -83,9 +82,7 @@ impl Heap {
         banks: impl Selector,
         layout: Layout,
     ) -> Option<NonNull<[u8]>> {
-        if self.first.load(Acquire).is_null() {
-            self.ensure_started();
-        }
+        self.ensure_started();
         #[cfg(feature = "debug")]
         if let Some(layer) = self.checked() {
             return layer.alloc_in(banks, layout, false);

@@ -52,6 +52,8 @@ pub struct Heap {
     plain: Tally,
     /// That of the `sole` bank. Every step but those of the fast paths closes it first.
     hole: Mutex<Hole>,
+    /// `run_start`, if the heap starts itself. Other programs then do not link it.
+    starter: Option<fn(&Self)>,
     events: Mutex<Events>,
     #[cfg(feature = "debug")]
     checks: checked::Checks,
@@ -186,9 +188,18 @@ impl Heap {
     /// Makes a heap that [starts itself](Self::starting_with) do so now, unless it has started.
     #[inline]
     pub fn ensure_started(&self) {
-        self.with_events(|events| {
-            events.start.take().map(|start| without_unwinding(|| start(self)))
-        });
+        if let Some(starter) = self.starter {
+            starter(self);
+        }
+    }
+
+    fn run_start(&self) {
+        if self.first.load(Acquire).is_null() {
+            self.with_events(|events| {
+                let start = events.start.take().filter(|_| !events.started.get());
+                start.map(|start| without_unwinding(|| start(self)))
+            });
+        }
     }
 
     const fn with_start(start: Option<fn(&Self)>) -> Self {
@@ -198,6 +209,7 @@ impl Heap {
             all: Tally::new(),
             plain: Tally::new(),
             hole: Mutex::new(Hole::new()),
+            starter: if start.is_some() { Some(Self::run_start) } else { None },
             events: Mutex::new(Events {
                 started: Cell::new(false),
                 start: Cell::new(start),
@@ -265,7 +277,6 @@ impl Heap {
                 return Err(InitError::InUse);
             }
             events.started.set(true);
-            events.start.set(None);
             Ok(())
         })?;
         // SAFETY: a `Bank` is the right to its memory, now that a buffer has been claimed.
