@@ -64,7 +64,7 @@ static void check_banks(void) {
     CHECK((size_t)(frame - closed) < sizeof closed && (uintptr_t)frame % 32 == 0 && fw_board_block_size(frame) == 32);
     CHECK(fw_board_alloc_capable(FW_BOARD_EXTERNAL, 1, 10) == NULL && fw_board_alloc_in(8, 1, 10) == NULL);
     fw_board_stats bank;
-    CHECK(fw_board_get_bank_stats(2, &bank) && bank.used == 32 && !fw_board_get_bank_stats(3, &bank));
+    CHECK(fw_board_get_bank_stats(3, &bank) && bank.used == 32 && !fw_board_get_bank_stats(4, &bank));
     free(plain), free(dma), free(frame);
 }
 
@@ -77,6 +77,13 @@ static void check_hooks(void) {
         CHECK(heard.notices == round && heard.free_bytes == fw_board_free_bytes() + 400);
         free(first), free(second), free(third);
     }
+    /* New RAM ends a shortage, as a free does. */
+    static char more[600];
+    void *first = malloc(600);
+    CHECK(heard.notices == 3 && fw_board_add_ram(more, sizeof more) && heard.notices == 3);
+    void *second = malloc(600);
+    CHECK(heard.notices == 4);
+    free(first), free(second);
     fw_board_set_watermark(0);
 }
 

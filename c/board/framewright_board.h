@@ -16,7 +16,7 @@
 extern "C" {
 #endif
 
-/* ---- What the program may define ---- */
+/* ---- What the program may define: in an object file, since a linker does not search archives for these ---- */
 
 /* Adds the heap's RAM. The first call of the heap runs it under the lock, also in a constructor. It must not
  * allocate. Without it, an archive that was built with --libc takes the RAM that the linker script leaves for
@@ -128,6 +128,8 @@ bool fw_board_next_record(char line[FW_BOARD_RECORD_LENGTH]);
 uint32_t fw_board_lost_records(void);
 
 /* ---- With --debug; otherwise they do nothing ---- */
+
+/* A task that is in a check, a walk or a report of leaks must return from it: do not delete it, or longjmp out. */
 
 /* Checks all red zones and the quarantine in short steps. Prints the first damage, and then gives false. */
 bool fw_board_check(void);

@@ -53,15 +53,16 @@ void fw_board_start_freertos(void) {
 #define BLAME(block, caller) fw_board_blame(block, caller)
 #define CALLER __builtin_return_address(0)
 
-static void name_tasks(void) {
 #if INCLUDE_xTaskGetCurrentTaskHandle == 1 || configUSE_RECURSIVE_MUTEXES == 1
-    fw_board_set_hooks(&(fw_board_hooks){.task_id = (uintptr_t (*)(void))(void (*)(void))xTaskGetCurrentTaskHandle});
-#endif
+/* The archive calls this unless there is a task_id hook. */
+uintptr_t fw_board_freertos_task(void);
+uintptr_t fw_board_freertos_task(void) {
+    return (uintptr_t)xTaskGetCurrentTaskHandle();
 }
+#endif
 #else
 #define BLAME(block, caller) (void)(caller)
 #define CALLER NULL
-#define name_tasks()
 #endif
 
 /* The heap has a lock of its own. The scheduler is suspended for these, and for the trace macros. */
@@ -73,7 +74,6 @@ void *pvPortMalloc(size_t size) {
     void *block;
 
     vTaskSuspendAll();
-    name_tasks();
     block = size == 0 ? NULL : fw_board_alloc(portBYTE_ALIGNMENT, size);
     BLAME(block, CALLER);
     allocations += block != NULL;

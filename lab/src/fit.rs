@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use framewright::{Bytes, arena};
 
-use crate::input::trace::{Action, Trace};
+use crate::input::events::{Action, Trace};
 use crate::output::{Progress, print_fields};
 use crate::picture::{self, Subject};
 use crate::replay::drawing;

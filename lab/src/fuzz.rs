@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use fastrand::Rng;
 use framewright::{KIB, MIB, PhysRange, map::Region};
 
-use crate::input::trace::Trace;
+use crate::input::events::Trace;
 use crate::input::{capture, dump, map};
 use crate::output::Progress;
 use crate::replay::firmware::{self, Firmware};

@@ -134,7 +134,7 @@ impl Range {
             if node == Place::NONE {
                 return refused(Place::NONE);
             }
-            let Some(chunk) = self.long_chunk_of(node) else { return refused(Place::NONE) };
+            let Some(chunk) = self.long_chunk_of(node, size) else { return refused(Place::NONE) };
             assert_unchecked(chunk.start != Place::NONE);
             let rest = Extent::new(chunk.start + size, chunk.end);
             if !BRANCHLESS && geometry.stays_in_bin(chunk.size(), rest.size()) {

@@ -75,7 +75,8 @@ pub unsafe trait CCalls: GlobalAlloc {
             unsafe { self.c_free(block) };
             return ptr::null_mut();
         }
-        match (live_layout(self.heap(), block), layout(size, MAX_ALIGN)) {
+        // SAFETY: the block is the caller's.
+        match (unsafe { live_layout(self.heap(), block) }, layout(size, MAX_ALIGN)) {
             // SAFETY: the block is live with that size, and the new one makes a layout.
             (Some(old), Some(_)) => unsafe { self.realloc(block.cast(), old, size) }.cast(),
             _ => ptr::null_mut(),
@@ -101,7 +102,8 @@ pub unsafe trait CCalls: GlobalAlloc {
 #[inline(never)]
 unsafe fn free_with_its_size(calls: &(impl CCalls + ?Sized), block: *mut c_void) {
     if !block.is_null()
-        && let Some(layout) = live_layout(calls.heap(), block)
+        // SAFETY: the block is the caller's.
+        && let Some(layout) = unsafe { live_layout(calls.heap(), block) }
     {
         // SAFETY: the block is live with that size, and the caller is giving it up.
         unsafe { calls.dealloc(block.cast(), layout) };
@@ -109,9 +111,14 @@ unsafe fn free_with_its_size(calls: &(impl CCalls + ?Sized), block: *mut c_void)
 }
 
 /// A layout by which `heap` knows `block`. It is a misuse if there is none.
+///
+/// # Safety
+///
+/// A live block that begins there is the caller's.
 #[inline]
-fn live_layout(heap: &Heap, block: *mut c_void) -> Option<Layout> {
-    Layout::from_size_align(heap.size_or_report(block.addr())?, MAX_ALIGN).ok()
+unsafe fn live_layout(heap: &Heap, block: *mut c_void) -> Option<Layout> {
+    // SAFETY: the contracts are the same.
+    Layout::from_size_align(unsafe { heap.size_or_report(block.addr()) }?, MAX_ALIGN).ok()
 }
 
 // SAFETY: it is its own heap.

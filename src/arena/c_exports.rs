@@ -46,6 +46,23 @@ pub fn add_bank(heap: &Heap, bank: impl Fn() -> Bank) -> Result<(), InitError> {
     })
 }
 
+/// C's `malloc_usable_size`: 0 unless a live block begins there.
+///
+/// # Safety
+///
+/// If one does, it is the caller's.
+#[inline]
+pub unsafe fn usable_size(heap: &Heap, block: *mut core::ffi::c_void) -> usize {
+    #[cfg(feature = "debug")]
+    if let Some(layer) = heap.checked() {
+        // SAFETY: the contracts are the same.
+        return unsafe { layer.size_of(block.addr()) }.unwrap_or(0);
+    }
+    core::ptr::NonNull::new(block.cast())
+        .and_then(|block| heap.usable_size(block).ok())
+        .unwrap_or(0)
+}
+
 /// C's `mallinfo`.
 #[inline]
 pub fn mallinfo(heap: &Heap) -> Mallinfo {
@@ -165,8 +182,7 @@ macro_rules! export_c_calls {
                     0
                 }
                 fn malloc_usable_size(block: *mut c_void) -> usize {
-                    let block = ::core::ptr::NonNull::new(block.cast());
-                    block.and_then(|block| exported_heap().heap().usable_size(block).ok()).unwrap_or(0)
+                    c_exports::usable_size(exported_heap().heap(), block)
                 }
 
                 fn mallinfo() -> Mallinfo { c_exports::mallinfo(exported_heap().heap()) }

@@ -68,7 +68,7 @@ impl Hole {
                 let end = end_of(node);
                 start = end - size;
                 if bin != own {
-                    let Some(chunk) = range.long_chunk_of(node) else {
+                    let Some(chunk) = range.long_chunk_of(node, size) else {
                         return refused(Place::NONE);
                     };
                     start = chunk.start;

@@ -102,8 +102,16 @@ impl Range {
     /// Whether `word`, which is aligned but may be anywhere, is among the granules and holds `value`.
     #[inline(always)]
     unsafe fn holds(self, word: Place, value: Place) -> bool {
+        // SAFETY: the extent is that of the granules.
+        unsafe { self.holds_in(self.extent(), word, value) }
+    }
+
+    /// As [`holds`](Self::holds), in `part` of the granules. A chunk's other end is looked for only on its own side: a
+    /// stray 1 claims a size of 0, and the live block on the other side may well begin with a 1 too.
+    #[inline(always)]
+    unsafe fn holds_in(self, part: Extent, word: Place, value: Place) -> bool {
         // SAFETY: it is read only if it is in the range.
-        self.extent().contains(word) && unsafe { self.load(word) } == value
+        part.contains(word) && unsafe { self.load(word) } == value
     }
 
     /// Overwrites a tag or a link that is no longer one.
@@ -126,13 +134,16 @@ impl Range {
         unsafe { self.load(node + 2 * WORD) }.0.wrapping_sub(1)
     }
 
-    /// The chunk of two or more granules that has this `node`, unless its tags disagree.
+    /// The chunk of two or more granules that has this `node`, unless its tags disagree or give it under `least` bytes,
+    /// which its bin has promised.
     #[inline(always)]
-    pub(super) unsafe fn long_chunk_of(self, node: Place) -> Option<Extent> {
-        // SAFETY: the node is real, and `holds` takes any aligned place.
+    pub(super) unsafe fn long_chunk_of(self, node: Place, least: usize) -> Option<Extent> {
+        // SAFETY: the node is real, and the other end is read only if it is aligned and among the granules.
         unsafe {
             let (end, size) = (node + TAIL, self.claimed_size(node));
-            let sound = size.is_multiple_of(GRANULE) && self.holds(end - size, Place(size) + 1);
+            let sound = size.is_multiple_of(GRANULE)
+                && (least..=end - self.extent().start).contains(&size)
+                && self.load(end - size) == Place(size) + 1;
             sound.then_some(Extent::new(end - size, end))
         }
     }
@@ -144,7 +155,8 @@ impl Range {
         unsafe {
             let tag = self.load(start);
             let (short, end) = (!(tag - 1).0.is_multiple_of(GRANULE), start + tag.0 - 1);
-            if !self.is_short_or_holds(short, start, end - WORD, tag) {
+            let after = Extent::new(start, self.extent().end);
+            if !self.is_short_or_holds(short, after, [start, end - WORD], tag) {
                 return None;
             }
             let node = choose(short, || start, || end - TAIL);
@@ -162,7 +174,8 @@ impl Range {
         unsafe {
             let tag = self.load(end - WORD);
             let (short, start) = (!(tag - 1).0.is_multiple_of(GRANULE), end - tag.0 + 1);
-            if !self.is_short_or_holds(short, end - WORD, start, tag) {
+            let before = Extent::new(self.extent().start, end);
+            if !self.is_short_or_holds(short, before, [end - WORD, start], tag) {
                 return None;
             }
             let node = choose(short, || end - GRANULE, || end - TAIL);
@@ -170,15 +183,21 @@ impl Range {
         }
     }
 
-    /// Whether the `tag` that was read from `near` is repeated at `far`, or need not be.
+    /// Whether the `tag` that was read from `near` is repeated at `far` on that `side`, or need not be.
     #[inline(always)]
-    unsafe fn is_short_or_holds(self, short: bool, near: Place, far: Place, tag: Place) -> bool {
+    unsafe fn is_short_or_holds(
+        self,
+        short: bool,
+        side: Extent,
+        [near, far]: [Place; 2],
+        tag: Place,
+    ) -> bool {
         // SAFETY: `far` is aligned unless the chunk is short.
         unsafe {
             if BRANCHLESS {
-                self.holds(select_unpredictable(short, near, far), tag)
+                self.holds_in(side, select_unpredictable(short, near, far), tag)
             } else {
-                short || self.holds(far, tag)
+                short || self.holds_in(side, far, tag)
             }
         }
     }

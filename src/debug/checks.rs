@@ -300,16 +300,16 @@ impl<E: Engine> Layer<E> {
             damage.map_or(Ok(()), |(kind, at)| Err(self.misuse(kind, at, Some(block))))
         })?;
         // Each block leaves its queue to be read with no lock held, and joins it again at the back.
-        let (ledger, mut outcome) = (self.0.ledger(), Ok(()));
+        let ledger = self.0.ledger();
         for (queue, len) in ledger.with(|ledger| ledger.lengths()).into_iter().enumerate() {
             for taken in (0..len)
                 .map_while(|_| ledger.with(|ledger| ledger.take(queue, |it| self.is_sound(it))))
             {
                 // SAFETY: it is from `take`.
-                outcome = outcome.and_then(|()| unsafe { self.check_freed(taken) });
+                let outcome = unsafe { self.check_freed(taken) };
                 _ = taken.map(|header| ledger.with(|ledger| ledger.hold(header)));
+                outcome?;
             }
-            outcome?;
         }
         Ok(())
     }

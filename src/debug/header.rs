@@ -28,7 +28,7 @@ type Sum = core::sync::atomic::AtomicU8;
 
 const WORDS: usize = if MAY_BE_BOARD { 3 } else { 6 };
 /// The bytes of a header with its red zone: a power of two.
-pub(super) const FRONT: usize = if MAY_BE_BOARD { 16 } else { (WORDS + 2) * size_of::<usize>() };
+pub(crate) const FRONT: usize = if MAY_BE_BOARD { 16 } else { (WORDS + 2) * size_of::<usize>() };
 pub(super) const REAR: usize = if MAY_BE_BOARD { 8 } else { 16 };
 const RED_FROM: usize = WORDS * size_of::<usize>() + size_of::<Sum>();
 /// Not the pattern of freed memory, which a program could copy past a block's end.

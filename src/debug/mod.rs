@@ -38,7 +38,7 @@ mod ledger;
 mod sites;
 mod stack;
 
-pub(crate) use header::padded;
+pub(crate) use header::{FRONT, padded};
 pub(crate) use layer::{Engine, Layer};
 pub use leaks::{Leak, Leaks};
 pub(crate) use ledger::Ledger;
@@ -61,7 +61,8 @@ pub enum Since {
 /// [`Memory`](crate::Memory) for those and its heap.
 ///
 /// The walks take time in the number of blocks, and for frames in the size of RAM. They allocate nothing, and hold a
-/// lock for one block at a time, so the allocator may be in use meanwhile and an interrupt handler may call them.
+/// lock for one block at a time, so the allocator may be in use meanwhile and an interrupt handler may call them. The allocator
+/// points into the stack of a walk, so a kernel must not destroy a task that is in one.
 pub trait Inspect {
     /// Takes the blocks that are live now out of [`Since::Mark`] and the reports of leaks. Takes constant time for each cache.
     fn mark(&self);
@@ -78,7 +79,7 @@ pub trait Inspect {
     /// # Errors
     ///
     /// The first damage, which is also counted and passed to the hook. Its pattern is put back, so another call finds the
-    /// next. An overwritten header stays.
+    /// next. An overwritten header of a live block stays. One in quarantine is reported once, and the blocks behind it are lost.
     fn check_blocks(&self) -> Result<(), Misuse>;
 
     /// What was allocated since the mark and is still live, by site, the largest first. Takes two walks.

@@ -151,6 +151,10 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         if let Some(layer) = self.checked() {
             return layer.alloc_block(layout, zeroed, false);
         }
+        // A heap that has just been started must not hand out a block without red zones.
+        if cfg!(feature = "debug") {
+            return self.boot.alloc(layout, zeroed);
+        }
         self.alloc_unchecked(layout, zeroed)
     }
 

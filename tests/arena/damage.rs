@@ -89,6 +89,35 @@ fn every_byte_past_a_block_is_reported_when_the_block_is_freed() {
     }
 }
 
+/// The stray word claims a size of 0, or one that ends in a neighbour, and every word of the neighbours agrees with it.
+#[test]
+fn a_stray_size_is_reported_though_the_live_blocks_beside_it_hold_the_same_value() {
+    let ram = Ram::new(SIZE);
+    let strays = [(15, 1), (15, 9), (15, -7), (15, -15), (0, 1), (0, -7)];
+    for ((word, value), call) in
+        strays.into_iter().flat_map(|it| (0..2).map(move |call| (it, call)))
+    {
+        let mut scene = Scene::churned(&ram, 0);
+        scene.live.drain(..).for_each(|(block, size)| give(&scene.heap, block, size));
+        let [before, gone, after] = [64; 3].map(|size| take(&scene.heap, size).unwrap());
+        give(&scene.heap, gone, 64);
+        scene.heap.validate().unwrap();
+        // SAFETY: all three lie in memory that the test owns.
+        unsafe {
+            [before, after].map(|it| it.cast::<[i32; 16]>().write([value; 16]));
+            gone.cast::<i32>().add(word).write(value);
+        }
+        scene.live.extend([(before, 64), (after, 64)]);
+        if call == 0 {
+            scene.admit(take(&scene.heap, 16).unwrap(), 16);
+        } else {
+            give(&scene.heap, scene.live.remove(usize::from(word != 0)).0, 64);
+        }
+        assert_eq!(scene.heap.stats().misuses, 1, "{value} in word {word}, call {call}");
+        scene.finish();
+    }
+}
+
 #[test]
 #[cfg_attr(miri, ignore = "too many heaps")]
 fn no_byte_of_a_size_or_link_gives_a_block_two_owners_or_loses_memory() {

@@ -274,3 +274,26 @@ fn a_hook_that_panics_aborts() {
     heap.on_out_of_memory(|_| panic!("{}", crate::abort::PLANTED));
     crate::abort::assert_aborts(|| _ = take(&heap, 8));
 }
+
+#[test]
+fn a_heap_that_starts_itself_shows_no_other_core_only_some_of_its_banks() {
+    use framewright::arena::BankId;
+    use std::sync::{Barrier, Mutex};
+
+    static HALF_WAY: Barrier = Barrier::new(2);
+    static STARTS: Mutex<u32> = Mutex::new(0);
+    static HEAP: Heap = Heap::starting_with(|heap| {
+        *STARTS.lock().unwrap() += 1;
+        heap.init(bank(KIB)).unwrap();
+        HALF_WAY.wait();
+        (0..1000).for_each(|_| std::thread::yield_now());
+        heap.add(bank(KIB).with_id(BankId::new(1))).unwrap();
+    });
+    std::thread::scope(|scope| {
+        scope.spawn(|| HEAP.ensure_started());
+        HALF_WAY.wait();
+        // SAFETY: the layout is not empty.
+        assert!(!unsafe { HEAP.demanding_bank(BankId::new(1)).alloc(bytes(8)) }.is_null());
+    });
+    assert_eq!(*STARTS.lock().unwrap(), 1);
+}

@@ -12,7 +12,7 @@ use super::ram::{Ram, aligned, bytes, is_painted, offset, paint};
 use super::subject::{Firmware, Subject};
 
 /// What the `debug` feature adds to a block, with its header.
-const RED_ZONES: usize = 8 * size_of::<usize>() + 16;
+const RED_ZONES: usize = size_of::<[usize; 8]>() + 16;
 
 #[derive(Clone, Debug)]
 pub enum Step {

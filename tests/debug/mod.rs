@@ -112,7 +112,7 @@ fn no_stray_byte_in_a_header_goes_unseen_or_is_followed() {
             unsafe {
                 let blocks = [(); 3].map(|()| heap.alloc(layout(40, 8)));
                 let byte = std::ptr::with_exposed_provenance_mut::<u8>(
-                    blocks[1].addr() - 8 * size_of::<usize>(),
+                    blocks[1].addr() - size_of::<[usize; 8]>(),
                 )
                 .offset(offset);
                 if is_freed {
@@ -195,7 +195,7 @@ fn bad_frees_are_refused_by_kind() {
                 heap.dealloc(block.add(offset), layout(8, 8));
                 assert_eq!(heard(), [(MisuseKind::Interior, Some((512, offset as i64)))]);
             }
-            heap.dealloc(block.wrapping_sub(8 * size_of::<usize>()), layout(512, 8));
+            heap.dealloc(block.wrapping_sub(size_of::<[usize; 8]>()), layout(512, 8));
             heap.dealloc([0_u64; 32].as_mut_ptr().add(16).cast(), layout(8, 8));
             heap.dealloc(block, layout(511, 8));
             let kinds: Vec<_> = heard().into_iter().map(|it| it.0).collect();
@@ -322,5 +322,35 @@ fn walks_and_checks_raise_no_alarm_while_other_threads_churn() {
             is_done.store(true, Ordering::Relaxed);
             assert_eq!(heard.map(Result::unwrap), [[], []]);
         });
+    }
+}
+
+#[test]
+fn a_check_that_finds_one_damage_in_quarantine_leaves_the_next_for_the_next() {
+    for heap in both(16 * MIB) {
+        // SAFETY: both blocks stay in quarantine.
+        unsafe {
+            let blocks = Vec::from_iter((0..2).map(|_| heap.alloc(layout(100, 8))));
+            blocks.iter().for_each(|&block| heap.dealloc(block, layout(100, 8)));
+            scribble(blocks[0], 5, 1);
+            scribble(blocks[1], -(size_of::<[usize; 8]>() as isize), size_of::<[usize; 8]>());
+        }
+        assert_eq!(heap.check_blocks().unwrap_err().kind, MisuseKind::WriteAfterFree);
+        assert_ne!(heap.check_blocks().unwrap_err().kind, MisuseKind::WriteAfterFree);
+        assert_eq!(heard().len(), 2);
+    }
+}
+
+#[test]
+fn a_block_that_shrinks_stays_in_its_bank_and_any_address_may_be_measured() {
+    let heap = board(64 * KIB, |bank| bank);
+    // SAFETY: the RAM is fresh, and the block is used only by its latest address.
+    unsafe {
+        heap.add(Bank::from_raw(ram(64 * KIB, 0), 64 * KIB).with_rank(0)).unwrap();
+        let block = heap.demanding(framewright::Capabilities::DMA).alloc(layout(512, 256));
+        assert_eq!(heap.realloc(block, layout(512, 256), 300), block);
+        let size_at = |offset| heap.usable_size(NonNull::new(block.add(offset)).unwrap());
+        assert_eq!(size_at(0), Ok(300));
+        assert_eq!(size_at(256).unwrap_err().kind, MisuseKind::Interior);
     }
 }

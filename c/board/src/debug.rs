@@ -57,7 +57,10 @@ extern "C" fn fw_board_walk(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn fw_board_blame(block: *const u8, return_address: usize) {
+unsafe extern "C" fn fw_board_blame(block: *const u8, return_address: usize) {
     #[cfg(feature = "debug")]
-    heap().blame(block, return_address);
+    // SAFETY: the contracts are the same.
+    unsafe {
+        heap().blame(block, return_address)
+    };
 }

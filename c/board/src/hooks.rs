@@ -53,8 +53,6 @@ extern "C" fn fw_board_set_hooks(new: Option<&fw_board_hooks>) {
     if new.misuse.is_some() {
         heap().on_misuse(hear);
     }
-    #[cfg(feature = "debug")]
-    heap().name_tasks(|| hooks().task_id.map(|hook| framewright::TaskId::new(hook())));
 }
 
 fn hear(misuse: Misuse) {
@@ -76,23 +74,25 @@ extern "C" fn fw_board_set_watermark(bytes: usize) {
     WATERMARK.store(bytes, Relaxed);
 }
 
-/// Passes on the result of a call that may have crossed the watermark.
+/// Makes a request, which may take the free bytes below the watermark.
 #[inline(always)]
-pub(crate) fn watch<R>(result: R) -> R {
+pub(crate) fn watch<R>(request: impl FnOnce() -> R) -> R {
     #[inline(never)]
-    fn look() {
+    fn look(may_fall: bool) {
         let (free, has_fallen) = critical_section::with(|section| {
-            let free = heap().plain_free().now.get() as usize;
-            let is_low = free < WATERMARK.load(Relaxed);
-            (free, !IS_LOW.borrow(section).replace(is_low) && is_low)
+            let (free, state) = (heap().plain_free().now.get() as usize, IS_LOW.borrow(section));
+            let is_low = free < WATERMARK.load(Relaxed) && (may_fall || state.get());
+            (free, !state.replace(is_low) && is_low)
         });
         hooks().low_memory.filter(|_| has_fallen).inspect(|hook| hook(free));
     }
 
-    if WATERMARK.load(Relaxed) != 0 {
-        look();
+    if WATERMARK.load(Relaxed) == 0 {
+        return request();
     }
-    result
+    // A free or a new bank may have ended the last shortage.
+    look(false);
+    (request(), look(true)).0
 }
 
 pub(crate) fn print(text: fmt::Arguments) {

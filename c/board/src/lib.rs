@@ -17,7 +17,7 @@ use framewright::Capabilities;
 use framewright::arena::{Bank, BankId, CCalls, Demand, Heap, Stats, c_exports};
 use record::CALLS;
 
-/// The heap's calls, each followed by a look at the watermark.
+/// The heap's calls, with a look at the watermark around each request.
 struct Watched;
 
 framewright::export_c_calls!(Watched);
@@ -26,22 +26,22 @@ framewright::export_c_calls!(Watched);
 unsafe impl GlobalAlloc for Watched {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the contracts are the same.
-        hooks::watch(unsafe { CALLS.alloc(layout) })
+        hooks::watch(|| unsafe { CALLS.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the contracts are the same.
-        hooks::watch(unsafe { CALLS.alloc_zeroed(layout) })
+        hooks::watch(|| unsafe { CALLS.alloc_zeroed(layout) })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the contracts are the same.
-        hooks::watch(unsafe { CALLS.dealloc(block, layout) });
+        unsafe { CALLS.dealloc(block, layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: the contracts are the same.
-        hooks::watch(unsafe { CALLS.realloc(block, layout, size) })
+        hooks::watch(|| unsafe { CALLS.realloc(block, layout, size) })
     }
 }
 
@@ -53,7 +53,7 @@ unsafe impl CCalls for Watched {
 
     unsafe fn c_free(&self, block: *mut c_void) {
         // SAFETY: the contracts are the same.
-        hooks::watch(unsafe { CALLS.c_free(block) });
+        unsafe { CALLS.c_free(block) }
     }
 }
 
@@ -88,16 +88,16 @@ unsafe extern "C" fn fw_board_add_bank(given: Option<&fw_board_bank>) -> bool {
             .with_id(BankId::new(given.id))
             .with_rank(128_u8.wrapping_add_signed(given.rank))
     };
-    hooks::watch(c_exports::add_bank(heap(), bank).is_ok())
+    c_exports::add_bank(heap(), bank).is_ok()
 }
 
 fn alloc_from(banks: Demand<'_>, align: usize, size: usize) -> *mut u8 {
     let layout = Layout::from_size_align(size.max(1), align)
         .and_then(|it| it.align_to(c_exports::MAX_ALIGN));
-    // SAFETY: the layout is not empty.
-    hooks::watch(
-        layout.map_or(ptr::null_mut(), |layout| unsafe { record::alloc_from(&banks, layout) }),
-    )
+    layout.map_or(ptr::null_mut(), |layout| {
+        // SAFETY: the layout is not empty.
+        hooks::watch(|| unsafe { record::alloc_from(&banks, layout) })
+    })
 }
 
 #[unsafe(no_mangle)]

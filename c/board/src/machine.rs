@@ -43,6 +43,8 @@ unsafe impl critical_section::Impl for Lock {
 }
 
 framewright::weak_addresses!(framewright_start: Option<extern "C" fn()> = fw_board_start, fw_board_start_freertos);
+#[cfg(feature = "debug")]
+framewright::weak_addresses!(framewright_task: Option<extern "C" fn() -> usize> = fw_board_freertos_task);
 framewright::weak_addresses!(framewright_ram: usize = __heap_start, __heap_end, end, __HeapLimit, _estack, _Min_Stack_Size);
 
 /// The linker script's heap is ours only if the C library's `malloc` is.
@@ -52,6 +54,11 @@ pub(crate) fn start(heap: &Heap) {
         [_, _, start @ (1..), _, top, stack @ (1..)] => start..top.saturating_sub(stack),
         _ => 0..0,
     };
+    #[cfg(feature = "debug")]
+    heap.name_tasks(|| {
+        let name = crate::hooks::hooks().task_id.or(framewright_task[0])?;
+        Some(framewright::TaskId::new(name()))
+    });
     let [program, freertos] = framewright_start;
     match program {
         Some(start) => start(),

@@ -8,11 +8,9 @@ use anyhow::{Result, bail, ensure};
 use wildmatch::WildMatch;
 
 use super::Args;
-use super::report::{Row, Target, Unit};
+use super::report::{OURS, Row, Target, Unit};
 use super::timing::{Deadline, Outcome, Stop};
 use crate::output::Progress;
-
-pub const OURS: &str = "framewright";
 
 const LEAST_ROUNDS: u32 = 7;
 /// A virtual machine can be slow for a second on end, which would cover all rounds of a short run.

@@ -63,6 +63,10 @@ pub struct Args {
     /// Timed runs of each allocator, of which the best counts [default: 7, or as many as fit in 1.5 s; 3 for aged]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
+    /// Draw the ratios in this file
+    #[cfg(feature = "tools")]
+    #[arg(long)]
+    svg: Option<std::path::PathBuf>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -79,6 +83,7 @@ pub fn run(args: &Args) -> Result<()> {
         Group::Aged => {
             let table = aged::run(&mut contest)?;
             if !args.tsv {
+                anyhow::ensure!(args.svg.is_none(), "--svg needs a group that has peers");
                 contest.finish()?;
                 return Ok(table.print()?);
             }
@@ -89,5 +94,11 @@ pub fn run(args: &Args) -> Result<()> {
         Group::Growth => growth::run(&mut contest)?,
     }
     let rows = contest.finish()?;
-    Ok(if args.tsv { report::print_tsv(&rows) } else { report::print_tables(&rows) }?)
+    if args.tsv { report::print_tsv(&rows) } else { report::print_tables(&rows) }?;
+    #[cfg(feature = "tools")]
+    if let Some(path) = &args.svg {
+        let ratios = rows.iter().filter_map(|row| Some((row.workload.as_str(), row.ratio()?)));
+        crate::picture::ratios::save(ratios, path)?;
+    }
+    Ok(())
 }

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use framewright::{GIB, PhysRange, map::Region};
 use rustc_hash::FxHashSet;
 
-use super::contest::{Contest, OURS, Workload};
-use super::report::{Target, Unit};
-use crate::input::trace::Trace;
+use super::contest::{Contest, Workload};
+use super::report::{OURS, Target, Unit};
+use crate::input::events::Trace;
 use crate::replay::kernel::Kernel;
 use crate::replay::player::{FRAME_SIZE, Machine, Player};
 

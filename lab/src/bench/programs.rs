@@ -9,7 +9,7 @@ use framewright::MIB;
 use super::contest::{Contest, Workload};
 use super::heap::workloads::Script;
 use super::heap::{self, kernel};
-use crate::input::trace::Trace;
+use crate::input::events::Trace;
 
 const PROGRAMS: [&str; 5] = ["python", "perl", "gcc", "sqlite", "jq"];
 

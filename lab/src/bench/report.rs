@@ -3,8 +3,9 @@
 
 use std::io::{self, Write};
 
-use super::contest::OURS;
 use crate::output::print_table;
+
+pub const OURS: &str = "framewright";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Unit {
@@ -85,7 +86,8 @@ impl Row {
         self.values.iter().find(|(name, _)| *name == allocator).map(|&(_, value)| value)
     }
 
-    fn ratio(&self) -> Option<f64> {
+    /// The best peer's time over ours.
+    pub fn ratio(&self) -> Option<f64> {
         let peers =
             self.values.iter().filter(|(name, _)| *name != OURS && !name.starts_with("ref:"));
         let best = peers.filter_map(|&(_, value)| value).reduce(f64::min)?;

@@ -12,8 +12,8 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use framewright::{Bytes, Cache, GIB, Memory, Object, PhysAddr, PhysRange, map::Region};
 
-use super::contest::{Contest, OURS, Workload};
-use super::report::{Target, Unit};
+use super::contest::{Contest, Workload};
+use super::report::{OURS, Target, Unit};
 use crate::cpu::{self, Counted};
 use crate::direct_map::DirectMap;
 use crate::replay::player::FRAME_SIZE;

@@ -9,10 +9,10 @@ use anyhow::Result;
 use fastrand::Rng;
 use framewright::{Bytes, KIB, MIB};
 
-use super::contest::{Contest, Entrant, OURS, Workload};
+use super::contest::{Contest, Entrant, Workload};
 use super::heap::workloads::{Packed, skewed_size};
 use super::heap::{self, Heap, Start, firmware, kernel, peers, quickest};
-use super::report::{Target, Unit};
+use super::report::{OURS, Target, Unit};
 use super::timing::{Deadline, Outcome, Stop};
 use crate::cpu;
 use crate::ram::Ram;

@@ -6,8 +6,8 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustc_hash::FxHashMap;
 
+use super::events::{Action, Builder, Event, Kind, MAX_EVENTS, Trace};
 use super::text::{self, quoted};
-use super::trace::{Action, Builder, Event, Kind, MAX_EVENTS, Trace};
 
 #[derive(Clone, Copy)]
 enum Call {

@@ -16,6 +16,7 @@ const HEADER: u64 = 16;
 const SITE_WORDS: u64 = 9;
 const RED: u8 = 0xfd;
 const POISON: u8 = 0xdf;
+const SCRAMBLE: u64 = 0xb5c3_9e6a;
 
 #[derive(Clone, Copy)]
 struct Ram<'a>(&'a [u8]);
@@ -163,7 +164,8 @@ impl Geometry {
             link.is_some_and(|link| link == 0 || self.granules.contains(&link))
         };
         let heads = || self.heads.clone().step_by(4);
-        4 * heads().filter(is_link).count() >= 3 * heads().count()
+        [0, SCRAMBLE].contains(&self.scramble(ram))
+            && 4 * heads().filter(is_link).count() >= 3 * heads().count()
             && (self.is_end(ram, self.granules.start) || self.is_start(ram, self.granules.end))
     }
 }

@@ -3,7 +3,8 @@
 
 pub mod capture;
 pub mod dump;
+pub mod events;
 pub mod map;
 pub mod size;
 pub mod text;
-pub mod trace;
+mod trace;

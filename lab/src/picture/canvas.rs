@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use anyhow::{Context, Result};
 use svg::Document;
 use svg::node::element::{Element, Path, Rectangle, Text};
 
@@ -87,7 +88,7 @@ impl Canvas {
         self.foreground.push(path.into());
     }
 
-    pub fn finish(self) -> Document {
+    pub fn save(self, path: &std::path::Path) -> Result<()> {
         let height = (self.height + 12.0).ceil();
         let paper =
             Rectangle::new().set("width", PAGE_WIDTH).set("height", height).set("fill", "#fff");
@@ -102,6 +103,7 @@ impl Canvas {
             .fills
             .into_iter()
             .map(|(colour, d)| Path::new().set("fill", colour).set("d", d).into());
-        fills.chain(self.foreground).fold(page, Document::add::<Element>)
+        svg::save(path, &fills.chain(self.foreground).fold(page, Document::add::<Element>))
+            .with_context(|| format!("cannot write {}", path.display()))
     }
 }

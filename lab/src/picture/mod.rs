@@ -3,11 +3,12 @@
 
 mod canvas;
 mod chart;
+pub mod ratios;
 mod rows;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use self::canvas::{Canvas, FREE, LEFT, Style};
 use crate::output::rounded;
@@ -155,7 +156,6 @@ impl Picture {
         if !self.history.is_empty() {
             chart::draw(&mut canvas, &self.history, self.subject);
         }
-        svg::save(path, &canvas.finish())
-            .with_context(|| format!("cannot write {}", path.display()))
+        canvas.save(path)
     }
 }

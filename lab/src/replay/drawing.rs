@@ -4,7 +4,7 @@
 use anyhow::Result;
 
 use super::player::{Machine, Player};
-use crate::input::trace::{Action, Trace};
+use crate::input::events::{Action, Trace};
 use crate::output::{Progress, rounded};
 use crate::picture::{Panel, Picture, Subject};
 

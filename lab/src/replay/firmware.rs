@@ -8,7 +8,7 @@ use framewright::Bytes;
 use framewright::arena::Arena;
 
 use super::player::Machine;
-use crate::input::trace::{Action, Trace};
+use crate::input::events::{Action, Trace};
 use crate::picture::{Sample, Stretch, Use};
 use crate::ram::Ram;
 

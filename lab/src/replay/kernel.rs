@@ -12,7 +12,7 @@ use framewright::{Bytes, CompactGoal, FrameCount, Lifetime, Memory, Move, PhysAd
 use super::player::{FRAME_SIZE, Machine};
 use crate::cpu::{self, Counted};
 use crate::direct_map::DirectMap;
-use crate::input::trace::{Action, Trace};
+use crate::input::events::{Action, Trace};
 use crate::picture::{Sample, Stretch, Use};
 
 /// CPUs that get a cache of their own; any more share them.

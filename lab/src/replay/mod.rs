@@ -14,7 +14,7 @@ use framewright::{Bytes, PhysRange, map::Region};
 use self::firmware::Firmware;
 use self::kernel::Kernel;
 use self::player::{Machine, Outcome, Player};
-use crate::input::trace::Trace;
+use crate::input::events::Trace;
 use crate::input::{self, size};
 use crate::output::{Progress, print_fields};
 use crate::picture::{self, Subject};

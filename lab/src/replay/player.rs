@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use framewright::{Bytes, Lifetime, PhysAddr};
 use rustc_hash::FxHashMap;
 
-use crate::input::trace::{Action, Event, Slot, Trace};
+use crate::input::events::{Action, Event, Slot, Trace};
 use crate::picture::{Sample, Stretch};
 
 pub const FRAME_SIZE: u64 = 4096;

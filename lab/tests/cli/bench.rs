@@ -76,3 +76,14 @@ fn sixty_four_cpus_rarely_take_a_shared_lock() {
         assert!(locks < if row.contains("local") { 10.0 } else { 50.0 }, "{row}: {locks}");
     }
 }
+
+#[test]
+fn the_ratios_are_drawn() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("speed.svg");
+    let arguments = format!("bench daily -w board-small --rounds 1 --svg {}", file.display());
+    stdout(&arguments, "");
+    assert!(std::fs::read_to_string(&file).unwrap().contains("board"));
+    let alone = crate::run(&format!("{arguments} -a framewright"), "");
+    assert!(String::from_utf8_lossy(&alone.stderr).contains("--svg needs a workload"));
+}

@@ -72,7 +72,9 @@ fn a_debug_heap_has_its_damage_named_and_drawn_wherever_the_dump_is_said_to_star
     ] {
         assert!(listing.contains(phrase), "{phrase} in {listing}");
     }
-    assert_eq!(std::fs::read_to_string(svg).unwrap().matches("#d55e00").count(), 3);
+    // The legend's swatch, and the two blocks.
+    let picture = std::fs::read_to_string(svg).unwrap();
+    assert_eq!(picture.lines().find(|it| it.contains("#d55e00")).unwrap().matches('M').count(), 3);
 }
 
 #[test]

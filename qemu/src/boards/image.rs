@@ -9,12 +9,16 @@ use clap::Args;
 use ihex::Record;
 use object::read::elf::{ElfFile32, ProgramHeader};
 use object::{LittleEndian, Object, ObjectSymbol, elf};
+use uftwo::{Block, Flags, Uf2File};
 
 use super::Board;
 use crate::process::checkout;
 
 /// What erased flash reads as.
-pub(super) const ERASED: u8 = 0xff;
+const ERASED: u8 = 0xff;
+pub(super) const RP2040_FAMILY: u32 = 0xe48b_ff56;
+/// The Pico's boot ROM ignores a block that is not exactly one page of flash.
+pub(super) const PAGE: usize = 256;
 
 pub(super) type Elf<'a> = ElfFile32<'a, LittleEndian>;
 
@@ -61,7 +65,7 @@ pub(super) fn write(board: Board, directory: &Path) -> Result<Files> {
         elf: save("elf", &linked)?,
         binary: save("bin", &flash)?,
         hex: save("hex", intel_hex(sheet.flash.start.try_into()?, &flash)?.as_bytes())?,
-        uf2: (board == Board::Pico).then(|| save("uf2", &super::pico::uf2(&flash))).transpose()?,
+        uf2: (board == Board::Pico).then(|| save("uf2", &uf2(&flash))).transpose()?,
     })
 }
 
@@ -110,6 +114,19 @@ fn intel_hex(start: u32, bytes: &[u8]) -> Result<String> {
     }
     records.push(Record::EndOfFile);
     Ok(ihex::create_object_file_representation(&records)?)
+}
+
+/// The Pico's file for `flash`, which is the flash from its start.
+fn uf2(flash: &[u8]) -> Vec<u8> {
+    let mut pages = flash.to_vec();
+    pages.resize(flash.len().next_multiple_of(PAGE), ERASED);
+    let start = Board::Pico.sheet().flash.start as usize;
+    let blocks = pages.chunks(PAGE).enumerate().map(|(index, page)| Block {
+        flags: Flags::FamilyId,
+        board_family_id_or_file_size: RP2040_FAMILY,
+        ..Block::new(index, pages.len() / PAGE, page, start + index * PAGE)
+    });
+    Uf2File::from_blocks(&blocks.collect::<Vec<_>>()).to_bytes()
 }
 
 #[cfg(test)]

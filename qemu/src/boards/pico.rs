@@ -1,32 +1,15 @@
-//! The Raspberry Pi Pico's UF2 file, and what its boot ROM demands of one.
+//! What the Raspberry Pi Pico's boot ROM demands of a UF2 file.
 
 use std::fs;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use uftwo::{Block, Flags, Uf2File};
 
-use super::image::{self, ERASED, Elf};
+use super::image::{self, Elf, PAGE, RP2040_FAMILY};
 use super::{Board, inspect};
 use crate::suite::GuestTest;
 
-const RP2040_FAMILY: u32 = 0xe48b_ff56;
-/// The boot ROM ignores a block that is not exactly one page of flash.
-const PAGE: usize = 256;
 /// The second-stage boot loader: the first page, whose last word is its checksum.
 const SECOND_STAGE: usize = 256;
-
-/// The file for `flash`, which is the flash from its start.
-pub(super) fn uf2(flash: &[u8]) -> Vec<u8> {
-    let mut pages = flash.to_vec();
-    pages.resize(flash.len().next_multiple_of(PAGE), ERASED);
-    let start = Board::Pico.sheet().flash.start as usize;
-    let blocks = pages.chunks(PAGE).enumerate().map(|(index, page)| Block {
-        flags: Flags::FamilyId,
-        board_family_id_or_file_size: RP2040_FAMILY,
-        ..Block::new(index, pages.len() / PAGE, page, start + index * PAGE)
-    });
-    Uf2File::from_blocks(&blocks.collect::<Vec<_>>()).to_bytes()
-}
 
 pub(super) fn test() -> GuestTest {
     GuestTest::new("boards/pico/uf2-is-fit-to-flash", &[Board::Pico.sheet().target], &[], check)

@@ -154,10 +154,10 @@ impl Heap {
             return unsafe { layer.realloc_in(banks, (address, size), new) };
         }
         let aligned = !realign || address & (new.align() - 1) == 0;
-        // SAFETY: this is inside a critical section, and the sole bank rounds to granules.
         if HAS_HOLE
             && aligned
             && let Some(block) = in_section(
+                // SAFETY: this is inside a critical section, and the sole bank rounds to granules.
                 #[inline(always)]
                 |section| unsafe {
                     let (range, new) = (self.sole()?, to_granules(new.size()));
@@ -318,12 +318,16 @@ impl Heap {
     }
 
     /// The size of the live block at `address`, for a call that is a misuse if there is none.
+    ///
+    /// # Safety
+    ///
+    /// If there is one, it is the caller's.
     #[inline]
-    pub(in crate::arena) fn size_or_report(&self, address: usize) -> Option<usize> {
+    pub(in crate::arena) unsafe fn size_or_report(&self, address: usize) -> Option<usize> {
         #[cfg(feature = "debug")]
         if let Some(layer) = self.checked() {
-            let size = self.usable_size(NonNull::dangling().with_addr(address.try_into().ok()?));
-            return size.map_err(|it| layer.0.tell(it, true)).ok();
+            // SAFETY: a block that begins there is the caller's.
+            return unsafe { layer.size_of(address) }.map_err(|it| layer.0.tell(it, true)).ok();
         }
         let (range, start) = self.find_or_report(address)?;
         // SAFETY: the heap keeps its own ranges.
@@ -335,7 +339,7 @@ impl Heap {
         .ok()
     }
 
-    /// The usable length of a live block, in constant time for each bank.
+    /// The usable length of a live block, in constant time for each bank. With the `debug` feature it walks the live blocks.
     ///
     /// # Errors
     ///
@@ -345,8 +349,7 @@ impl Heap {
         let address = block.addr().get();
         #[cfg(feature = "debug")]
         if let Some(layer) = self.checked() {
-            // SAFETY: banks stay, so at worst this reads the header of a block that is being freed.
-            return unsafe { layer.size_of(address) };
+            return layer.look_up(address);
         }
         let found = self.find(address).ok_or(MisuseKind::Foreign);
         // SAFETY: the heap keeps its own ranges.

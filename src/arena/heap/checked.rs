@@ -10,7 +10,7 @@ use super::{Heap, call_hook};
 use crate::arena::demand::Selector;
 use crate::arena::place::GRANULE;
 use crate::arena::range::Keeper;
-use crate::debug::{Block, Engine, Inspect, Layer, Ledger, Reach, Since};
+use crate::debug::{Block, Engine, FRONT, Inspect, Layer, Ledger, Reach, Since};
 use crate::platform::SingleCore;
 use crate::sync::Lock;
 use crate::{Misuse, MisuseKind, TaskId};
@@ -70,8 +70,12 @@ impl Heap {
 
     /// Makes the call with this return address the origin of `block`, or of its free if that came last. It is for a wrapper
     /// in C, past which no chain of frame pointers leads on Cortex-M. Takes constant time for each bank.
+    ///
+    /// # Safety
+    ///
+    /// `block` is null, or the caller has just allocated or freed it.
     #[inline]
-    pub fn blame(&self, block: *const u8, return_address: usize) {
+    pub unsafe fn blame(&self, block: *const u8, return_address: usize) {
         // SAFETY: the ledger's lock is a critical section, as the banks' is.
         unsafe { self.layer().blame(block.addr(), return_address) }
     }
@@ -107,6 +111,20 @@ impl<K: Keeper> Layer<Banks<'_, K>> {
         block
     }
 
+    /// The size of the live block at `address`. It reads only headers that the ledger leads to, so any address will do.
+    #[inline]
+    pub(in crate::arena) fn look_up(&self, address: usize) -> Result<usize, Misuse> {
+        let mut size = None;
+        self.walk(Since::Start, &mut |block| {
+            size = size.or((block.address == address as u64).then_some(block.size.get() as usize));
+        })?;
+        size.ok_or_else(|| {
+            // SAFETY: a bank reads only its marks.
+            let around = unsafe { self.0.block_at(address.wrapping_sub(FRONT)) };
+            around.err().unwrap_or(MisuseKind::Double).at(address as u64)
+        })
+    }
+
     /// # Safety
     ///
     /// As for `Heap::realloc_in`.
@@ -117,7 +135,11 @@ impl<K: Keeper> Layer<Banks<'_, K>> {
         old: (usize, usize),
         new: Layout,
     ) -> Option<NonNull<[u8]>> {
-        let take = |quietly| self.alloc_in(banks, new, quietly);
+        // Without the feature a block that shrinks stays in its bank, which DMA may rely on.
+        let has_one_bank = self.0.0.ranges().nth(1).is_none();
+        let take = |shrinks: bool| {
+            (!shrinks || has_one_bank).then(|| self.alloc_in(banks, new, shrinks)).flatten()
+        };
         // SAFETY: the contracts are the same.
         unsafe { self.realloc((old.0, Some(old.1)), new, take) }
             .map_err(|it| self.0.tell(it, true))

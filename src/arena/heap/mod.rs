@@ -14,7 +14,7 @@ mod checked;
 use core::cell::Cell;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicPtr, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use core::{fmt, iter};
 
 use critical_section::{CriticalSection, Mutex};
@@ -54,6 +54,8 @@ pub struct Heap {
     hole: Mutex<Hole>,
     /// `run_start`, if the heap starts itself. Other programs then do not link it.
     starter: Option<fn(&Self)>,
+    /// Until the start has returned. Another core then waits for the critical section, and so sees all the banks.
+    awaits_start: AtomicBool,
     events: Mutex<Events>,
     #[cfg(feature = "debug")]
     checks: checked::Checks,
@@ -194,10 +196,13 @@ impl Heap {
     }
 
     fn run_start(&self) {
-        if self.first.load(Acquire).is_null() {
+        if self.awaits_start.load(Acquire) {
             self.with_events(|events| {
-                let start = events.start.take().filter(|_| !events.started.get());
-                start.map(|start| without_unwinding(|| start(self)))
+                let Some(start) = events.start.take() else { return };
+                if !events.started.get() {
+                    without_unwinding(|| start(self));
+                }
+                self.awaits_start.store(false, Release);
             });
         }
     }
@@ -210,6 +215,7 @@ impl Heap {
             plain: Tally::new(),
             hole: Mutex::new(Hole::new()),
             starter: if start.is_some() { Some(Self::run_start) } else { None },
+            awaits_start: AtomicBool::new(start.is_some()),
             events: Mutex::new(Events {
                 started: Cell::new(false),
                 start: Cell::new(start),

@@ -24,8 +24,8 @@ use self::machine::{Age, HostMemory, Machine};
 use self::masking::Stretches;
 pub use self::table::Table;
 use self::table::{Cell, Figures};
-use super::contest::{Contest, OURS, Workload};
-use super::report::{Target, Unit};
+use super::contest::{Contest, Workload};
+use super::report::{OURS, Target, Unit};
 use crate::output::Progress;
 
 const SIZES: [(&str, Bytes); 3] = [("1G", GIB), ("64G", Bytes::new(64 * GIB.get())), ("1T", TIB)];

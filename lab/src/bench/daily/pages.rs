@@ -13,8 +13,9 @@ use framewright::{Config, GIB, Lifetime, PhysAddr, PhysRange, map::Region};
 use spin::mutex::SpinMutex;
 
 use super::{Row, SEED, STEPS, rows, sizes};
-use crate::bench::contest::{Contest, Entrant, OURS};
+use crate::bench::contest::{Contest, Entrant};
 use crate::bench::frames::{self, FRAME_SIZE, FRAMES, Frame, peers};
+use crate::bench::report::OURS;
 use crate::bench::timing::{Lane, Outcome, Stop, on_threads, time};
 use crate::cpu::{self, Shared};
 use crate::ram::Ram;

@@ -10,8 +10,9 @@ use fastrand::Rng;
 use framewright::{Cache, Memory, Object};
 
 use super::{HEAP_SIZE, Row, SEED, STEPS, quickest, rows};
-use crate::bench::contest::{Contest, Entrant, OURS};
+use crate::bench::contest::{Contest, Entrant};
 use crate::bench::heap::{self, Heap, Start};
+use crate::bench::report::OURS;
 use crate::bench::timing::{Deadline, Lane, Outcome, Stop, on_threads, time};
 use crate::cpu::Shared;
 use crate::ram::Ram;

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use framewright::{Lifetime, PhysAddr};
 
-use super::contest::{Contest, Entrant, OURS, Workload};
-use super::report::{Target, Unit};
+use super::contest::{Contest, Entrant, Workload};
+use super::report::{OURS, Target, Unit};
 use super::timing::{Lane, Outcome, Stop, on_threads};
-use crate::input::trace::Trace;
+use crate::input::events::Trace;
 
 pub const FRAME_SIZE: u64 = 4096;
 pub const FRAMES: u32 = 1 << 20;

@@ -8,7 +8,7 @@ use framewright::Lifetime;
 
 use super::{Frame, Frames, Shape};
 use crate::bench::timing::{Deadline, Lane, Outcome, Stop, time};
-use crate::input::trace::{Action, Trace};
+use crate::input::events::{Action, Trace};
 
 const SEED: u64 = 0x6672_616d_6573;
 const HUGE_PAGE: Shape = Shape { frames: 512, align: 512, lifetime: Lifetime::Unmovable };

@@ -9,8 +9,8 @@ use framewright::vm::{Access, KernelSpace, MapFailure, Mapping, PageMapper, Spar
 use framewright::{Bytes, Config, Frames, GIB, KIB, MIB, PhysAddr, PhysRange, map::Region};
 
 use super::{ALONE, timed};
-use crate::bench::contest::{Contest, OURS, Workload};
-use crate::bench::report::{Target, Unit};
+use crate::bench::contest::{Contest, Workload};
+use crate::bench::report::{OURS, Target, Unit};
 use crate::bench::timing::{Deadline, Outcome, Stop, time};
 use crate::ram::Ram;
 

@@ -9,10 +9,10 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use framewright::{Bytes, MIB, PhysRange, map::Region};
 
-use super::contest::{Contest, Entrant, OURS, Workload};
+use super::contest::{Contest, Entrant, Workload};
 use super::frames::{self, workloads::Random};
 use super::heap::{self, workloads::Churn};
-use super::report::{Target, Unit};
+use super::report::{OURS, Target, Unit};
 use super::timing::{Stop, on_threads};
 use crate::map::trial;
 use crate::ram::Ram;

@@ -12,9 +12,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use framewright::{Bytes, MIB};
 
-use super::contest::{Contest, Entrant, OURS, Workload};
+use super::contest::{Contest, Entrant, Workload};
+use super::report::OURS;
 use super::timing::{Lane, Outcome, Stop, on_threads};
-use crate::input::trace::Trace;
+use crate::input::events::Trace;
 use crate::ram::Ram;
 
 /// The calls behind which every heap is measured. No size is ever zero.

@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use super::Heap;
 use crate::bench::timing::{Deadline, Lane, Outcome, Stop, time};
-use crate::input::trace::{Action, Trace};
+use crate::input::events::{Action, Trace};
 
 const SEED: u64 = 0x6865_6170;
 
