@@ -8,6 +8,7 @@ mod cross;
 mod emulator;
 mod kernels;
 mod lint;
+mod manual;
 mod process;
 mod setup;
 mod sites;
@@ -62,6 +63,7 @@ fn guest_tests(selection: &Selection) -> Vec<GuestTest> {
     tests.extend(kernels::tests(selection));
     tests.extend(c::tests());
     tests.extend(boards::tests());
+    tests.extend(manual::tests());
     tests
 }
 

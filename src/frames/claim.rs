@@ -6,7 +6,7 @@ use super::zone::Constraints;
 use super::{ClaimError, Frames, Run};
 use crate::base::extent::Frame;
 use crate::platform::Platform;
-use crate::{FrameCount, PhysRange};
+use crate::{FrameCount, PhysAddr, PhysRange};
 
 impl<P: Platform> Frames<P> {
     /// Allocates every frame that `range` touches, such as the page where other CPUs start. Having no
@@ -20,13 +20,14 @@ impl<P: Platform> Frames<P> {
     /// If part of the range is not managed, if its node or capabilities change inside a 512-frame block, or else if part of it is in use. Nothing changes.
     pub fn claim(&self, range: PhysRange) -> Result<Run<'_, P>, ClaimError> {
         let (zones, run) = (self.zones_ref(), Self::SHIFT.outward(range));
-        let unmanaged = if range.size().get() == 0 {
-            Some(run.start)
+        // A range above the last frame that can be numbered has no frames either.
+        let unmanaged = if range.size().get() == 0 || run.is_empty() {
+            Some(PhysAddr::new(range.start().get() & !(P::FRAME_SIZE as u64 - 1)))
         } else {
-            zones.first_hole(run).map(|it| it.start)
+            zones.first_hole(run).map(|it| Self::SHIFT.address(it.start))
         };
-        if let Some(frame) = unmanaged {
-            return Err(ClaimError::NotManaged { address: Self::SHIFT.address(frame) });
+        if let Some(address) = unmanaged {
+            return Err(ClaimError::NotManaged { address });
         }
         let mut seams = zones.pieces(run, Frame::END.0).skip(1).map(|(_, piece)| piece.start);
         if let Some(seam) = seams.find(|&it| !zones.may_join(it)) {

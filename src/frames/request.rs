@@ -123,9 +123,10 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     }
 
     /// The run may lie above the direct map, and does if there is room: the caller maps it itself.
+    /// [`zeroed`](Self::zeroed) and [`mapped`](Self::mapped) overrule this, in either order.
     #[inline(always)]
     pub fn anywhere(self) -> Self {
-        Self { flags: self.flags - (Flags::MAPPED | Flags::ZEROED), ..self }.with(Flags::ANYWHERE)
+        self.with(Flags::ANYWHERE)
     }
 
     /// The run lies in the direct map, and is filled with zeroes, outside any lock.

@@ -204,12 +204,12 @@ impl<P: Platform> Frames<P> {
     ///
     /// Takes bounded time for each, and holds no lock in between. An interrupt handler may call it.
     pub fn blocks(&self) -> impl Iterator<Item = BlockStats> {
-        let (zones, mut done) = (self.zones_ref(), None);
+        let zones = self.zones_ref();
         zones.pieces(Extent::ALL, BLOCK).filter_map(move |(zone, piece)| {
-            // A block with holes comes in several pieces.
-            (done.replace((zone.key(), piece.start.block())) != done).then_some(())?;
-            let own = zones.pieces(Extent::new(piece.start, piece.start.block().end), BLOCK);
-            let own = own.take_while(|(it, _)| it.key() == zone.key());
+            // A block with holes, or with another zone inside it, comes in several pieces. The first stands for all.
+            let own = zones.pieces(piece.start.block(), BLOCK);
+            let mut own = own.filter(|(it, _)| it.key() == zone.key()).peekable();
+            (own.peek()?.1.start == piece.start).then_some(())?;
             let (range, frames) =
                 own.fold((piece, 0), |(all, sum), (_, it)| (all.hull(it), sum + it.len()));
             let (free, lifetime) =

@@ -50,7 +50,9 @@ impl LiveBlock {
     fn takes<P: Platform>(self, layout: Layout) -> bool {
         match self.tier {
             Tier::Slot(own) => {
-                Class::small(layout).is_some_and(|it| self.held.0 <= it.state().0 && it <= own)
+                // After a shrink to a larger alignment, the usable size with that alignment is of a higher class.
+                layout.size() <= own.size()
+                    && Class::small(layout).is_some_and(|it| self.held.0 <= it.state().0)
             }
             Tier::Chunk(class) => Class::coarse::<P>(layout) == Some(class),
             Tier::Run => [layout.size(), usable_size_for::<P>(layout)]
@@ -74,7 +76,8 @@ impl LiveBlock {
 
     /// Whether the block can have that layout only by moving, unless there is nowhere to move to.
     pub(crate) fn is_bound_to_its_class<P: Platform>(self, new: Layout) -> bool {
-        matches!(self.tier, Tier::Slot(_)) && !self.takes::<P>(new)
+        let is_above = |own| Class::small(new).is_none_or(|it| it > own);
+        matches!(self.tier, Tier::Slot(own) if is_above(own) || !self.takes::<P>(new))
     }
 }
 

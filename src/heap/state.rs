@@ -178,7 +178,7 @@ impl HeapPlacement {
     ) -> NonNull<()> {
         let supply = Supply::of(pages);
         supply.pin(self.start.addr().get());
-        outsiders.into_iter().for_each(|address| supply.pin_if_near_ram(address));
+        supply.admit(outsiders);
         // SAFETY: the frames are as long as was measured, and are never freed now.
         unsafe {
             let carver = &mut Carver::new(pages.pointer(self.start.addr().get()));

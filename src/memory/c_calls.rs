@@ -122,12 +122,16 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// As for `c_free`.
     #[inline(always)]
     unsafe fn c_free_checked(&self, block: *mut c_void) -> Result<(), Misuse> {
+        // Nothing keeps the part of the slabs' table that null would lead to.
+        if block.is_null() {
+            return Ok(());
+        }
         #[cfg(feature = "debug")]
-        if let Some(layer) = self.checked_at(block.addr()).filter(|_| !block.is_null()) {
+        if let Some(layer) = self.checked_at(block.addr()) {
             // SAFETY: the block is the caller's to give up.
             return unsafe { layer.free(block.addr(), None) };
         }
-        // SAFETY: the block is the caller's to give up, and no slot is at null.
+        // SAFETY: the block is the caller's to give up.
         unsafe {
             let is_freed = KernelHeap::free_small(self.frames.pages(), block.addr(), None);
             if is_freed {
@@ -143,6 +147,6 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     #[inline(never)]
     unsafe fn c_free_other(&self, block: *mut c_void) -> Result<(), MisuseKind> {
         // SAFETY: the block is the caller's to give up.
-        if block.is_null() { Ok(()) } else { unsafe { self.free_any(block.addr(), None) } }
+        unsafe { self.free_any(block.addr(), None) }
     }
 }

@@ -148,6 +148,8 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     unsafe fn place_heap(&self) -> Result<(), InitError> {
         let placement = HeapPlacement::alloc::<P, P>(self.frames.pages()).map_err(|needed| {
             let largest = self.frames.fragmentation().largest_run;
+            // Typed caches will work, and a free of a boot block looks in their table.
+            crate::slab::Supply::of(self.frames.pages()).admit(self.boot.ends());
             InitError::MetadataDoesNotFit {
                 needed,
                 available: largest.get() * Bytes::from_usize(P::FRAME_SIZE),

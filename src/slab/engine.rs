@@ -16,6 +16,9 @@ use crate::{Corruption, FrameCount};
 
 pub(crate) type SlabDepot<P> = Depot<SlabLists, P>;
 
+/// How many nearly empty slabs a drain counts again, over all the depots of a cache. Each failing request drains.
+const DRAIN_ROUNDS: usize = 512;
+
 /// Runs its argument on the running CPU's cursor, under that CPU's lock, or else on none.
 pub(crate) type WithCursor<'a> = &'a dyn Fn(&mut dyn FnMut(Option<&mut Cursor>));
 
@@ -218,8 +221,9 @@ impl<'a, P: Platform> Slabs<'a, P> {
 
     /// Gives back all empty slabs, or those that decay in a tick.
     pub(crate) fn shrink(&self, is_tick: bool) {
+        let rounds = if is_tick { 1 } else { DRAIN_ROUNDS.div_ceil(self.depots.groups.len) };
         for index in self.depots.in_use() {
-            self.recount(index);
+            self.recount(index, rounds);
             let surplus = self.depots.with(index, |_, lists| {
                 let empty = lists.lens[usize::from(EMPTY)];
                 let idle = core::mem::replace(&mut lists.idle, empty);
@@ -232,11 +236,13 @@ impl<'a, P: Platform> Slabs<'a, P> {
         }
     }
 
-    /// Mends what racing frees have lost. It files the oldest slab of each list again, and goes on for as long
-    /// as that finds one in the wrong list. So it is brief on a sound depot, comes round to every slab in time,
-    /// and finds all slabs of a depot in which nothing is live (invariant 2).
-    fn recount(&self, index: usize) {
-        for _ in 0..self.depots.with(index, |_, lists| lists.frames) {
+    /// Mends what racing frees have lost. It files the oldest slab of each list again, `rounds` times or until all the nearly
+    /// empty ones have had their turn, and then for as long as that finds one in the wrong list. So it is brief on a sound depot, comes round to
+    /// every slab in time, and finds all slabs of a depot in which nothing is live (invariant 2).
+    fn recount(&self, index: usize, rounds: usize) {
+        let (frames, nearly_empty) =
+            self.depots.with(index, |_, lists| (lists.frames, lists.lens[usize::from(EMPTY - 1)]));
+        for round in 1..=frames {
             let mut spare = Ring::EMPTY;
             let has_moved = self.with(index, &mut spare, |tally, lists| {
                 (FULL..EMPTY).fold(false, |has_moved, list| {
@@ -245,7 +251,7 @@ impl<'a, P: Platform> Slabs<'a, P> {
                 })
             });
             self.release(spare);
-            if !has_moved {
+            if !has_moved && round >= rounds.min(nearly_empty as usize) {
                 return;
             }
         }
@@ -309,5 +315,43 @@ impl<'a, P: Platform> Slabs<'a, P> {
                 .then_some(())
                 .ok_or(Corruption::new("a depot disagrees with its slabs", last as u64))
         })
+    }
+}
+
+#[cfg(all(test, not(loom), not(feature = "debug")))]
+mod tests {
+    use core::alloc::Layout;
+    use std::boxed::Box;
+    use std::vec::Vec;
+
+    use crate::map::Region;
+    use crate::platform::Hosted;
+    use crate::slab::Supply;
+    use crate::{Config, Frames, PhysRange, RawCache};
+
+    #[test]
+    fn a_drain_finds_an_empty_slab_whose_last_free_was_not_counted_behind_many_nearly_empty_ones() {
+        const SIZE: usize = 2 << 20;
+        let frames = &*Box::leak(Box::new(Frames::<Hosted>::new()));
+        let cache = Box::leak(Box::new(RawCache::new("test", frames, Layout::new::<[u8; 512]>())));
+        // SAFETY: the RAM is fresh and never freed. Each object is live until its one free.
+        unsafe {
+            let ram = std::alloc::alloc(Layout::from_size_align(SIZE, SIZE).unwrap());
+            frames
+                .init(&mut [Region::usable(PhysRange::at(0, SIZE as u64))], Config::new(ram))
+                .unwrap();
+            let objects = Vec::from_iter((0..2000).map(|_| cache.alloc().unwrap()));
+            frames.drain();
+            let slab_of =
+                |index: usize| Supply::of(frames.pages()).slab_at(objects[index].addr().get());
+            let stays = |&index: &usize| index == 0 || slab_of(index) != slab_of(index - 1);
+            let (kept, others): (Vec<_>, Vec<_>) = (0..2000).partition(stays);
+            others.into_iter().for_each(|index| cache.free(objects[index]).unwrap());
+            let (last, before) = (kept[kept.len() * 3 / 4], cache.stats().slabs);
+            slab_of(last).unwrap().postpone();
+            cache.free(objects[last]).unwrap();
+            frames.drain();
+            assert_eq!(cache.stats().slabs, before - 1);
+        }
     }
 }

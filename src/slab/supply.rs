@@ -88,12 +88,15 @@ impl<'a, P: Platform> Supply<'a, P> {
         self.shared.table.enter(self.pages, address, Effort::Permanent);
     }
 
-    /// As [`pin`](Self::pin), if a slab could ever lie under the same leaf.
-    pub(crate) fn pin_if_near_ram(&self, address: usize) {
-        let first = address - address % Table::<P>::REACH;
-        let mut frames = (0..Table::<P>::REACH).step_by(P::FRAME_SIZE).map(|offset| first + offset);
-        if frames.any(|frame| self.pages.run_len(frame) != Err(MisuseKind::Foreign)) {
-            self.pin(address);
+    /// Lets these addresses be looked up at any time, though they are in no slab. The leaf of one that is near RAM is
+    /// pinned now, where it splits no free range. If RAM comes there later, the first leaf that it needs stays.
+    pub(crate) fn admit(&self, outsiders: [usize; 2]) {
+        self.shared.table.keep_leaves_of(outsiders);
+        for first in outsiders.map(|address| address - address % Table::<P>::REACH) {
+            let mut frames = (0..Table::<P>::REACH).step_by(P::FRAME_SIZE).map(|it| first + it);
+            if frames.any(|frame| self.pages.run_len(frame) != Err(MisuseKind::Foreign)) {
+                self.pin(first);
+            }
         }
     }
 

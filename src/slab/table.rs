@@ -50,6 +50,8 @@ struct Stock {
     spare: Option<NonNull<Entry>>,
     /// The frames of windows and leaves, the spare included.
     frames: usize,
+    /// The last address under each leaf that never goes once it exists, or 0. With any, the windows stay too.
+    lasting: [usize; 2],
 }
 
 // SAFETY: the spare is plain memory that the stock owns.
@@ -161,7 +163,10 @@ impl<P: Platform> Table<P> {
                     (stock.leaves, stock.frames) =
                         (stock.leaves + 1, stock.frames + Self::LEAF_FRAMES);
                 }
-                let counted = in_use.or_else(|| leaf.take())?.as_ptr().wrapping_byte_add(1);
+                let lasts =
+                    in_use.is_none() && stock.lasting.contains(&(address | (Self::REACH - 1)));
+                let users = 1 + usize::from(lasts);
+                let counted = in_use.or_else(|| leaf.take())?.as_ptr().wrapping_byte_add(users);
                 self.word(address).map(|word| word.store(counted, Release))
             });
             if is_done.is_some() {
@@ -185,7 +190,12 @@ impl<P: Platform> Table<P> {
         is_entered
     }
 
-    /// A later window stays for good under a heap, so it goes where it splits no free range.
+    /// From now on, a leaf that is made for one of these addresses stays.
+    pub(super) fn keep_leaves_of(&self, addresses: [usize; 2]) {
+        self.stock.with(|stock| stock.lasting = addresses.map(|it| it | (Self::REACH - 1)));
+    }
+
+    /// A later window stays for good under a heap, so it goes where it splits no free range. That takes a search.
     #[cold]
     fn new_window(
         pages: PageSource<'_, P>,
@@ -196,7 +206,11 @@ impl<P: Platform> Table<P> {
         const WORD: usize = size_of::<usize>();
         let leaves = (pages.total() / (Self::REACH / P::FRAME_SIZE) as u64) as usize + 1;
         let mut frames = (size_of::<Window>() + 4 * leaves * WORD).div_ceil(P::FRAME_SIZE);
-        let effort = if is_first { effort } else { Effort::Permanent };
+        let effort = match effort {
+            _ if is_first => effort,
+            Effort::AtHand => return None,
+            _ => Effort::Permanent,
+        };
         let window = loop {
             match pages.alloc_run(frames, 1, true, effort) {
                 Some(start) => break start.cast(),
@@ -233,7 +247,8 @@ impl<P: Platform> Table<P> {
     pub(super) fn shrink(&self, pages: PageSource<'_, P>) {
         let (spare, windows) = self.stock.with(|stock| {
             let spare = stock.spare.take().inspect(|_| stock.frames -= Self::LEAF_FRAMES);
-            let windows = NonNull::new(self.first.load(Relaxed)).filter(|_| stock.leaves == 0);
+            let are_unused = stock.leaves == 0 && stock.lasting == [0; 2];
+            let windows = NonNull::new(self.first.load(Relaxed)).filter(|_| are_unused);
             if windows.is_some() {
                 self.first.store(ptr::null_mut(), Relaxed);
                 stock.frames = 0;

@@ -104,7 +104,7 @@ fn a_stray_size_is_reported_though_the_live_blocks_beside_it_hold_the_same_value
         scene.heap.validate().unwrap();
         // SAFETY: all three lie in memory that the test owns.
         unsafe {
-            [before, after].map(|it| it.cast::<[i32; 16]>().write([value; 16]));
+            [before, after].iter().for_each(|it| it.cast::<[i32; 16]>().write([value; 16]));
             gone.cast::<i32>().add(word).write(value);
         }
         scene.live.extend([(before, 64), (after, 64)]);

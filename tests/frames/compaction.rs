@@ -313,3 +313,12 @@ fn a_request_is_served_from_between_pages_whose_moves_are_declined() {
     live.take().into_iter().for_each(|frame| machine.give(frame, 1));
     machine.assert_all_free();
 }
+
+#[test]
+fn a_request_whose_moves_are_all_declined_tries_few_ranges_for_each_of_its_lengths() {
+    let ((machine, _live), calls) = (fragmented(&[200; 16]), std::cell::Cell::new(0));
+    let mover = |_, _| (calls.set(calls.get() + 1), Move::Declined).1;
+    // SAFETY: the callback moves nothing.
+    assert!(unsafe { machine.request(1024).compacting(&mover) }.alloc().is_err());
+    assert!((1..=64).contains(&calls.get()), "{} tries", calls.get());
+}

@@ -132,6 +132,7 @@ fn nothing_above_the_mapped_ceiling_is_touched() {
             && machine.to_virt(high.start()).is_none()
     );
     assert!(machine.request(3).zeroed().alloc().unwrap().range().end() <= (4 * GIB).into());
+    assert!(machine.request(1).zeroed().anywhere().alloc().unwrap().as_ptr().is_some());
     assert!(machine.request(1).mapped().alloc().unwrap().as_ptr().is_some());
     assert!(machine.request_page(8 * GIB).mapped().alloc().is_err());
     drop(high);

@@ -109,3 +109,19 @@ fn a_huge_page_can_be_had_in_the_middle_of_a_batch_of_frees() {
     assert!(interrupt_once(0, handler, || unsafe { machine.free_batch(&all[..41], 1) }.unwrap()));
     machine.validate().unwrap();
 }
+
+#[test]
+fn a_claim_far_above_all_ram_is_refused() {
+    let (machine, address) = (Machine::of_blocks(1), PhysAddr::new(1 << 60));
+    let refusal = machine.claim(framewright::PhysRange::at(address, FRAME)).unwrap_err();
+    assert!(matches!(refusal, ClaimError::NotManaged { address: it, .. } if it == address));
+}
+
+#[test]
+fn a_block_with_another_zone_inside_it_is_listed_once_for_each() {
+    let inner = usable(712..812).with_capabilities(Capabilities::FAST);
+    let machine: Machine = Machine::exact(&[usable(512..712), inner, usable(812..1024)]);
+    let _held = machine.claim(frames(512..712)).unwrap();
+    let blocks = Vec::from_iter(machine.blocks().map(|it| (it.frames.get(), it.free.get())));
+    assert_eq!(blocks, [(412, 212), (100, 100)]);
+}

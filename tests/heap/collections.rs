@@ -62,3 +62,19 @@ fn growing_zeroes_the_new_bytes_and_any_resize_may_change_the_alignment() {
     }
     assert_all_returned(memory);
 }
+
+#[test]
+fn a_block_that_shrinks_to_a_larger_alignment_is_freed_with_its_usable_size() {
+    let memory = smp(4 * MIB);
+    for (old, new) in [(100, layout(96, 32)), (890, layout(512, 512)), (3000, layout(2560, 512))] {
+        let old = layout(old, 8);
+        for block in Vec::from_iter((0..16).map(|_| memory.allocate(old).unwrap())) {
+            // SAFETY: the block is live with layout `old`, and then with any size up to its length.
+            unsafe {
+                let block = memory.shrink(block.cast(), old, new).unwrap();
+                memory.deallocate(block.cast(), layout(block.len(), new.align()));
+            }
+        }
+    }
+    assert_all_returned(memory);
+}

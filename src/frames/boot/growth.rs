@@ -190,8 +190,11 @@ impl<P: Platform> Growth<P> {
             zones.is_started().then_some(()).ok_or(InitError::NotStarted)?;
             let mut builder =
                 Builder { allocator, singletons: None, settings, copy_table: Zones::copy_table };
-            // SAFETY: the caller's promise.
-            match unsafe { builder.add(regions) } {
+            // SAFETY: the contracts are the same, and this is its turn.
+            let mut add = || unsafe { builder.add(regions) };
+            // With no mapped RAM yet, caches hold frames that requests will soon take for mapped ones.
+            let is_unmapped = P::CPU_CACHES && zones.ceiling() <= zones.extent().start;
+            match if is_unmapped { allocator.caches().while_drained(add) } else { add() } {
                 Err(error) if settings.bytes == bytes => Err(error),
                 _ => Ok(zones.total().saturating_sub(total)),
             }

@@ -124,7 +124,7 @@ pub(crate) struct Record {
     /// free extent.
     pub(crate) length: Field,
     /// Its frames that are RAM.
-    pub(crate) present: Field,
+    present: Field,
     /// One more than the offset of the frame that is being moved out, which no sweep shows as free; or 0.
     pub(crate) leaving: Field,
     /// The `Holder` and the length of the run whose descriptor is `LONG`. There is at most one: see `may_join`.
@@ -289,6 +289,12 @@ impl Record {
         unsafe { Owned::new(frames, clean) }
     }
 
+    /// If so, no descriptor says otherwise, even to a reader that holds no lock.
+    #[inline]
+    pub(super) fn is_all_present(&self) -> bool {
+        self.present.0.load(Ordering::Acquire) as usize == BLOCK
+    }
+
     /// Makes absent frames RAM, and gives them to the caller.
     pub(super) fn revive(&self, frames: Extent) -> Owned {
         for offset in frames.frames().map(Frame::offset) {
@@ -296,8 +302,9 @@ impl Record {
             self.rows
                 .store(self.rows.load(Ordering::Relaxed) | 1 << (offset / 64), Ordering::Relaxed);
         }
-        self.present.add(frames.len() as i32);
         self.relabel(frames, frames.len(), Holder::of(Owner::Kept), true);
+        // Pairs with the load in `is_all_present`.
+        self.present.0.store(self.present.get() + frames.len() as u32, Ordering::Release);
         // SAFETY: nobody had them, and they are marked as one run.
         unsafe { Owned::new(frames, false) }
     }

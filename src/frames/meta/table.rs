@@ -179,7 +179,7 @@ impl Table {
         match section.entry(frame) {
             Err(key) if section.is_stand_in => (key, Frame((frame.0 / SECTION + 1) * SECTION)),
             Err(key) => (key, end),
-            Ok(record) if record.present.get() as usize == BLOCK => (record.key, end),
+            Ok(record) if record.is_all_present() => (record.key, end),
             Ok(_) => {
                 step();
                 let own = self.record(frame);

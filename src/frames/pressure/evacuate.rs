@@ -95,14 +95,16 @@ impl<'a, P: Platform> Evacuator<'a, P> {
             isolated.set(Extent::new(range.start, piece.end));
         }
         let mut searched_to = Frame(0);
-        for piece in range.by_block() {
+        // From the top, so that the caller's next try passes over all that is in the way of this one.
+        for index in (0..range.blocks()).rev() {
+            let piece = range.clip((range.start.block().start + index * BLOCK).block());
             let block = zones.record_of(piece.start);
             let may_move = |it: &Frame| {
                 block.head(it.offset()).is_some_and(|it| {
                     it.descriptor.is_wide() || it.holder.owner() == Owner::Movable
                 })
             };
-            for from in piece.frames().filter(may_move) {
+            for from in piece.frames().rev().filter(may_move) {
                 let to = (self.budget > 0)
                     .then(|| self.destination(zone, from, range, &mut searched_to));
                 self.move_frame(zone, from, to.flatten().ok_or(range.end - 1)?)?;

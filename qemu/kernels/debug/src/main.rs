@@ -261,9 +261,8 @@ fn wild_frame_pointers() {
     for frame in [0, 1, top - 8, top, top + 8, top + 16, top + 4096, usize::MAX - 15] {
         FRAME.store(frame, Relaxed);
         // SAFETY: nothing else runs on the stack, and this kernel's allocator does not ask for the CPU.
-        assert_eq!(
-            unsafe { fault::run_on_stack(stack.top().as_ptr(), call_with_the_frame_pointer) },
-            None
-        );
+        let fault =
+            unsafe { fault::run_on_stack(stack.top().as_ptr(), call_with_the_frame_pointer) };
+        assert_eq!(fault, None);
     }
 }
