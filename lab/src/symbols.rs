@@ -23,8 +23,8 @@ pub struct Args {
 }
 
 /// How the functions of the allocator and of Rust's library begin, through which every site passes.
-const PLUMBING: [&str; 7] =
-    ["framewright", "fw_", "alloc::", "core::", "allocator_api2::", "__rust", "__rdl_"];
+const PLUMBING: [&str; 8] =
+    ["framewright", "fw_", "alloc::", "core::", "bool>::", "allocator_api2::", "__rust", "__rdl_"];
 
 struct Call {
     function: String,
