@@ -13,7 +13,7 @@
 use core::fmt;
 use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
-use core::sync::atomic::{AtomicPtr, Ordering};
+use core::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 
 use crate::platform::{Native, Platform};
 use crate::sync::Lock;
@@ -28,6 +28,13 @@ struct Linked<T> {
     origin: usize,
     /// Makes an entry, once all RAM is to have them.
     default: Option<fn() -> T>,
+}
+
+/// The entry of a frame, in a table whose entries are that many values each.
+#[derive(Clone, Copy)]
+struct Place {
+    address: PhysAddr,
+    each: usize,
 }
 
 /// Enough for 58 bits of frame number, in the smallest directories.
@@ -115,24 +122,29 @@ impl<'a, T, P: Platform> FrameData<'a, T, P> {
     #[inline]
     #[must_use]
     pub fn get(&self, address: impl Into<PhysAddr>) -> Option<&T> {
-        let address = address.into();
-        self.walk(address, |_, _| Err(())).ok().or_else(|| self.cover_added(address))
+        // SAFETY: an entry is initialised, and stays as long as `self`.
+        self.find(Place { address: address.into(), each: 1 }).map(|it| unsafe { it.as_ref() })
+    }
+
+    #[inline]
+    fn find(&self, place: Place) -> Option<NonNull<T>> {
+        self.walk(place, |_, _| Err(())).ok().or_else(|| self.cover_added(place))
     }
 
     #[cold]
-    fn cover_added(&self, address: PhysAddr) -> Option<&T> {
-        let is_ram = |_: &_| self.frames.manages(PhysRange::at(address, 1));
+    fn cover_added(&self, place: Place) -> Option<NonNull<T>> {
+        let is_ram = |_: &_| self.frames.manages(PhysRange::at(place.address, 1));
         let default = self.linked.with(|it| it.default).filter(is_ram)?;
-        self.insert(address, self.frames.request(1).no_wait().critical(), default).ok()
+        self.insert(place, self.frames.request(1).no_wait().critical(), default).ok()
     }
 
     fn insert(
         &self,
-        address: PhysAddr,
+        place: Place,
         request: Request<'_, '_, P>,
         default: fn() -> T,
-    ) -> Result<&T, AllocError> {
-        self.walk(address, |link, levels| self.fill(link, levels, request, default))
+    ) -> Result<NonNull<T>, AllocError> {
+        self.walk(place, |link, levels| self.fill(link, levels, request, default))
     }
 
     #[cold]
@@ -176,11 +188,12 @@ impl<'a, T, P: Platform> FrameData<'a, T, P> {
     #[inline]
     fn walk<E>(
         &self,
-        address: PhysAddr,
+        Place { address, each }: Place,
         missing: impl Fn(&Link, u32) -> Result<NonNull<u8>, E>,
-    ) -> Result<&T, E> {
-        let frame = address.get() / P::FRAME_SIZE as u64;
-        let (leaf, index) = (frame / Self::ENTRIES as u64, (frame % Self::ENTRIES as u64) as usize);
+    ) -> Result<NonNull<T>, E> {
+        let (frame, in_a_leaf) =
+            (address.get() / P::FRAME_SIZE as u64, (Self::ENTRIES / each) as u64);
+        let (leaf, index) = (frame / in_a_leaf, (frame % in_a_leaf) as usize * each);
         let mut levels = (u64::BITS - leaf.leading_zeros()).div_ceil(Self::LINK_BITS);
         let mut link = &self.roots[levels as usize];
         loop {
@@ -188,8 +201,8 @@ impl<'a, T, P: Platform> FrameData<'a, T, P> {
             let below = NonNull::new(link.load(Ordering::Acquire));
             let below = below.map_or_else(|| missing(link, levels), Ok)?;
             if levels == 0 {
-                // SAFETY: a leaf is full of entries, and stays as long as `self`.
-                return Ok(unsafe { below.cast::<T>().add(index).as_ref() });
+                // SAFETY: a leaf is full of values.
+                return Ok(unsafe { below.cast::<T>().add(index) });
             }
             levels -= 1;
             let digit = (leaf >> (levels * Self::LINK_BITS)) as usize % Self::LINKS;
@@ -231,14 +244,19 @@ impl<T: Default, P: Platform> FrameData<'_, T, P> {
     ///
     /// If there is no mapped frame left. The entries made so far stay.
     pub fn cover_ram(&self) -> Result<(), AllocError> {
-        let leaf = Self::ENTRIES as u64 * P::FRAME_SIZE as u64;
+        self.cover(1)
+    }
+
+    fn cover(&self, each: usize) -> Result<(), AllocError> {
+        let leaf = (Self::ENTRIES / each) as u64 * P::FRAME_SIZE as u64;
         if !self.frames.pages().is_started() {
             return Err(AllocError::NotStarted);
         }
         self.linked.with(|it| it.default = Some(T::default));
         self.frames.pages().ram().try_for_each(|range| {
             let leaves = range.start().get() / leaf..range.end().get().div_ceil(leaf);
-            leaves.into_iter().try_for_each(|it| self.get_or_insert(it * leaf).map(drop))
+            let mut places = leaves.map(|it| Place { address: PhysAddr::new(it * leaf), each });
+            places.try_for_each(|it| self.insert(it, self.frames.request(1), T::default).map(drop))
         })
     }
 
@@ -249,7 +267,13 @@ impl<T: Default, P: Platform> FrameData<'_, T, P> {
     ///
     /// If there is no mapped frame left.
     pub fn get_or_insert(&self, address: impl Into<PhysAddr>) -> Result<&T, AllocError> {
-        self.insert(address.into(), self.frames.request(1), T::default)
+        let entry = self.insert(
+            Place { address: address.into(), each: 1 },
+            self.frames.request(1),
+            T::default,
+        )?;
+        // SAFETY: an entry is initialised, and stays as long as `self`.
+        Ok(unsafe { entry.as_ref() })
     }
 }
 
@@ -267,5 +291,50 @@ impl<T, P: Platform> Drop for FrameData<'_, T, P> {
 impl<T, P: Platform> fmt::Debug for FrameData<'_, T, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("FrameData").field("size", &self.size()).finish_non_exhaustive()
+    }
+}
+
+/// As [`FrameData`], for entries whose size is known only at run time, as those of C code are.
+///
+/// An entry starts as zeroes. It is aligned to the largest power of two that divides its size, and at least to 8.
+pub struct RawFrameData<'a, P: Platform = Native> {
+    words: FrameData<'a, u64, P>,
+    /// The words of an entry; zero until it has a size. It is written once, under the table's lock.
+    each: AtomicUsize,
+}
+
+impl<'a, P: Platform> RawFrameData<'a, P> {
+    /// A table with no entries, which holds no memory. Takes constant time, in any context.
+    #[must_use]
+    pub const fn new(frames: &'a Frames<P>) -> Self {
+        Self { words: FrameData::new(frames), each: AtomicUsize::new(0) }
+    }
+
+    /// As [`FrameData::cover_ram`], with entries of `size` bytes, rounded up to 8.
+    ///
+    /// # Errors
+    ///
+    /// Also [`AllocError::BadRequest`] unless the size is from one byte up to one frame, and is that of any earlier call.
+    pub fn cover_ram(&self, size: usize) -> Result<(), AllocError> {
+        let each = size.div_ceil(size_of::<u64>());
+        let is_taken = (1..=P::FRAME_SIZE).contains(&size)
+            && self.words.linked.with(|_| {
+                let is_free = [0, each].contains(&self.each.load(Ordering::Relaxed));
+                is_free.then(|| self.each.store(each, Ordering::Relaxed)).is_some()
+            });
+        if is_taken { self.words.cover(each) } else { Err(AllocError::BadRequest) }
+    }
+
+    /// As [`FrameData::get`]. The entry stays as long as the table, and the caller orders the accesses to it.
+    #[must_use]
+    pub fn get(&self, address: impl Into<PhysAddr>) -> Option<NonNull<u8>> {
+        let each = Some(self.each.load(Ordering::Relaxed)).filter(|&it| it > 0)?;
+        self.words.find(Place { address: address.into(), each }).map(NonNull::cast)
+    }
+}
+
+impl<P: Platform> fmt::Debug for RawFrameData<'_, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RawFrameData").field(&self.words).finish()
     }
 }
