@@ -42,7 +42,7 @@ pub use base::attributes::{Capabilities, CpuId, NodeId, TaskId};
 pub use base::corruption::Corruption;
 pub use base::misuse::{Misuse, MisuseKind};
 pub use base::refusal::{Refused, ResizeError};
-pub use frame_data::FrameData;
+pub use frame_data::{FrameData, RawFrameData};
 #[cfg(feature = "stress")]
 pub use frames::Stress;
 pub use frames::{

@@ -1,11 +1,12 @@
 //! Per-frame data.
 
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::thread;
 
 use framewright::platform::Hosted;
-use framewright::{AllocError, FrameData, Frames, GIB, KIB, MIB, PhysRange, TIB};
+use framewright::{AllocError, FrameData, Frames, GIB, KIB, MIB, PhysRange, RawFrameData, TIB};
 
 use crate::ram::Ram;
 
@@ -139,4 +140,31 @@ fn it_shows_its_size() {
     let data = FrameData::<AtomicU64, _>::new(&ram);
     data.cover_ram().unwrap();
     assert_eq!(format!("{data:?}"), format!("FrameData {{ size: {:?}, .. }}", data.size()));
+}
+
+#[test]
+fn entries_may_get_their_size_at_run_time() {
+    let ram: Ram = Ram::new(8 * MIB);
+    let (free, frames) = (ram.free_frames(), each_frame(PhysRange::at(GIB, 8 * MIB)));
+    for (size, align) in [(1, 8), (20, 8), (96, 32), (3000, 8), (4096, 4096)] {
+        let data = RawFrameData::new(&ram);
+        assert!(data.get(GIB).is_none());
+        assert_eq!([0, 4097].map(|it| data.cover_ram(it)), [Err(AllocError::BadRequest); 2]);
+        // A frame for each frame is more than there is. Those that were covered stay.
+        let covered = if data.cover_ram(size).is_ok() { 2048 } else { 1024 };
+        assert_eq!(covered == 2048, size < 2048);
+        assert_eq!(data.cover_ram(size + 8), Err(AllocError::BadRequest));
+        for (was, now) in [(0, 1), (1, 2)] {
+            for frame in frames.clone().take(covered) {
+                let (entry, tag) = (data.get(frame + 4095).unwrap(), (frame >> 12) as u8);
+                assert!(entry.addr().get().is_multiple_of(align));
+                // SAFETY: the entry has that size, and nothing else uses it.
+                let bytes = unsafe { NonNull::slice_from_raw_parts(entry, size).as_mut() };
+                assert!(bytes.iter().all(|&byte| byte == tag.wrapping_mul(was)));
+                bytes.fill(tag.wrapping_mul(now));
+            }
+        }
+        drop(data);
+        ram.assert_back_to(free);
+    }
 }
