@@ -1,6 +1,8 @@
 //! Chooses what to evacuate: the emptiest blocks, to win huge pages back, or one range that a request needs.
 #![forbid(unsafe_code)]
 
+use core::num::NonZeroUsize;
+
 use super::evacuate::{Evacuator, Mover, movable_map};
 use crate::FrameCount;
 use crate::base::extent::{Extent, Frame};
@@ -148,7 +150,7 @@ fn compact_in<P: Platform>(
     while !left.is_empty() && zone.counts().spare(false) >= frames {
         let (mut places, reach) = ([None; CANDIDATES], left.end);
         find_places(zones, zone, context, &mut left, &mut places);
-        // Each is the number of frames to move, its start, and the first start that is another candidate's to try.
+        // Each is its cost, its start, and the first start that is another candidate's to try.
         while let Some(cheapest) = places.iter_mut().filter(|it| it.is_some()).min() {
             let (_, start, next) = cheapest.take()?;
             let range = Extent::at(start, frames);
@@ -164,20 +166,22 @@ fn compact_in<P: Platform>(
             // A place just past the frame that would not move may still do.
             let mut past = Extent::new(obstacle + 1, reach.min(next + (frames - 1)));
             find_places(zones, zone, context, &mut past, core::slice::from_mut(cheapest));
-            *cheapest = cheapest.map(|(held, start, _)| (held, start, next));
+            *cheapest = cheapest.map(|(cost, start, _)| (cost, start, next));
         }
     }
     None
 }
 
 /// Fills `places` with the next in `left` that hold only free and movable frames, and that do not overlap. Each comes
-/// with the number of frames to move, and with its end.
+/// with its cost, which is one more than the frames to move, and with its end. Not inlined, so that the walk has left
+/// the stack when frames are moved.
+#[inline(never)]
 fn find_places<P: Platform>(
     zones: &Zones<P>,
     zone: &Zone<P>,
     context: &Context,
     left: &mut Extent,
-    places: &mut [Option<(usize, Frame, Frame)>],
+    places: &mut [Option<(NonZeroUsize, Frame, Frame)>],
 ) {
     let (mut places, own) = (places.iter_mut(), |key| key == zone.key());
     let is_full = Walk::new(zones, *left).only(&own).viewing(movable_map).until(&mut |_, clear| {
@@ -189,7 +193,8 @@ fn find_places<P: Platform>(
                 let free = zones.with_pool(zone, |pool| pool.free_map(piece.start));
                 piece.frames().filter(|frame| !free.has(frame.offset())).count()
             });
-            (*place, left.start) = (Some((held.sum(), start, range.end)), range.end);
+            let cost = NonZeroUsize::MIN.saturating_add(held.sum());
+            (*place, left.start) = (Some((cost, start, range.end)), range.end);
         }
         places.len() == 0
     });

@@ -167,6 +167,7 @@ impl<'a, P: Platform> Evacuator<'a, P> {
     }
 
     /// Allocates a frame of `zone` outside `range`. A frame that is in the direct map stays in it.
+    #[inline(never)]
     fn destination(
         &self,
         zone: &Zone<P>,

@@ -117,10 +117,12 @@ impl<P: Platform> Reclaimers<P> {
     /// Calls one reclaimer after the other, until they have freed `wanted` frames.
     pub(super) fn round(&self, turns: Option<&Turns<P>>, wanted: usize, retry: Retry<'_>) -> Round {
         let (mut left, mut round) = (wanted, Round::NobodyCalled);
-        for (index, reclaimer) in self.calls().into_iter().flatten().enumerate() {
+        // One at a time, since a copy of the list would lie on the stack under each of them.
+        for index in 0..TURNS - 1 {
+            let (Some(call), may_block) = self.0.with(|it| it.calls[index]) else { break };
             let _turn = match turns {
                 _ if left == 0 => break,
-                _ if !reclaimer.may_block => None,
+                _ if !may_block => None,
                 None => continue,
                 Some(turns) => match turns.take(1 + index, retry) {
                     Waited::Served => return Round::Served,
@@ -128,7 +130,7 @@ impl<P: Platform> Reclaimers<P> {
                     turn => Some(turn),
                 },
             };
-            left = left.saturating_sub((reclaimer.call)(FrameCount::from_usize(left)).to_usize());
+            left = left.saturating_sub(call(FrameCount::from_usize(left)).to_usize());
             round = if left < wanted { Round::Progress } else { Round::NoProgress };
         }
         round
