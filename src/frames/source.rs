@@ -154,6 +154,13 @@ impl<'a, P: Platform> PageSource<'a, P> {
         crate::PhysAddr::new((self.zones().ceiling().0 as u64).saturating_mul(P::FRAME_SIZE as u64))
     }
 
+    /// The end of the highest RAM.
+    #[cfg(target_has_atomic = "8")]
+    #[inline]
+    pub(crate) fn ram_end(self) -> crate::PhysAddr {
+        Zones::<P>::SHIFT.range(self.zones().extent()).end()
+    }
+
     /// Whether a zeroed request may find the work done.
     #[cfg(target_has_atomic = "8")]
     #[inline]

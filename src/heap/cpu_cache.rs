@@ -106,7 +106,7 @@ impl<P: Platform> KernelHeap<'_, P> {
         asked: Class,
         may_sweep: bool,
     ) -> Option<NonNull<[u8]>> {
-        FAST_PATHS.then_some(())?;
+        (FAST_PATHS && P::CPU_CACHES).then_some(())?;
         let slot = self.with_own_cpu(
             #[inline(always)]
             |cpu| {
@@ -125,7 +125,7 @@ impl<P: Platform> KernelHeap<'_, P> {
     #[inline(always)]
     pub(crate) fn alloc_binned(self, layout: Layout) -> Option<NonNull<[u8]>> {
         let class = Class::coarse::<P>(layout)
-            .filter(|it| FAST_PATHS && it.bin_aligns::<P>(layout.align()))?;
+            .filter(|it| FAST_PATHS && P::CPU_CACHES && it.bin_aligns::<P>(layout.align()))?;
         let slot = self.with_own_cpu(
             #[inline(always)]
             |cpu| Some(cpu.pop::<P>(class)?.set(class.state())),
@@ -180,7 +180,7 @@ impl<P: Platform> KernelHeap<'_, P> {
     pub(crate) unsafe fn free_binned(self, address: usize, layout: Option<Layout>) -> bool {
         let asked = match layout.map(Class::coarse::<P>) {
             Some(None) => return false,
-            _ if !FAST_PATHS => return false,
+            _ if !(FAST_PATHS && P::CPU_CACHES) => return false,
             asked => asked.flatten(),
         };
         // Its next holder will write to it.

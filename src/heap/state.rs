@@ -329,6 +329,9 @@ impl<'a, P: Platform> KernelHeap<'a, P> {
     /// Empties a CPU's bins and, unless `bins_only`, its cursors, or lets them decay. It takes the lock for each
     /// class that has something.
     fn shrink_cpu(self, index: usize, is_tick: bool, bins_only: bool) {
+        if !P::CPU_CACHES {
+            return;
+        }
         let ((lock, in_use), medium) = (self.cache(index), self.medium());
         if !is_tick && !bins_only {
             lock.with_own(|cpu| (cpu.is_open, cpu.room) = (false, 0));

@@ -11,6 +11,8 @@ use crate::{Bytes, PhysAddr};
 
 const VALID: u64 = 1;
 const PAGE_BITS: u32 = 12;
+/// Only a 32-bit target has the 32-bit formats, so no other spends an instruction on them.
+const MAY_BE_32_BIT: bool = cfg!(target_pointer_width = "32");
 
 /// The layout of an MMU's page tables, with pages of 4 KiB. [`Mmu::tables`](super::Mmu::tables) gives the running CPU's.
 ///
@@ -27,6 +29,10 @@ pub struct Format {
     pub(crate) breaks_to_split: bool,
     /// A TLB may remember that a page was absent.
     pub(crate) caches_absence: bool,
+    /// Addresses have 32 bits, and no hole between two halves.
+    is_32_bit: bool,
+    /// A table has 1,024 entries of 32 bits, and not 512 of 64.
+    has_short_entries: bool,
     /// An entry holds its address, shifted right, in these bits.
     frame: u64,
     frame_shift: u32,
@@ -84,6 +90,8 @@ impl Format {
             largest: 2,
             breaks_to_split: false,
             caches_absence: false,
+            is_32_bit: false,
+            has_short_entries: false,
             frame: (1 << 52) - (1 << PAGE_BITS),
             frame_shift: 0,
             kind: HUGE,
@@ -103,6 +111,28 @@ impl Format {
         }
     };
 
+    /// 32-bit x86 with PAE: three levels, `EFER.NXE` set, and pages of up to 2 MiB. Intel's manual, volume 3, section 4.4.
+    #[cfg(target_pointer_width = "32")]
+    pub const I686_PAE: Self = Self {
+        address_bits: 32,
+        half_bits: 32,
+        top: 2,
+        largest: 1,
+        is_32_bit: true,
+        ..Self::X86_64
+    };
+
+    /// 32-bit x86 with two levels, and `CR4.PSE` set for pages of 4 MiB. They reach the first 4 GiB of memory, and whatever can
+    /// be read can be executed. Intel's manual, volume 3, section 4.3.
+    #[cfg(target_pointer_width = "32")]
+    pub const I686: Self = Self {
+        top: 1,
+        has_short_entries: true,
+        frame: (1 << 32) - (1 << PAGE_BITS),
+        execute: [0; 3],
+        ..Self::I686_PAE
+    };
+
     /// RISC-V Sv39. The machine decides what is cached, unless [`with_types`](Self::with_types) says otherwise. The
     /// privileged specification, on Sv39.
     pub const SV39: Self = {
@@ -118,6 +148,8 @@ impl Format {
             largest: 2,
             breaks_to_split: false,
             caches_absence: true,
+            is_32_bit: false,
+            has_short_entries: false,
             frame: (1 << 54) - (1 << 10),
             frame_shift: 2,
             kind: READ | WRITE | EXECUTE,
@@ -166,6 +198,8 @@ impl Format {
             largest: 2,
             breaks_to_split: true,
             caches_absence: false,
+            is_32_bit: false,
+            has_short_entries: false,
             frame: (1 << 48) - (1 << PAGE_BITS),
             frame_shift: 0,
             kind: NOT_BLOCK,
@@ -214,18 +248,28 @@ impl Format {
 
     /// [`X86_64`](Self::X86_64), for a CPU that has or lacks each of these.
     #[cfg(target_arch = "x86_64")]
-    pub(super) fn x86_64(five_levels: bool, pages_1g: bool, nx: bool, combines: bool) -> Self {
+    pub(super) fn x86_64(five_levels: bool, pages_1g: bool) -> Self {
+        let format = if five_levels { Self::X86_64.one_level_more() } else { Self::X86_64 };
+        Self { largest: 1 + u32::from(pages_1g), ..format }
+    }
+
+    #[cfg(target_arch = "x86")]
+    pub(super) fn without_huge_pages(self) -> Self {
+        Self { largest: 0, ..self }
+    }
+
+    /// One of x86's formats, for a CPU on which each of these is on or off.
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+    pub(super) fn on_x86(mut self, no_execute: bool, combines: bool) -> Self {
         /// Entry 1 of the PAT.
         const WRITE_COMBINING: u64 = 1 << 3;
-        let mut format = if five_levels { Self::X86_64.one_level_more() } else { Self::X86_64 };
-        format.largest = 1 + u32::from(pages_1g);
-        if !nx {
-            format.execute = [0; 3];
+        if !no_execute {
+            self.execute = [0; 3];
         }
         if combines {
-            format.types[MemoryType::WriteCombining as usize] = WRITE_COMBINING;
+            self.types[MemoryType::WriteCombining as usize] = WRITE_COMBINING;
         }
-        format
+        self
     }
 
     /// The sizes that a page can have.
@@ -239,23 +283,40 @@ impl Format {
 impl Format {
     /// What an entry covers at each level.
     pub(crate) fn levels(&self) -> PageSizes {
-        PageSizes::RISCV_SV57.up_to(Bytes::new(self.size(self.top)))
+        let all = if self.has_short_entries() { PageSizes::I686 } else { PageSizes::RISCV_SV57 };
+        all.up_to(Bytes::new(self.size(self.top)))
+    }
+
+    #[inline]
+    pub(crate) const fn has_short_entries(&self) -> bool {
+        MAY_BE_32_BIT && self.has_short_entries
+    }
+
+    /// Whether a CPU reads the top-level table only when it loads it or flushes everything, as with PAE.
+    #[inline]
+    pub(crate) const fn caches_top(&self) -> bool {
+        MAY_BE_32_BIT && self.is_32_bit && !self.has_short_entries
+    }
+
+    #[inline]
+    pub(crate) const fn has_huge_pages(&self) -> bool {
+        !MAY_BE_32_BIT || self.largest > 0
     }
 
     /// The entries in a table below the top level.
     #[inline]
     pub(crate) const fn entries(&self) -> u64 {
-        512
+        if self.has_short_entries() { 1024 } else { 512 }
     }
 
     #[inline]
     pub(crate) const fn entry_size(&self) -> usize {
-        (1 << PAGE_BITS) / self.entries() as usize
+        if self.has_short_entries() { 4 } else { 8 }
     }
 
     #[inline]
     pub(crate) const fn shift(&self, level: u32) -> u32 {
-        PAGE_BITS + self.entries().ilog2() * level
+        PAGE_BITS + (9 + self.has_short_entries() as u32) * level
     }
 
     /// The bytes that an entry of `level` covers.
@@ -276,23 +337,30 @@ impl Format {
 
     #[inline]
     pub(crate) const fn index(&self, address: u64, level: u32) -> usize {
-        (((address & ((1 << self.address_bits) - 1)) >> self.shift(level)) % self.entries())
+        (((address & ((1 << self.address_bits) - 1)) >> self.shift(level)) & (self.entries() - 1))
             as usize
     }
 
     /// Whether the addresses from `first` to `last` all lie in one half that the tables translate.
     pub(crate) const fn translates(&self, first: u64, last: u64) -> bool {
         let half = first >> self.half_bits;
-        half == last >> self.half_bits && (half == 0 || half == u64::MAX >> self.half_bits)
+        let is_upper = half == u64::MAX >> self.half_bits && !(MAY_BE_32_BIT && self.is_32_bit);
+        half == last >> self.half_bits && (half == 0 || is_upper)
     }
 
+    /// With 32 bits, a kernel may give its processes some of that half too.
     pub(crate) const fn is_in_upper_half(&self, address: u64) -> bool {
-        address >> self.half_bits != 0
+        address >> (self.half_bits - self.is_32_bit as u32) != 0
+    }
+
+    /// The first physical address that no entry can hold.
+    pub(crate) const fn physical_end(&self) -> PhysAddr {
+        PhysAddr::new((self.frame << self.frame_shift) + (1 << PAGE_BITS))
     }
 
     /// Whether an entry can hold every address below `end`.
     pub(crate) const fn reaches(&self, end: PhysAddr) -> bool {
-        end.get() <= (self.frame << self.frame_shift) + (1 << PAGE_BITS)
+        end.get() <= self.physical_end().get()
     }
 
     pub(crate) const fn has_types(&self) -> bool {
@@ -322,16 +390,23 @@ impl Format {
             | self.execute[runs]
     }
 
-    /// The entry that leads to `table`, on the way to pages like `page`.
+    /// The entry of `level` that leads to `table`, on the way to pages like `page`.
     #[inline]
-    pub(crate) fn link(&self, table: PhysAddr, page: u64) -> u64 {
-        self.widened(table.get() >> self.frame_shift | self.table, page)
+    pub(crate) fn link(&self, table: PhysAddr, level: u32, page: u64) -> u64 {
+        let kind = if self.has_rights_at(level) { self.table } else { VALID };
+        self.widened(table.get() >> self.frame_shift | kind, level, page)
     }
 
     /// A `link` that lets `page` have its rights.
     #[inline]
-    pub(crate) const fn widened(&self, link: u64, page: u64) -> u64 {
-        link | page & self.inherited
+    pub(crate) const fn widened(&self, link: u64, level: u32, page: u64) -> u64 {
+        if self.has_rights_at(level) { link | page & self.inherited } else { link }
+    }
+
+    /// At PAE's top level those bits are reserved, and a CPU refuses to load a table that has one set.
+    #[inline]
+    const fn has_rights_at(&self, level: u32) -> bool {
+        !(self.caches_top() && level == self.top)
     }
 
     /// For an entry above level 0.

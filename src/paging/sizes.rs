@@ -17,6 +17,10 @@ pub struct PageSizes(
 impl PageSizes {
     /// 4 KiB, 2 MiB and 1 GiB. Not every x86-64 CPU has the last; see [`up_to`](Self::up_to).
     pub const X86_64: Self = Self((4 * KIB.get()) | (2 * MIB.get()) | GIB.get());
+    /// 32-bit x86 with two levels: 4 KiB, and 4 MiB once `CR4.PSE` is set.
+    pub const I686: Self = Self::RISCV_SV32;
+    /// 32-bit x86 with PAE: 4 KiB and 2 MiB.
+    pub const I686_PAE: Self = Self((4 * KIB.get()) | (2 * MIB.get()));
     /// AArch64 with the 4 KiB granule: 4 KiB, 2 MiB and 1 GiB.
     pub const AARCH64_4K: Self = Self::X86_64;
     /// AArch64 with the 16 KiB granule: 16 KiB and 32 MiB.

@@ -2,7 +2,7 @@
 //!
 //! | platform | for | excludes others by |
 //! |---|---|---|
-//! | `X86_64`, `AArch64`, `RiscV64` | kernels (each exists on its own architecture) | masking interrupts, then a spin lock |
+//! | `X86_64`, `I686`, `AArch64`, `RiscV64` | kernels (each exists on its own architecture) | masking interrupts, then a spin lock |
 //! | [`SingleCore`] | boards | `critical-section` |
 //! | [`Hosted`] | tests and tools under an operating system | a spin lock |
 //! | [`Local`] | a single owner: early boot, one core | the type system; no lock at all |
@@ -13,8 +13,8 @@
 mod aarch64;
 #[cfg(target_arch = "riscv64")]
 mod riscv64;
-#[cfg(target_arch = "x86_64")]
-mod x86_64;
+#[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+mod x86;
 
 use core::cell::Cell;
 use core::marker::PhantomData;
@@ -24,24 +24,33 @@ use core::sync::atomic::{AtomicBool, Ordering};
 pub use self::aarch64::AArch64;
 #[cfg(target_arch = "riscv64")]
 pub use self::riscv64::RiscV64;
+#[cfg(target_arch = "x86")]
+pub use self::x86::I686;
 #[cfg(target_arch = "x86_64")]
-pub use self::x86_64::X86_64;
+pub use self::x86::X86_64;
+#[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+pub(crate) use self::x86::{Pc, control_registers};
 use crate::{CpuId, NodeId, TaskId};
 
 /// The platform of the architecture that is being compiled for, and the default of every type here:
-/// `X86_64`, `AArch64` or `RiscV64`, and on any other [`SingleCore`].
+/// `X86_64`, `I686`, `AArch64` or `RiscV64`, and on any other [`SingleCore`].
 ///
-/// The first three run privileged instructions, so a test under an operating system names [`Hosted`].
+/// The first four run privileged instructions, so a test under an operating system names [`Hosted`].
 pub type Native<C = BootCpu> = Architecture<C>;
 
 #[cfg(target_arch = "aarch64")]
 use self::AArch64 as Architecture;
+#[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+use self::Pc as Architecture;
 #[cfg(target_arch = "riscv64")]
 use self::RiscV64 as Architecture;
-#[cfg(not(any(target_arch = "aarch64", target_arch = "riscv64", target_arch = "x86_64")))]
+#[cfg(not(any(
+    target_arch = "aarch64",
+    target_arch = "riscv64",
+    target_arch = "x86",
+    target_arch = "x86_64"
+)))]
 use self::SingleCore as Architecture;
-#[cfg(target_arch = "x86_64")]
-use self::X86_64 as Architecture;
 
 /// The one type parameter of every allocator here.
 ///
@@ -67,7 +76,7 @@ pub unsafe trait Platform: 'static {
     /// frames under 4 KiB, which is a board, does not, and so links no code for it.
     /// Not part of the API: it is here only so that `Local` can pass it on.
     #[doc(hidden)]
-    const CPU_CACHES: bool = Self::SMP || Self::FRAME_SIZE >= 4096;
+    const CPU_CACHES: bool = Self::Cpus::HAVE_CACHES && (Self::SMP || Self::FRAME_SIZE >= 4096);
 
     /// Runs `work` with interrupts masked, then restores the earlier state. Calls nest.
     fn masked<R>(work: impl FnOnce() -> R) -> R;
@@ -95,6 +104,10 @@ pub unsafe trait Platform: 'static {
 /// What the kernel knows about its CPUs. To the allocators the answers are hints: a stale or wrong one
 /// costs speed or locality. Only a flush by interrupts relies on them, and starting that is `unsafe`.
 pub trait Cpus: 'static {
+    /// Whether each CPU keeps free frames and blocks of its own. Without that there is a quarter less code, but every
+    /// request takes a slower path, under a lock that CPUs share.
+    const HAVE_CACHES: bool = true;
+
     /// The running CPU, counted from 0.
     fn id() -> CpuId;
 
@@ -264,7 +277,10 @@ unsafe impl<C: Cpus, const FRAME_SIZE: usize> Platform for SingleCore<C, FRAME_S
 }
 
 /// Walks tables of 512 entries. `decode` says whether an entry is valid, whether it is a page, and where it leads.
-#[cfg(all(feature = "debug", any(target_arch = "riscv64", target_arch = "x86_64")))]
+#[cfg(all(
+    feature = "debug",
+    any(target_arch = "riscv64", target_arch = "x86", target_arch = "x86_64")
+))]
 fn reaches_page(
     address: usize,
     (mut table, levels): (u64, u32),

@@ -205,7 +205,7 @@ impl<P: Mmu> KernelSpace<P> {
     /// As [`map_device`](Self::map_device), but write-combining. If the direct map covers the framebuffer, its pages there
     /// get that type too, and keep it. It [waits](Self#calls-that-wait), and is not for an interrupt handler.
     ///
-    /// On x86-64, stores are combined once each CPU has called `X86_64::enable_write_combining`.
+    /// On x86, stores are combined once each CPU has called its platform's `enable_write_combining`.
     ///
     /// # Errors
     ///

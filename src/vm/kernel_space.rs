@@ -166,7 +166,11 @@ impl<P: Tlb> KernelSpace<P> {
                 .then_some(())
                 .ok_or(VmError::BadRange)?;
             self.tlbs.init(self.frames)?;
-            let supply = Supply { frames: self.frames, pieces: &self.pieces };
+            let supply = Supply {
+                frames: self.frames,
+                pieces: &self.pieces,
+                end: place.as_ref().physical_end(),
+            };
             let space = Space::new(start..end, supply, &self.records, place.as_mut(), &self.tlbs);
             space.prepare()?;
             self.space.call_once(|| space);

@@ -16,7 +16,7 @@ use crate::{Bytes, PhysAddr, PhysRange};
 pub unsafe trait PageMapper: Any + Send {
     /// The bytes that one entry covers at each level, from a page to an entry of the top-level
     /// table: [`PageSizes::RISCV_SV39`] for three levels of 512 entries, and
-    /// [`PageSizes::RISCV_SV48`] for four, on any architecture.
+    /// [`PageSizes::RISCV_SV48`] for four, on any architecture. [`PageSizes::I686`] is for two of 1,024.
     fn levels(&self) -> PageSizes;
 
     /// Maps `page`, which is vacant, for the kernel alone and not for execution. When this returns,
@@ -51,6 +51,12 @@ pub unsafe trait PageMapper: Any + Send {
     /// [`unlink_table`](Self::unlink_table), and a `map` that uses `spare`. The top level is never used for a page.
     fn largest_page(&self) -> Bytes {
         self.levels().base()
+    }
+
+    /// The first physical address that an entry cannot hold, such as 4 GiB for 32-bit x86 without PAE. The space takes no
+    /// frame from there on. By default there is none.
+    fn physical_end(&self) -> PhysAddr {
+        PhysAddr::new(u64::MAX)
     }
 
     /// If the entry that covers the `size` bytes at `start` leads to a page table, clears the entry

@@ -97,6 +97,10 @@ unsafe impl<T: Walkable> PageMapper for T {
         self.format().page_sizes().iter().next().unwrap_or_default()
     }
 
+    fn physical_end(&self) -> PhysAddr {
+        self.format().physical_end()
+    }
+
     unsafe fn map(
         &mut self,
         page: Page,

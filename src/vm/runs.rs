@@ -74,6 +74,8 @@ impl Runs {
 pub(super) struct Supply<P: Platform> {
     pub(super) frames: &'static Frames<P>,
     pub(super) pieces: &'static Cache<Piece, P>,
+    /// The page tables reach no memory from here on.
+    pub(super) end: PhysAddr,
 }
 
 impl<P: Platform> Supply<P> {
@@ -165,7 +167,7 @@ impl<P: Platform> Supply<P> {
 
     #[inline(never)]
     fn page(&self, size: Bytes, purpose: Option<Purpose>) -> Result<Run<'_, P>, AllocError> {
-        let request = self.frames.request_page(size).anywhere().at_hand();
+        let request = self.frames.request_page(size).anywhere().below(self.end).at_hand();
         purpose.map_or(request, |purpose| request.purpose(purpose)).alloc()
     }
 

@@ -81,7 +81,12 @@ impl Slot<'_> {
     #[inline]
     pub(super) fn get(self) -> u64 {
         // SAFETY: the slot lies in a table of a walker's tree.
-        unsafe { self.place.cast::<u64>().read_volatile() }
+        unsafe {
+            if self.format.has_short_entries() {
+                return self.place.cast::<u32>().read_volatile().into();
+            }
+            self.place.cast::<u64>().read_volatile()
+        }
     }
 
     /// # Safety
@@ -90,7 +95,17 @@ impl Slot<'_> {
     #[inline]
     pub(super) unsafe fn set(self, entry: u64) {
         // SAFETY: the slot lies in a table of a walker's tree, and is the caller's.
-        unsafe { self.place.cast::<u64>().write_volatile(entry) }
+        unsafe {
+            if self.format.has_short_entries() {
+                return self.place.cast::<u32>().write_volatile(entry as u32);
+            }
+            // No MMU may see half of an entry.
+            #[cfg(all(target_pointer_width = "32", target_has_atomic = "64"))]
+            core::sync::atomic::AtomicU64::from_ptr(self.place.cast())
+                .store(entry, core::sync::atomic::Ordering::SeqCst);
+            #[cfg(not(all(target_pointer_width = "32", target_has_atomic = "64")))]
+            self.place.cast::<u64>().write_volatile(entry);
+        }
     }
 
     /// The bytes that the entry covers.
@@ -268,7 +283,7 @@ impl<'a> Walker<'a> {
             while slot.level > level
                 && let Some(table) = spare.take()
             {
-                slot.set(self.format().link(table, page));
+                slot.set(self.format().link(table, slot.level, page));
                 slot = self.table_at(table, slot.level - 1).slot(address);
             }
             slot.set(page);

@@ -5,6 +5,7 @@ use super::placement::Placement;
 use super::plan::{Plan, Survey};
 use crate::base::carver::Carver;
 use crate::base::extent::{Extent, Frame};
+use crate::base::hint::MAY_BE_BOARD;
 use crate::frames::alloc::{Allocator, Context, Search, Singletons, Zones};
 use crate::frames::error::InitError;
 use crate::frames::meta::{
@@ -114,6 +115,7 @@ impl<P: Platform> Builder<'_, P> {
     /// # Safety
     ///
     /// As for `Frames::init`, and nothing else is building.
+    #[cfg_attr(target_pointer_width = "64", inline)]
     pub(super) unsafe fn add(&mut self, sorted: &[Region]) -> Result<(), InitError> {
         let (zones, bands, shift) =
             (self.allocator.zones(), self.settings.bands, Zones::<P>::SHIFT);
@@ -249,8 +251,15 @@ fn check_direct_map<P: Platform>(zones: &Zones<P>, ram: Extent) -> Result<(), In
     if mapped.len() <= room + 1 { Ok(()) } else { Err(InitError::DirectMapWraps) }
 }
 
+/// A direct map that has begun below that frame never reaches it, as with 1 GiB in a 32-bit kernel that lies at 3 GiB.
 fn null_frame<P: Platform>(zones: &Zones<P>) -> Extent {
-    Extent::at(Zones::<P>::SHIFT.floor(zones.to_physical(0)), 1)
+    let (frame, ceiling) = (Zones::<P>::SHIFT.floor(zones.to_physical(0)), zones.ceiling());
+    let has_begun = !zones.extent().is_empty() && zones.extent().start < ceiling;
+    if !MAY_BE_BOARD && has_begun && ceiling <= frame {
+        Extent::EMPTY
+    } else {
+        Extent::at(frame, 1)
+    }
 }
 
 /// Makes the absent frames `left` usable in the zone that has room for them, a few at a time. Those in `metadata` and

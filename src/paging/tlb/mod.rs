@@ -2,20 +2,25 @@
 
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
-#[cfg(not(any(target_arch = "aarch64", target_arch = "riscv64", target_arch = "x86_64")))]
+#[cfg(not(any(
+    target_arch = "aarch64",
+    target_arch = "riscv64",
+    target_arch = "x86",
+    target_arch = "x86_64"
+)))]
 mod other;
 #[cfg(target_arch = "riscv64")]
 mod riscv64;
-#[cfg(target_arch = "x86_64")]
-mod x86_64;
+#[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+mod x86;
 
 #[cfg(all(feature = "x86_64-0_15", target_arch = "x86_64"))]
-pub(crate) use self::x86_64::four_levels;
+pub(crate) use self::x86::four_levels;
 use super::{Format, Stale, VirtAddr};
 use crate::PhysAddr;
 use crate::platform::Platform;
 
-/// A platform with an MMU. `X86_64`, `AArch64` and `RiscV64` implement it, so only a platform of your
+/// A platform with an MMU. `X86_64`, `I686`, `AArch64` and `RiscV64` implement it, so only a platform of your
 /// own has to.
 ///
 /// # Safety
@@ -48,7 +53,7 @@ pub unsafe trait Tlb: Platform + Send + Sync {
     }
 }
 
-/// What processes, memory types and executable memory need from a platform. `X86_64`, `AArch64` and `RiscV64` implement it.
+/// What processes, memory types and executable memory need from a platform. The four kernel platforms implement it.
 /// Each function may be called in any context.
 ///
 /// # Safety
@@ -94,7 +99,7 @@ pub unsafe trait Mmu: Tlb {
 }
 
 /// The first address of each cache line, of `line` bytes, that `bytes` touches.
-#[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+#[cfg(any(target_arch = "aarch64", target_arch = "x86", target_arch = "x86_64"))]
 fn lines(bytes: *const [u8], line: usize) -> impl Iterator<Item = usize> {
     (bytes.addr() & !(line - 1)..bytes.addr() + bytes.len()).step_by(line)
 }

@@ -8,6 +8,7 @@
 //! So either a flush learns of a CPU, or that CPU loads the tables after the change. A load drops all that the CPU held of
 //! the last process.
 
+use core::num::NonZero;
 use core::ops::Range;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -19,6 +20,7 @@ use spin::Once;
 use super::areas::Area;
 use super::counted::{Counted, Ranges, Store, WithCount};
 use super::object::Body;
+use super::pages::reserve_windows;
 use super::record::Record;
 use super::{Limits, Process};
 use crate::paging::{Flush, Format, Mmu, Stale, VirtAddr};
@@ -29,7 +31,7 @@ use crate::vm::tables::virt;
 use crate::vm::tree::Node;
 use crate::vm::walker::Span;
 use crate::vm::{KernelSpace, PageTables, VmError};
-use crate::{AllocError, Bytes, CpuId, FrameCount, Frames, Misuse};
+use crate::{AllocError, Bytes, CpuId, FrameCount, Frames, Misuse, PhysRange};
 
 pub(super) type Held<P> = Counted<Record<P>, P>;
 
@@ -52,6 +54,8 @@ pub(super) struct Setup<P: Mmu> {
     /// A load may pass through those tables.
     hides_pages: bool,
     cpus: &'static [Cpu<P>],
+    /// The first CPU's first window.
+    pub(super) windows: Option<NonZero<usize>>,
     /// Each process that has an owner, under the address of its record.
     pub(super) all: Lock<Ranges<Held<P>, P>, P>,
 }
@@ -84,10 +88,14 @@ impl<P: Mmu> Processes<P> {
         }
     }
 
-    /// Gives each process `size` bytes of addresses at `start`, in the lower half. The running page tables are the kernel's.
+    /// Gives each process `size` bytes of addresses at `start`: in the lower half, if addresses have 64 bits. The running page tables are the kernel's.
     /// Takes time in the number of CPUs.
     ///
-    /// A top-level entry is either the kernel's or the processes'. One reaches 512 GiB on x86-64, and 1 GiB with Sv39.
+    /// A top-level entry is either the kernel's or the processes'. One reaches 512 GiB on x86-64, 1 GiB with Sv39 or PAE,
+    /// and 4 MiB with two levels.
+    ///
+    /// On a 32-bit target with RAM above the direct map by now, their pages come from there first. That takes two pages of the
+    /// kernel's space for each CPU.
     ///
     /// # Errors
     ///
@@ -111,15 +119,16 @@ impl<P: Mmu> Processes<P> {
         // SAFETY: the running tables are the kernel's, and stay.
         let kernel = unsafe { PageTables::running(frames, start) }?;
         let (format, size) = (kernel.format(), size.into());
-        let span =
-            Span::checked(&format, start, size)?.filter(|it| !format.is_in_upper_half(it.first));
+        let is_low = |it: &Span| format.translates(0, it.last) && it.last < usize::MAX as u64;
+        let span = Span::checked(&format, start, size)?.filter(is_low);
         let (span, reach) = (span.ok_or(VmError::BadRange)?, format.size(format.top) - 1);
         let entries = Span { first: span.first & !reach, last: span.last | reach };
 
         let point = |address: usize| address..address + 1;
         let ram = frames.pages().ram().filter_map(|it| {
             let start = frames.to_virt(it.start())?.addr().get();
-            Some(start..start.saturating_add(size_in_usize(it.size())))
+            let mapped = PhysRange::new(it.start(), it.end().min(frames.pages().mapped_end()));
+            Some(start..start.saturating_add(size_in_usize(mapped.size())))
         });
         let own = [
             ptr::from_ref(self).addr(),
@@ -137,6 +146,7 @@ impl<P: Mmu> Processes<P> {
         let room = FrameCount::from_usize((count * size_of::<Cpu<P>>()).div_ceil(P::FRAME_SIZE));
         let mut table = Some(frames.request(room).zeroed().alloc()?);
         let first = table.as_ref().and_then(|it| it.as_ptr()).ok_or(AllocError::BadRequest)?;
+        let mut windows = reserve_windows(space, &kernel)?;
         let setup = || {
             let _ = table.take().map(|it| it.into_raw());
             Setup {
@@ -147,6 +157,7 @@ impl<P: Mmu> Processes<P> {
                 hides_pages: kernel.walker().root.used(entries).next().is_some(),
                 // SAFETY: the run is aligned, has room, and is kept for good. Zeroes are null pointers.
                 cpus: unsafe { slice::from_raw_parts(first.cast().as_ptr(), count) },
+                windows: windows.take().map(|it| it.into_raw().addr()),
                 all: Lock::new(Ranges::new(0..usize::MAX, &self.listings)),
             }
         };
@@ -204,10 +215,19 @@ impl<P: Mmu> Setup<P> {
     }
 
     /// Interrupts are masked.
+    #[inline]
+    pub(super) fn cpu_index(&self) -> usize {
+        let index = P::Cpus::id().get();
+        assert!(
+            index < self.cpus.len(),
+            "processes run only on the CPUs that `Config::cpus` counts"
+        );
+        index
+    }
+
+    /// Interrupts are masked.
     fn here(&self) -> &Cpu<P> {
-        self.cpus
-            .get(P::Cpus::id().get())
-            .expect("processes run only on the CPUs that `Config::cpus` counts")
+        &self.cpus[self.cpu_index()]
     }
 
     /// Loads `next`, or the kernel's own tables, if `leaves` accepts the process that is loaded.

@@ -44,8 +44,8 @@ impl<P: Mmu> Area<P> {
     }
 
     #[inline]
-    pub(super) fn is_in_direct_map(&self) -> bool {
-        self.view.as_ref().is_none_or(|it| it.object.is_in_direct_map())
+    pub(super) fn is_reachable(&self) -> bool {
+        self.view.as_ref().is_none_or(|it| it.object.is_reachable())
     }
 
     #[inline]

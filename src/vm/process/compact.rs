@@ -4,7 +4,6 @@ use core::cell::Cell;
 
 use super::Processes;
 use super::all::{Held, Setup};
-use super::fault::copy_frame;
 use crate::paging::{Mmu, Rights};
 use crate::vm::walker::{Span, publish};
 use crate::{CompactGoal, Compacted, FrameData, Move, PhysAddr};
@@ -18,7 +17,7 @@ type Places<P> = FrameData<'static, Cell<(usize, usize)>, P>;
 impl<P: Mmu> Processes<P> {
     /// As [`Frames::compact`](crate::Frames::compact), of the pages that only one process has. They may be running.
     ///
-    /// It first reads every process's tables, and borrows 16 bytes for each frame of the blocks that they use. It
+    /// It first reads every process's tables, and borrows two words for each frame of the blocks that they use. It
     /// [waits](crate::vm::KernelSpace#calls-that-wait), and is not for an interrupt handler.
     pub fn compact(&self, goal: CompactGoal) -> Compacted {
         // SAFETY: the mover moves only the pages of processes, and is given only to the frames.
@@ -94,7 +93,8 @@ impl<P: Mmu> Setup<P> {
         from: PhysAddr,
         to: PhysAddr,
     ) -> bool {
-        let Some(process) = self.all.with(|all| all.get(key).map(|it| it.1.clone())) else {
+        let process = self.all.with(|all| all.get(key).map(|it| it.1.clone()));
+        let Some(process) = process.filter(|_| self.reaches(to)) else {
             return false;
         };
         let moved = process.gate.brief(self.space, |state| {
@@ -106,7 +106,7 @@ impl<P: Mmu> Setup<P> {
             // SAFETY: this entry is that holder. The page is copied while no CPU reaches it, and an access waits for the gate.
             unsafe {
                 process.edit(|editor| editor.hide(slot, address as u64));
-                copy_frame(self.frames, from, to);
+                self.copy_frame(from, to);
                 if rights.contains(Rights::EXECUTE) {
                     process.sync_code(to, format.size(0));
                 }

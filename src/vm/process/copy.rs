@@ -1,11 +1,12 @@
-//! Copies between the kernel and a process, through the direct map. So they never fault, and the process need not be loaded.
+//! Copies between the kernel and a process, through the direct map or a window. So they never fault, and the process need not be loaded.
 
 use core::ops::ControlFlow;
 use core::ptr::NonNull;
 
+use super::pages::Window;
 use super::record::Record;
 use super::{Fault, Process};
-use crate::paging::{Mmu, Rights, VirtAddr};
+use crate::paging::{Mmu, Rights, Stale, VirtAddr};
 
 /// Is given a part of a page, and the number of bytes before it. Says whether to go on.
 type Visit<'a> = &'a mut dyn FnMut(NonNull<[u8]>, usize) -> ControlFlow<()>;
@@ -24,14 +25,20 @@ impl<P: Mmu> Record<P> {
             let address = start.checked_add(done as u64).ok_or(Fault::Unmapped)?;
             let length = (size - done).min(P::FRAME_SIZE - address as usize % P::FRAME_SIZE);
             let flow = self.with_page(address, access, |found| {
-                let bytes = NonNull::slice_from_raw_parts(
-                    self.alias(found, address).ok_or(Fault::Forbidden)?,
-                    length,
-                );
+                let memory = self.memory_at(found, address).ok_or(Fault::Forbidden)?;
                 let Some(visit) = &mut visit else { return Ok(ControlFlow::Continue(())) };
-                let flow = visit(bytes, done);
-                if access.contains(Rights::WRITE) && found.area.rights.contains(Rights::EXECUTE) {
-                    self.sync_bytes(bytes);
+                let is_code =
+                    access.contains(Rights::WRITE) && found.area.rights.contains(Rights::EXECUTE);
+                // SAFETY: the kernel reaches the page, which stays while the gate is held, and is not at null.
+                let (flow, is_synced) = unsafe {
+                    self.setup.with_memory(memory, Window::First, |start| {
+                        let bytes =
+                            NonNull::slice_from_raw_parts(NonNull::new_unchecked(start), length);
+                        (visit(bytes, done), !is_code || P::sync_code(bytes.as_ptr()))
+                    })
+                };
+                if !is_synced {
+                    self.setup.flush(self, Stale::Code);
                 }
                 Ok(flow)
             })?;

@@ -6,7 +6,6 @@
 //! commit    under the gate: enter it, if neither its area nor the entry has changed. Otherwise start again
 //! ```
 
-use core::ptr::{self, NonNull};
 use core::{fmt, mem};
 
 use super::areas::Key;
@@ -17,7 +16,7 @@ use crate::vm::gate::pause;
 use crate::vm::ranges::editor::free_page;
 use crate::vm::tables::Spares;
 use crate::vm::walker::{Slot, publish};
-use crate::{AllocError, Bytes, Frames, Lifetime, PhysAddr, Purpose, Request};
+use crate::{AllocError, Bytes, Frames, PhysAddr};
 
 /// Why an access to a process's memory cannot be made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,7 +75,7 @@ pub(super) struct Found {
     pub(super) entry: u64,
     version: u64,
     pub(super) area: Key,
-    is_in_direct_map: bool,
+    is_reachable: bool,
 }
 
 /// Memory that an entry is to map. If the entry is owned, this frees it unless it is entered.
@@ -95,36 +94,6 @@ impl<P: Mmu> Drop for Page<P> {
             unsafe { free_page(self.frames, self.memory, self.owned_frames) };
         }
     }
-}
-
-/// A request for a page of a process's own. Being movable, it may be served above the direct map.
-#[inline(always)]
-fn private<P: Mmu>(request: Request<'static, 'static, P>) -> Request<'static, 'static, P> {
-    request.lifetime(Lifetime::Movable).purpose(Purpose::USER)
-}
-
-/// Such a frame in the direct map, as its last owner left it.
-#[inline(always)]
-pub(super) fn private_frame<P: Mmu>(frames: &'static Frames<P>) -> Result<PhysAddr, AllocError> {
-    // Only a plain request takes the fast path. Its frame is checked, since RAM may have been added meanwhile.
-    if frames.pages().is_all_mapped() {
-        let frame = private(frames.request(1)).alloc_raw()?;
-        if frames.to_virt(frame).is_some() {
-            return Ok(frame);
-        }
-        // SAFETY: it is new, and nobody has seen it.
-        unsafe { free_page(frames, frame, 1) };
-    }
-    private(frames.request(1)).mapped().alloc_raw()
-}
-
-/// # Safety
-///
-/// Both are frames in the direct map, and nothing else uses `to`.
-pub(super) unsafe fn copy_frame<P: Mmu>(frames: &Frames<P>, from: PhysAddr, to: PhysAddr) {
-    let [from, to] = [from, to].map(|it| frames.pages().direct_map().wrapping_add(it.to_usize()));
-    // SAFETY: they are mapped and differ. What a program writes meanwhile may be copied or not; any bytes will do.
-    unsafe { ptr::copy_nonoverlapping(from, to, P::FRAME_SIZE) };
 }
 
 impl<P: Mmu> Record<P> {
@@ -182,13 +151,11 @@ impl<P: Mmu> Record<P> {
         }
     }
 
-    /// Where the direct map has the byte at `address`, of the page that was `found`.
-    pub(super) fn alias(&self, found: &Found, address: u64) -> Option<NonNull<u8>> {
+    /// The byte at `address`, of the page that was `found`, if the kernel reaches it.
+    pub(super) fn memory_at(&self, found: &Found, address: u64) -> Option<PhysAddr> {
         let page = self.setup.format().memory(found.entry, found.slot.level);
-        self.setup
-            .frames
-            .to_virt(page + Bytes::new(address % found.slot.size()))
-            .filter(|_| found.is_in_direct_map)
+        Some(page + Bytes::new(address & (found.slot.size() - 1)))
+            .filter(|&it| found.is_reachable && self.setup.reaches(it))
     }
 
     /// It needs nothing if the entry allows the access, perhaps only now.
@@ -205,14 +172,15 @@ impl<P: Mmu> Record<P> {
             return Err(Fault::Forbidden);
         }
         let slot = self.walker().descend(address, 0);
-        let (entry, is_in_direct_map) = (slot.get(), area.is_in_direct_map());
+        let (entry, is_reachable) = (slot.get(), area.is_reachable());
         let mut found =
-            Found { slot, entry, version: state.version, area: area.key(), is_in_direct_map };
+            Found { slot, entry, version: state.version, area: area.key(), is_reachable };
         let (huge, small) = (address & !(format.size(1) - 1), address & !(format.size(0) - 1));
         let limits = &state.limits;
         let fits_huge = || {
             slot.level > 0
                 && limits.huge_pages
+                && format.has_huge_pages()
                 && range.start as u64 <= huge
                 && huge + format.size(1) <= range.end as u64
         };
@@ -270,9 +238,9 @@ impl<P: Mmu> Record<P> {
         let Need::Zeroes { may_be_huge } = need else {
             return self.meet_other(need, &found, address, access);
         };
-        let (memory, level) = match may_be_huge.then(|| self.huge_zeroes()).flatten() {
+        let (memory, level) = match may_be_huge.then(|| self.setup.huge_zeroes()).flatten() {
             Some(memory) => (memory, 1),
-            None => (self.zeroes()?, 0),
+            None => (self.setup.private_zeroes()?, 0),
         };
         self.enter(
             &found,
@@ -327,7 +295,7 @@ impl<P: Mmu> Record<P> {
                 Ok(false)
             }
             _ => {
-                let memory = private_frame(self.setup.frames)?;
+                let memory = self.setup.private_frame()?;
                 Ok(self.exchange(
                     found,
                     address,
@@ -336,33 +304,6 @@ impl<P: Mmu> Record<P> {
                 ))
             }
         }
-    }
-
-    #[inline(always)]
-    fn zeroes(&self) -> Result<PhysAddr, AllocError> {
-        let frames = self.setup.frames;
-        if frames.pages().has_zeroed_frames() {
-            return private(frames.request(1)).zeroed().alloc_raw();
-        }
-        let memory = private_frame(frames)?;
-        // SAFETY: the frame is new, and in the direct map.
-        unsafe {
-            frames
-                .pages()
-                .direct_map()
-                .wrapping_add(memory.to_usize())
-                .write_bytes(0, P::FRAME_SIZE)
-        };
-        Ok(memory)
-    }
-
-    /// A page that may stay mostly unused is not taken from the last of the memory.
-    #[inline(never)]
-    fn huge_zeroes(&self) -> Option<PhysAddr> {
-        let (frames, size) = (self.setup.frames, Bytes::new(self.setup.format().size(1)));
-        let [(total, free), _] = frames.pages().totals_and_free();
-        (free >= total / 8).then_some(())?;
-        private(frames.request_page(size)).zeroed().at_hand().alloc_raw().ok()
     }
 
     /// If it `is_owned`, the caller gives up a reference to the memory.
@@ -429,7 +370,7 @@ impl<P: Mmu> Record<P> {
     #[inline(always)]
     fn enter(&self, found: &Found, address: u64, page: Page<P>) -> Result<bool, Fault> {
         let tables = found.slot.level - page.level;
-        if found.area.rights.contains(Rights::EXECUTE) && found.is_in_direct_map {
+        if found.area.rights.contains(Rights::EXECUTE) && found.is_reachable {
             self.sync_code(page.memory, self.setup.format().size(page.level));
         }
         let is_entered = if tables == 0 {
@@ -478,11 +419,11 @@ impl<P: Mmu> Record<P> {
             if !self.has_room(&state.limits, u64::from(!was_owned)) {
                 return false;
             }
-            // SAFETY: the gate is held, so the old page stays and an access to it waits. One that is copied is in the direct
-            // map. It is flushed before the new one shows, so that no two threads see different pages.
+            // SAFETY: the gate is held, so the old page stays and an access to it waits. One that is copied is within
+            // reach. It is flushed before the new one shows, so that no two threads see different pages.
             unsafe {
                 if is_copy {
-                    copy_frame(frames, old, page.memory);
+                    self.setup.copy_frame(old, page.memory);
                 }
                 if old != page.memory {
                     self.edit(|editor| editor.hide(slot, address));

@@ -3,7 +3,6 @@
 //! It works a table at a time. The pages of a shared area are left for the child's faults to find.
 
 use super::all::Held;
-use super::fault::{copy_frame, private_frame};
 use super::record::{Record, span};
 use crate::paging::{Mmu, Rights, Stale};
 use crate::vm::VmError;
@@ -88,7 +87,7 @@ impl<P: Mmu> Fork<'_, P> {
                     self.child.tally.tables.add(1);
                     // SAFETY: the slot is vacant and the table is empty. No CPU has loaded the child.
                     unsafe {
-                        slot.set(walker.format().link(new, entry));
+                        slot.set(walker.format().link(new, slot.level, entry));
                         walker.table_at(new, slot.level - 1)
                     }
                 }
@@ -126,12 +125,12 @@ impl<P: Mmu> Fork<'_, P> {
     /// An entry like `entry`, with a copy of its page. That is for one which compaction has chosen, or whose count has no room.
     #[cold]
     unsafe fn copy(&mut self, entry: u64) -> Result<u64, AllocError> {
-        let (format, frames) = (self.parent.setup.format(), self.parent.setup.frames);
-        let copy = private_frame(frames)?;
+        let (setup, format) = (self.parent.setup, self.parent.setup.format());
+        let copy = setup.private_frame()?;
         self.is_stale = true;
         self.flush();
-        // SAFETY: the parent's entry holds the one, the other is new, and owned pages are in the direct map.
-        unsafe { copy_frame(frames, format.memory(entry, 0), copy) };
+        // SAFETY: the parent's entry holds the one, the other is new, and owned pages are within reach.
+        unsafe { setup.copy_frame(format.memory(entry, 0), copy) };
         if self.rights.contains(Rights::EXECUTE) {
             self.child.sync_code(copy, format.size(0));
         }

@@ -3,6 +3,7 @@
 // all       what processes have in common, and which CPU has which loaded
 // record    one process's tables, and the changes to ranges      areas    its areas      object    what they view
 // fault     a page at a time      copy    the kernel's accesses    fork     compact
+// pages     their frames, and the kernel's way to the bytes
 
 mod all;
 mod areas;
@@ -12,6 +13,7 @@ mod counted;
 mod fault;
 mod fork;
 mod object;
+mod pages;
 mod record;
 
 use core::fmt;
@@ -34,7 +36,7 @@ use crate::{Bytes, FrameCount, PhysAddr};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Place {
-    /// In the highest free range, and on a multiple of 2 MiB if it is that long.
+    /// In the highest free range, and on a multiple of a huge page's size if it is that long.
     Anywhere,
     /// At this address, if the range is free.
     At(VirtAddr),
@@ -153,8 +155,11 @@ impl<P: Mmu> Process<P> {
         let view = |object: &MemoryObject<P>, offset: Bytes, is_shared| {
             let is_inside =
                 offset.get().checked_add(size).is_some_and(|end| end <= object.size().get());
-            let is_valid =
-                is_inside && offset.get().is_multiple_of(page) && object.0.is_of(record.owner);
+            let end = object.0.given(offset.get().saturating_add(size));
+            let is_valid = end.is_none_or(|it| record.setup.format().reaches(it))
+                && is_inside
+                && offset.get().is_multiple_of(page)
+                && object.0.is_of(record.owner);
             is_valid
                 .then(|| Some(View { object: object.0.clone(), bias: offset.get(), is_shared }))
                 .ok_or(VmError::BadRange)

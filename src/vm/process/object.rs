@@ -18,7 +18,7 @@ use crate::{Bytes, FrameData, Misuse, PhysAddr, PhysRange, Purpose, SharedRun};
 /// Supplies the pages of [paged objects](Processes::paged), as a page cache does for files. `key` says which object.
 pub trait Pager<P: Mmu = Native>: Sync {
     /// One more reference to the frame that holds the page at `offset`, all of whose bytes a process may see. That is a
-    /// run of one frame in the direct map. It is called in the context of the fault or the copy, with no lock held, so it may sleep and allocate.
+    /// run of one frame: in the direct map, or above it if the processes' [own pages may be](Processes::init). It is called in the context of the fault or the copy, with no lock held, so it may sleep and allocate.
     ///
     /// If `writes`, a process is about to write to that very frame, and may go on doing so until
     /// [the kernel's is its only reference](SharedRun::is_unique).
@@ -44,7 +44,7 @@ enum Kind<P: Mmu> {
     Given {
         start: PhysAddr,
         memory_type: MemoryType,
-        is_in_direct_map: bool,
+        is_reachable: bool,
         _run: Option<SharedRun<'static, P>>,
     },
 }
@@ -129,14 +129,15 @@ impl<P: Mmu> Processes<P> {
             Kind::Given {
                 start: range.start(),
                 memory_type,
-                is_in_direct_map: run.as_ptr().is_some(),
+                is_reachable: run.as_ptr().is_some()
+                    || self.setup().is_ok_and(|it| it.has_windows()),
                 _run: Some(run),
             },
         )
     }
 
     /// Whole pages that the kernel holds in any other way, such as a device's registers, a framebuffer, or a program in the
-    /// boot image. Huge pages are used where they fit. Only write-back memory in the direct map can be mapped privately,
+    /// boot image. Huge pages are used where they fit. Only write-back memory where a process's own pages may lie can be mapped privately,
     /// or copied to and from. To find that out it reads the direct map's entries, so it is not for an interrupt handler.
     ///
     /// It also fails with [`VmError::BadRange`], and with [`VmError::IsRam`] for RAM as a device or a framebuffer.
@@ -161,12 +162,14 @@ impl<P: Mmu> Processes<P> {
         {
             return Err(VmError::IsRam);
         }
-        let is_in_direct_map =
-            memory_type == MemoryType::WriteBack && self.setup()?.space.has_alias(memory, rights);
+        let setup = self.setup()?;
+        let is_high = setup.has_windows() && memory.start() >= self.frames().pages().mapped_end();
+        let is_reachable = memory_type == MemoryType::WriteBack
+            && (is_high || setup.space.has_alias(memory, rights));
         self.object(
             memory.size(),
             rights,
-            Kind::Given { start: memory.start(), memory_type, is_in_direct_map, _run: None },
+            Kind::Given { start: memory.start(), memory_type, is_reachable, _run: None },
         )
     }
 
@@ -205,9 +208,9 @@ impl<P: Mmu> Body<P> {
         core::ptr::eq(self.owner, owner)
     }
 
-    /// Whether the kernel can reach its pages there, as ordinary memory.
-    pub(super) fn is_in_direct_map(&self) -> bool {
-        !matches!(self.kind, Kind::Given { is_in_direct_map: false, .. })
+    /// Whether the kernel can reach its pages, as ordinary memory.
+    pub(super) fn is_reachable(&self) -> bool {
+        !matches!(self.kind, Kind::Given { is_reachable: false, .. })
     }
 
     /// Whether the pager is to hear of the first write to a page.
@@ -219,7 +222,7 @@ impl<P: Mmu> Body<P> {
         if is_shared {
             self.rights.contains(rights)
         } else {
-            self.is_in_direct_map() && (self.rights | Rights::WRITE).contains(rights)
+            self.is_reachable() && (self.rights | Rights::WRITE).contains(rights)
         }
     }
 
@@ -231,7 +234,8 @@ impl<P: Mmu> Body<P> {
 
     /// The page that starts at `offset`. No lock is held.
     pub(super) fn page(&self, offset: u64, writes: bool) -> Result<Supplied<P>, Fault> {
-        let frames = self.owner.frames();
+        let (frames, setup) =
+            (self.owner.frames(), self.owner.setup().map_err(|_| Fault::Unavailable)?);
         let run = match &self.kind {
             Kind::Given { start, memory_type, .. } => {
                 return Ok(Supplied::Given(*start + Bytes::new(offset), *memory_type));
@@ -240,8 +244,7 @@ impl<P: Mmu> Body<P> {
             Kind::Anonymous(pages) => {
                 let place = pages.get_or_insert(offset)?;
                 if !place.is_completed() {
-                    let new =
-                        frames.request(1).zeroed().purpose(Purpose::USER).alloc()?.into_shared();
+                    let new = setup.zeroed(frames.request(1).purpose(Purpose::USER))?.into_shared();
                     // Masked, so that whoever waits for it waits for a few instructions.
                     let mut new = Some(new);
                     P::masked(|| _ = place.try_call_once(|| new.take().ok_or(())));
@@ -249,7 +252,8 @@ impl<P: Mmu> Body<P> {
                 place.get().and_then(|it| it.share().ok()).ok_or(Fault::OutOfMemory)?
             }
         };
-        let is_a_page = run.is_from(frames) && run.frames().get() == 1 && run.as_ptr().is_some();
+        let is_a_page =
+            run.is_from(frames) && run.frames().get() == 1 && setup.reaches(run.start());
         if is_a_page { Ok(Supplied::Counted(run)) } else { Err(Fault::Unavailable) }
     }
 }

@@ -6,7 +6,7 @@
 //! An entry has its area's rights, but may lack that to write: only a fault grants it.
 
 use core::ops::Range;
-use core::ptr::{self, NonNull};
+use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
@@ -18,10 +18,13 @@ use crate::paging::{Mmu, Rights, Stale};
 use crate::vm::VmError;
 use crate::vm::gate::{Gate, LongHold};
 use crate::vm::ranges::editor::{Editor, Prune, Tally};
-use crate::vm::tables::virt;
+use crate::vm::tables::{table_request, virt};
 use crate::vm::tree::Node;
 use crate::vm::walker::{Span, Walker};
-use crate::{Bytes, FrameCount, PhysAddr, Purpose, Run};
+use crate::{Bytes, FrameCount, PhysAddr, PhysRange, Purpose, Run};
+
+/// With PAE a process has up to three of the four top-level entries.
+const DIRECTORIES: usize = if cfg!(target_pointer_width = "32") { 3 } else { 0 };
 
 pub(super) struct State<P: Mmu> {
     pub(super) areas: Areas<P>,
@@ -35,6 +38,8 @@ pub(super) struct Record<P: Mmu> {
     pub(super) setup: &'static Setup<P>,
     pub(super) root: PhysAddr,
     _root: Run<'static, P>,
+    /// Where a CPU reads the top level only as it loads it, that never changes: these hang from it from the start.
+    _directories: [Option<Run<'static, P>>; DIRECTORIES],
     /// The CPUs that have it loaded.
     pub(super) active: AtomicUsize,
     pub(super) has_ended: AtomicBool,
@@ -56,19 +61,29 @@ impl<P: Mmu> Record<P> {
         let (format, kernel) = (setup.format(), setup.kernel.walker());
         let [first, last] =
             [setup.user.start, setup.user.end - 1].map(|it| format.index(it as u64, format.top));
-        // SAFETY: the frame is new and in the direct map, and the kernel's top-level entries do not change.
+        let (mut directories, tally) = ([const { None }; DIRECTORIES], Tally::default());
+        // SAFETY: the frames are new and in the direct map, and the kernel's top-level entries do not change.
         unsafe {
-            kernel.table_at(table.start(), format.top).copy_but(kernel.root, first..last + 1)
-        };
+            let top = kernel.table_at(table.start(), format.top);
+            top.copy_but(kernel.root, first..last + 1);
+            let indices = (first..=last).filter(|_| format.caches_top());
+            for (place, index) in directories.iter_mut().zip(indices) {
+                let directory: &Run<P> = place.insert(table_request(setup.frames).alloc()?);
+                let link = format.link(directory.start(), format.top, 0);
+                top.slot(index as u64 * format.size(format.top)).set(link);
+                tally.tables.add(1);
+            }
+        }
         let state =
             State { areas: Areas::new(setup.user.clone(), &owner.areas), limits, version: 0 };
-        let (root, active, tally) = (table.start(), AtomicUsize::new(0), Tally::default());
+        let (root, active) = (table.start(), AtomicUsize::new(0));
         tally.tables.add(1);
         let record = Self {
             owner,
             setup,
             root,
             _root: table,
+            _directories: directories,
             active,
             has_ended: false.into(),
             tally,
@@ -80,7 +95,7 @@ impl<P: Mmu> Record<P> {
         Ok(record)
     }
 
-    /// Gives back all but the record and the top-level table, which go when the last CPU has left.
+    /// Gives back all but the record, the top-level table and PAE's directories, which go when the last CPU has left.
     pub(super) fn destroy(&self) {
         self.has_ended.store(true, Relaxed);
         self.setup.switch(None, |loaded| ptr::eq(loaded, self));
@@ -148,15 +163,7 @@ impl<P: Mmu> Record<P> {
     /// Makes a page fit to be executed, before an entry allows that.
     #[inline(never)]
     pub(super) fn sync_code(&self, memory: PhysAddr, size: u64) {
-        if let Some(start) = self.setup.frames.to_virt(memory) {
-            self.sync_bytes(NonNull::slice_from_raw_parts(start, size as usize));
-        }
-    }
-
-    /// `bytes` are in the direct map.
-    pub(super) fn sync_bytes(&self, bytes: NonNull<[u8]>) {
-        // SAFETY: so they are mapped.
-        if !unsafe { P::sync_code(bytes.as_ptr()) } {
+        if !self.setup.sync_page(PhysRange::at(memory, size)) {
             self.setup.flush(self, Stale::Code);
         }
     }
@@ -211,20 +218,12 @@ impl<P: Mmu> Record<P> {
     fn sync_data(&self, areas: &mut Areas<P>, range: Range<usize>) {
         let (format, mut is_done) = (self.setup.format(), true);
         let _ = areas.try_each::<()>(range.clone(), |found, area| {
-            if area.is_in_direct_map() {
+            if area.is_reachable() {
                 let part = found.start.max(range.start)..found.end.min(range.end);
                 self.walker().each_page(span(&part), &mut |slot, entry, _| {
-                    let Some(start) = self.setup.frames.to_virt(format.memory(entry, slot.level))
-                    else {
-                        return;
-                    };
-                    // SAFETY: the page is in the direct map.
-                    is_done &= unsafe {
-                        P::sync_code(ptr::slice_from_raw_parts(
-                            start.as_ptr(),
-                            slot.size() as usize,
-                        ))
-                    };
+                    is_done &= self
+                        .setup
+                        .sync_page(PhysRange::at(format.memory(entry, slot.level), slot.size()));
                 });
             }
             Ok(())

@@ -52,14 +52,19 @@ impl Backing {
         Self { node: Some(node), ..self }
     }
 
-    /// Takes the run for one page.
+    /// Takes the run for one page, which an entry can hold if it lies below `end`.
     pub(super) fn take<P: Platform>(
         &self,
         frames: &Frames<P>,
         size: Bytes,
+        end: PhysAddr,
     ) -> Result<PhysAddr, AllocError> {
         let mut request = frames.request_page(size).lifetime(self.lifetime);
         request = if self.zeroed { request.zeroed() } else { request.anywhere() };
+        // A ceiling keeps compaction off a frame, and the direct map's is low enough.
+        if !self.zeroed && frames.pages().ram_end() > end {
+            request = request.below(end);
+        }
         if let Some(node) = self.node {
             request = request.prefer_node(node);
         }
@@ -82,6 +87,8 @@ impl Backing {
 pub struct PageCounts {
     /// Pages of 1 GiB.
     pub pages_1g: u64,
+    /// Pages of 4 MiB, which only 32-bit x86 has, in the place of the other huge ones.
+    pub pages_4m: u64,
     /// Pages of 2 MiB.
     pub pages_2m: u64,
     /// Pages of 4 KiB.
@@ -90,6 +97,9 @@ pub struct PageCounts {
 
 impl fmt::Display for PageCounts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.pages_4m > 0 {
+            return write!(f, "{} x 4 MiB, {} x 4 KiB", self.pages_4m, self.pages_4k);
+        }
         write!(f, "{} x 1 GiB, {} x 2 MiB, {} x 4 KiB", self.pages_1g, self.pages_2m, self.pages_4k)
     }
 }

@@ -208,7 +208,7 @@ impl<'a, P: Platform> Editor<'a, P> {
             if format.breaks_to_split {
                 self.hide(slot, address);
             }
-            slot.set(format.link(table, whole) | format.owned);
+            slot.set(format.link(table, level, whole) | format.owned);
         }
         publish();
         // No TLB may hold the whole beside a part that has changed.
@@ -254,7 +254,7 @@ impl<'a, P: Platform> Editor<'a, P> {
                 let Some(below) = walker.below(slot).map(|it| walker.under(it)) else {
                     return has_changed;
                 };
-                let wider = Some(walker.format().widened(link, page));
+                let wider = Some(walker.format().widened(link, slot.level, page));
                 let wider = wider.filter(|&it| it != link && below.first_page(part).is_some());
                 // SAFETY: the link leads where it did, and the caller vouches for the rights.
                 unsafe {
@@ -330,6 +330,10 @@ impl<'a, P: Platform> Editor<'a, P> {
                 };
                 self.clear(below, part, prune, unlinked);
                 let goes = match prune {
+                    // A process has these for as long as its root.
+                    _ if format.caches_top() && self.is_process && slot.level == format.top => {
+                        false
+                    }
                     Prune::Empty(is_kept) => {
                         !(slot.level == format.top && is_kept(part.first))
                             && below.slots().all(|it| it.get() == 0)

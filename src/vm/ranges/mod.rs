@@ -58,8 +58,10 @@ impl<'a, P: Platform, F: Flush> RangeMapper<'a, P, F> {
                 span,
             )?;
         }
-        let [pages_4k, pages_2m, pages_1g, ..] = tally.pages.each_ref().map(|it| it.get());
-        Ok(PageCounts { pages_1g, pages_2m, pages_4k })
+        let [pages_4k, huge, pages_1g, ..] = tally.pages.each_ref().map(|it| it.get());
+        let (pages_4m, pages_2m) =
+            if walker.format().has_short_entries() { (huge, 0) } else { (0, huge) };
+        Ok(PageCounts { pages_1g, pages_4m, pages_2m, pages_4k })
     }
 
     /// Backs `size` bytes at `start` with new memory, in the largest pages that are available. Unmapping frees it.
@@ -90,7 +92,8 @@ impl<'a, P: Platform, F: Flush> RangeMapper<'a, P, F> {
             let size = Bytes::new(sizes.largest_at(left.first, left.last - left.first + 1));
             // SAFETY: the span is vacant.
             let level = unsafe { make_way(editor, left.first, size) };
-            match level.and_then(|level| Ok((backing.take(editor.frames, size)?, level))) {
+            let end = editor.walker.format().physical_end();
+            match level.and_then(|level| Ok((backing.take(editor.frames, size, end)?, level))) {
                 // A size that failed is not asked for again.
                 Err(_) if or_smaller && size > sizes.base() => {
                     sizes = sizes.up_to(size - Bytes::new(1))
@@ -299,7 +302,7 @@ unsafe fn fill<P: Platform>(
             }
         }
     }
-    if format.caches_absence {
+    if format.caches_absence || format.caches_top() {
         editor.flush_all();
     }
     done.map(drop)

@@ -4,7 +4,7 @@ use core::iter;
 use core::ops::Range;
 
 use super::Space;
-use crate::paging::{Patience, Plan, Stale, StaleSet, Tlb};
+use crate::paging::{Patience, Plan, Scope, Stale, StaleSet, Tlb};
 use crate::vm::areas::{Alignment, Area, Owner, Record, table_reaches};
 use crate::vm::block::pointer;
 use crate::vm::runs::{NOT_AT_HAND, Runs};
@@ -17,9 +17,7 @@ use crate::{Bytes, PhysRange, Purpose};
 const STACK_GUARD: usize = 64 << 10;
 
 impl<P: Tlb> Space<P> {
-    /// Fills every top-level entry over the range, by mapping a page under each and unmapping it.
-    /// The last page is tried too, which shows that the tables can express the whole range. Then starts
-    /// the cache of stacks.
+    /// Fills every top-level entry over the range, and starts the caches.
     ///
     /// # Safety
     ///
@@ -27,35 +25,67 @@ impl<P: Tlb> Space<P> {
     pub(in crate::vm) unsafe fn prepare(&self) -> Result<(), VmError> {
         // A cache joins the shrinkers at its first request, and these two are to come before the space.
         self.insist(1, true, || self.areas.new_record().and(self.supply.spare_piece()).map(drop))?;
+        // SAFETY: the range is unused, and nothing else knows of the space yet.
+        unsafe {
+            self.fill_top_level()?;
+            Ok(self.stacks.start(self.frames())?)
+        }
+    }
+
+    /// Maps a page under each top-level entry and unmaps it. The last page is tried too, which shows that the tables can
+    /// express the whole range.
+    ///
+    /// # Safety
+    ///
+    /// As for `prepare`.
+    #[inline(never)]
+    unsafe fn fill_top_level(&self) -> Result<(), VmError> {
         let top = self.levels.iter().next().and_then(|top| usize::try_from(top.get()).ok());
         let next = |address: &usize| (address | (top? - 1)).checked_add(1);
         let firsts = iter::successors(Some(self.range.start), next);
         let last = self.range.end - P::FRAME_SIZE;
         let frame = self.frames().request(1).zeroed().alloc()?;
         for address in [last].into_iter().chain(firsts.take_while(|&address| address < last)) {
-            let (mut stale, mut unlinked) = (StaleSet::EMPTY, Unlinked::default());
             let page = page(address, frame.range());
             // SAFETY: nothing uses the range or the frame, which outlives the flush. All tables in
             // the range are empty.
             unsafe {
                 let result = self.insist(1, true, || self.tables.map(page, Access::ReadOnly));
-                if result.is_ok() {
-                    self.tables.unmap(address..address + P::FRAME_SIZE, &mut stale);
+                if matches!(result, Ok(()) | Err(VmError::Alloc(_))) {
+                    self.take_back(address, result.is_ok());
                 }
-                let is_ours = matches!(result, Ok(()) | Err(VmError::Alloc(_)));
-                for reach in table_reaches(self.levels).filter(|_| is_ours) {
-                    let first = address & !(reach - 1);
-                    if self.range.start < first && address | (reach - 1) < last {
-                        self.tables.unlink(first, reach, &mut stale, &mut unlinked);
-                    }
-                }
-                stale.get().map(|stale| self.flush_now(stale, Patience::Spinning));
-                unlinked.free(self.frames());
                 result?;
             }
         }
-        // SAFETY: nothing else knows of the space yet.
-        Ok(unsafe { self.stacks.start(self.frames()) }?)
+        Ok(())
+    }
+
+    /// Unmaps the page of `fill_top_level`, and frees the tables below the top level that were made for it. Not inlined,
+    /// so that its large local is not on the stack while tables are allocated.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses the range, and its tables hold no other page.
+    #[inline(never)]
+    unsafe fn take_back(&self, address: usize, is_mapped: bool) {
+        let (mut stale, mut unlinked) = (StaleSet::EMPTY, Unlinked::default());
+        let last = self.range.end - P::FRAME_SIZE;
+        // SAFETY: the caller vouches for the range, and the tables are freed after the flush.
+        unsafe {
+            if is_mapped {
+                self.tables.unmap(address..address + P::FRAME_SIZE, &mut stale);
+                // With PAE, only a full flush shows a CPU a new top-level entry.
+                stale.add_all(Scope::Global);
+            }
+            for reach in table_reaches(self.levels) {
+                let first = address & !(reach - 1);
+                if self.range.start < first && address | (reach - 1) < last {
+                    self.tables.unlink(first, reach, &mut stale, &mut unlinked);
+                }
+            }
+            stale.get().map(|stale| self.flush_now(stale, Patience::Spinning));
+            unlinked.free(self.frames());
+        }
     }
 
     /// Reserves `guard` bytes and then `size` that meet `needed`, where the largest pages fit if there is
