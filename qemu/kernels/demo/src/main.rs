@@ -50,13 +50,15 @@ fn start(boot: Boot) {
     // SAFETY: nothing outside the image is in use yet.
     unsafe { paging::enable() };
     paging::map_all_ram(boot.regions);
-    let config = Config::at_offset(paging::DIRECT_MAP as usize).cpus(cpu::count());
+    let config = Config::at_offset(paging::DIRECT_MAP as usize)
+        .mapped_below(paging::CEILING)
+        .cpus(cpu::count());
     // SAFETY: the map is the machine's own, and the direct map covers it.
     unsafe { MEMORY.init(boot.regions, config) }.unwrap();
     println!("\n{}\n{}", MEMORY.frames().stats(), MEMORY.frames().fragmentation());
 
     // The other CPUs start in a frame at a fixed address, so that one is claimed for good.
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
     if cpu::count() > 1 {
         let page = framewright::PhysRange::at(arch::START_PAGE, 4 * KIB);
         let _ = MEMORY.frames().claim(page).unwrap().into_raw();

@@ -78,7 +78,7 @@ fn alone(work: impl Fn() + Sync) {
             while !is_done.load(Acquire) {
                 spin_loop();
             }
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
             arch::flush_global_pages();
             arch::flush_tlb();
         })

@@ -62,7 +62,7 @@ impl Cpus for Current {
     }
 
     /// A CPU has its hardware id from its start on, and no flush is made while the others start.
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
     fn interrupter() -> Option<fn(CpuId) -> bool> {
         Some(|cpu| (0..count()).find(|&index| id_of(index) == cpu).map(arch::send_ipi).is_some())
     }

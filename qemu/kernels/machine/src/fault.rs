@@ -1,6 +1,6 @@
 //! Accesses that may fault, to find out what the MMU really does.
 //!
-//! Each architecture has a load and a store function whose first instruction makes the access. A
+//! Each architecture has a load and a store function whose first instruction makes the access, or on i686 its second. A
 //! fault there resumes in a function that returns `false` in their place.
 
 use framewright::platform::Platform;
@@ -63,7 +63,8 @@ macro_rules! stray_read {
 
 /// Where to resume after a page fault at instruction `pc`.
 pub(crate) fn resume_after(pc: usize, address: u64) -> usize {
-    let expected = [arch::load as *const (), arch::store as *const ()].map(<*const ()>::addr);
+    let expected = [arch::load as *const (), arch::store as *const ()]
+        .map(|it| it.addr() + if cfg!(target_arch = "x86") { 4 } else { 0 });
     if let Some(handler) = ON_STRAY_READ.get().filter(|_| !expected.contains(&pc)) {
         handler(address as usize, pc);
         return pc + if cfg!(any(target_arch = "x86", target_arch = "x86_64")) { 2 } else { 4 };

@@ -12,7 +12,7 @@ mod boot;
 pub mod checkpoint;
 pub mod console;
 pub mod cpu;
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(any(target_arch = "aarch64", target_arch = "riscv64"))]
 pub mod device_tree;
 pub mod fault;
 pub mod paging;

@@ -1,9 +1,10 @@
-//! The kernel's page tables: four levels of 512 entries on every architecture.
+//! The kernel's page tables: four levels of 512 entries on every 64-bit architecture. On i686 there are three with PAE, and
+//! else two of 1,024.
 //!
 //! ```text
 //! identity                 the kernel image and the devices, and no other RAM
 //! SCRATCH..                free for the kernel's own mappings
-//! DIRECT_MAP..             RAM below 4 GiB; the rest after `map_all_ram`
+//! DIRECT_MAP..             RAM below 4 GiB; the rest after `map_all_ram`. On i686 only the first 768 MiB, for good
 //! ```
 //!
 //! Tables come from a pool in the image, so they exist before the allocator does and leave its totals
@@ -11,19 +12,23 @@
 
 use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use framewright::map::{Region, RegionKind};
-use framewright::{Bytes, GIB, KIB, MIB, PhysAddr, PhysRange};
+use framewright::{Bytes, GIB, KIB, PhysAddr, PhysRange};
 
 use crate::{arch, kernel_image};
 
+const IS_I686: bool = cfg!(target_arch = "x86");
+
 /// Where physical address 0 is mapped.
-pub const DIRECT_MAP: u64 = 0xffff_8000_0000_0000;
-/// The start of 64 TiB of unused addresses.
-pub const SCRATCH: u64 = 0x4000_0000_0000;
+pub const DIRECT_MAP: u64 = if IS_I686 { 0xc000_0000 } else { 0xffff_8000_0000_0000 };
+/// The start of 64 TiB of unused addresses, or on i686 of 2 GiB.
+pub const SCRATCH: u64 = if IS_I686 { 1 << 30 } else { 0x4000_0000_0000 };
 /// What [`enable`] puts in the direct map.
-pub const BOOT_CEILING: PhysAddr = PhysAddr::new(4 << 30);
+pub const BOOT_CEILING: PhysAddr = PhysAddr::new(if IS_I686 { 768 << 20 } else { 4 << 30 });
+/// No RAM from here on is ever in it.
+pub const CEILING: PhysAddr = if IS_I686 { BOOT_CEILING } else { PhysAddr::new(u64::MAX) };
 
 #[repr(C, align(4096))]
 pub(crate) struct Table([AtomicU64; 512]);
@@ -33,7 +38,7 @@ pub(crate) static TABLES: [Table; 32] = [const { Table([const { AtomicU64::new(0
 static TABLES_USED: AtomicUsize = AtomicUsize::new(1);
 static ENABLED: AtomicBool = AtomicBool::new(false);
 
-/// A page-table entry. Level 0 maps 4 KiB, level 1 2 MiB and level 2 1 GiB.
+/// A page-table entry. Level 0 maps 4 KiB.
 #[derive(Clone, Copy)]
 pub(crate) enum Entry {
     Absent,
@@ -57,16 +62,63 @@ pub fn is_enabled() -> bool {
     ENABLED.load(Relaxed)
 }
 
-fn page_size(level: u32) -> Bytes {
-    Bytes::new(4096 << (9 * level))
+/// The levels of tables.
+pub fn levels() -> u32 {
+    #[cfg(target_arch = "x86")]
+    return 2 + u32::from(arch::has_pae());
+    #[cfg(not(target_arch = "x86"))]
+    4
+}
+
+/// What an entry of `level` maps.
+pub fn page_size(level: u32) -> Bytes {
+    Bytes::new(4096 << (if levels() == 2 { 10 } else { 9 } * level))
+}
+
+/// The place of an entry.
+#[derive(Clone, Copy)]
+pub(crate) enum Slot {
+    Short(&'static AtomicU32),
+    Long(&'static AtomicU64),
+}
+
+impl Slot {
+    /// # Safety
+    ///
+    /// `table` is one of that `level`, and stays while the result is used.
+    pub(crate) unsafe fn of(table: *const u8, virt: u64, level: u32) -> Self {
+        let index = (virt / page_size(level).get()) as usize;
+        // SAFETY: each index lies in a frame.
+        unsafe {
+            match levels() {
+                2 => Self::Short(&*table.cast::<AtomicU32>().add(index % 1024)),
+                _ => Self::Long(&*table.cast::<AtomicU64>().add(index % 512)),
+            }
+        }
+    }
+
+    pub(crate) fn get(self) -> u64 {
+        match self {
+            Self::Short(entry) => entry.load(Relaxed).into(),
+            Self::Long(entry) => entry.load(Relaxed),
+        }
+    }
+
+    fn set(self, bits: u64) {
+        match self {
+            Self::Short(entry) => entry.store(bits.try_into().unwrap(), Relaxed),
+            Self::Long(entry) => entry.store(bits, Relaxed),
+        }
+    }
 }
 
 /// The entry for `virt` at `level`, or the one above it that is no table, and its level.
-fn walk(virt: u64, level: u32) -> (&'static AtomicU64, u32) {
-    let (mut table, mut at) = (&TABLES[0], 3);
+fn walk(virt: u64, level: u32) -> (Slot, u32) {
+    let (mut table, mut at) = (&TABLES[0], levels() - 1);
     loop {
-        let slot = &table.0[(virt / page_size(at).get()) as usize % 512];
-        match arch::decode(slot.load(Relaxed), at) {
+        // SAFETY: the tables are static.
+        let slot = unsafe { Slot::of(table.0.as_ptr().cast(), virt, at) };
+        match arch::decode(slot.get(), at) {
             Entry::Table(next) if at > level => table = &TABLES[(next - root()) as usize / 4096],
             _ => return (slot, at),
         }
@@ -79,15 +131,15 @@ fn install(virt: u64, page: Entry, size: Bytes) {
     assert!(virt.is_multiple_of(size.get()), "{virt:#x} is not aligned to {size}");
     loop {
         let (slot, at) = walk(virt, level);
-        assert_eq!(slot.load(Relaxed), 0, "{virt:#x} is already mapped");
+        assert_eq!(slot.get(), 0, "{virt:#x} is already mapped");
         if at == level {
-            return slot.store(arch::encode(page, at), Relaxed);
+            return slot.set(arch::encode(page, at));
         }
         // No read-modify-write: the MMU may be off.
         let used = TABLES_USED.load(Relaxed);
         TABLES_USED.store(used + 1, Relaxed);
         let table = (&raw const TABLES[used]).addr() as u64;
-        slot.store(arch::encode(Entry::Table(table), at), Relaxed);
+        slot.set(arch::encode(Entry::Table(table), at));
     }
 }
 
@@ -111,8 +163,8 @@ pub unsafe fn enable() {
             install(page, Entry::Device(page), 4 * KIB);
         }
     }
-    for page in pages(PhysRange::new(arch::RAM_START, BOOT_CEILING), 2 * MIB) {
-        install(DIRECT_MAP + page, Entry::Ram(page), 2 * MIB);
+    for page in pages(PhysRange::new(arch::RAM_START, BOOT_CEILING), page_size(1)) {
+        install(DIRECT_MAP + page, Entry::Ram(page), page_size(1));
     }
     // SAFETY: the image, with its stacks, stays where it is; the caller vouches for the rest.
     unsafe { arch::activate(root()) };
@@ -122,8 +174,8 @@ pub unsafe fn enable() {
 /// Extends the direct map over all the RAM in `regions`, and returns its new ceiling.
 pub fn map_all_ram(regions: &[Region]) -> PhysAddr {
     let ram = regions.iter().filter(|region| region.kind() != RegionKind::Reserved);
-    let end = ram.map(|region| region.range().end()).fold(BOOT_CEILING, PhysAddr::max);
-    for page in pages(PhysRange::new(BOOT_CEILING, end), GIB) {
+    let end = ram.map(|region| region.range().end()).fold(BOOT_CEILING, PhysAddr::max).min(CEILING);
+    for page in pages(PhysRange::new(BOOT_CEILING, end), GIB).filter(|_| end > BOOT_CEILING) {
         install(DIRECT_MAP + page, Entry::Ram(page), GIB);
     }
     arch::flush_tlb();
@@ -138,15 +190,16 @@ pub fn map(virt: u64, phys: PhysAddr, size: Bytes) {
 
 /// Makes the top-level entry for `virt` lead to `table`, which is the caller's to fill.
 pub fn hang_from_the_top(virt: u64, table: PhysAddr) {
-    let old = walk(virt, 3).0.swap(arch::encode(Entry::Table(table.get()), 3), Relaxed);
-    assert_eq!(old, 0, "{virt:#x} is already mapped");
+    let (slot, top) = walk(virt, levels() - 1);
+    assert_eq!(slot.get(), 0, "{virt:#x} is already mapped");
+    slot.set(arch::encode(Entry::Table(table.get()), top));
     arch::flush_tlb();
 }
 
 /// The page that [`map`] put over `virt`.
 pub fn lookup(virt: u64) -> Option<PhysRange> {
     let (slot, level) = walk(virt, 0);
-    match arch::decode(slot.load(Relaxed), level) {
+    match arch::decode(slot.get(), level) {
         Entry::Ram(page) => Some(PhysRange::at(page, page_size(level))),
         _ => None,
     }
@@ -159,6 +212,6 @@ pub fn lookup(virt: u64) -> Option<PhysRange> {
 /// Nothing needs the mapping any more.
 pub unsafe fn unmap(virt: u64) -> PhysRange {
     let page = lookup(virt).expect("the address is mapped");
-    walk(virt, 0).0.store(0, Relaxed);
+    walk(virt, 0).0.set(0);
     page
 }

@@ -13,6 +13,7 @@ pub mod bootloader_0_9;
 pub mod device_tree;
 #[cfg(feature = "limine")]
 pub mod limine;
+pub mod multiboot;
 #[cfg(feature = "multiboot2")]
 pub mod multiboot2;
 #[path = "../../../starter/src/pvh.rs"]

@@ -71,13 +71,14 @@ pub fn frames_survive_churn() {
 /// Takes every page of `size`, and checks a word at both ends of a sample of them.
 fn take_every_page(size: Bytes) -> (u64, PhysRange) {
     let mut pages = Vec::with_capacity((FRAMES.stats().total.get() * FRAME / size.get()) as usize);
-    pages.extend(iter::from_fn(|| FRAMES.request_page(size).alloc().ok()));
+    pages.extend(iter::from_fn(|| FRAMES.request_page(size).anywhere().alloc().ok()));
     pages.sort_unstable_by_key(|page| page.start());
     assert!(pages.iter().all(|page| page.start().get().is_multiple_of(size.get())));
     assert!(pages.windows(2).all(|pair| pair[0].range().end() <= pair[1].start()));
 
     // Each page touched costs the host RAM.
     let sample = pages.iter().step_by(pages.len().div_ceil(16)).chain(pages.last());
+    let sample = sample.filter(|page| page.range().end() <= machine::paging::CEILING);
     let ends = sample.flat_map(|page| [page.start().get(), page.range().end().get() - 8]);
     let word = |address: u64| machine::paging::to_virt::<u64>(address.into());
     // SAFETY: the pages are owned and mapped.

@@ -14,13 +14,14 @@ pub fn installed_ram(boot: &Boot) -> u64 {
 
 /// This machine's settings, with the direct map at `offset`.
 pub fn config(offset: u64) -> Config {
-    let config = Config::at_offset(offset as usize).cpus(cpu::count());
-    #[cfg(not(target_arch = "x86_64"))]
+    let config =
+        Config::at_offset(offset as usize).mapped_below(paging::CEILING).cpus(cpu::count());
+    #[cfg(any(target_arch = "aarch64", target_arch = "riscv64"))]
     let config = config.distances(machine::device_tree::distance);
     config
 }
 
-/// Turns paging on, with all RAM in the direct map, and starts [`MEMORY`].
+/// Turns paging on, with all RAM that fits in the direct map, and starts [`MEMORY`].
 pub fn start(regions: &mut [Region]) {
     map_ram(regions);
     start_mapped(regions);
@@ -43,7 +44,7 @@ pub fn start_mapped(regions: &mut [Region]) {
 /// What follows any start of [`MEMORY`]: a bad free becomes a failure, and interrupts are unmasked.
 pub fn finish_start() {
     FRAMES.on_misuse(|misuse| panic!("{misuse}"));
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
     {
         let page = framewright::PhysRange::at(arch::START_PAGE, 4096);
         let _ = FRAMES.claim(page).expect("the other CPUs' start page is free").into_raw();

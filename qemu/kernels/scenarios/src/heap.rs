@@ -110,8 +110,8 @@ fn heap_serves_odd_layouts_and_refuses_huge_ones() {
 
     let mut live = TIER_SIZES.map(|size| Block::new(size, 1, 6).unwrap());
     let used = MEMORY.stats().used();
-    assert!(Block::new(1, 1 << 62, 0).is_none());
-    for size in [12 << 30, isize::MAX as usize] {
+    assert!(Block::new(1, 1 << (usize::BITS - 2), 0).is_none());
+    for size in [usize::try_from(12_u64 << 30).unwrap_or(3 << 29), isize::MAX as usize] {
         assert!(Block::new(size, 1, 0).is_none());
         assert!(live.iter_mut().all(|block| !block.resize(size)));
     }

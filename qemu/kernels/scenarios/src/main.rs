@@ -6,7 +6,7 @@
 extern crate alloc;
 
 mod caches;
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(any(target_arch = "aarch64", target_arch = "riscv64"))]
 mod edited_tree;
 mod frame_data;
 mod frames;
@@ -15,9 +15,10 @@ mod heap;
 mod interrupts;
 mod loaders;
 mod misuse;
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(any(target_arch = "aarch64", target_arch = "riscv64"))]
 mod numa;
 mod pattern;
+#[cfg(target_pointer_width = "64")]
 mod plans;
 mod pressure;
 mod runner;
@@ -25,10 +26,10 @@ mod scenario;
 mod smp;
 mod start_up;
 mod sweep;
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(any(target_arch = "aarch64", target_arch = "riscv64"))]
 mod virtio;
 mod vm;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
 mod x86;
 
 use framewright::{Frames, Memory};
@@ -41,7 +42,7 @@ static FRAMES: &Frames<Machine> = MEMORY.frames();
 
 const SCENARIOS: &[&[Scenario]] = &[
     caches::SCENARIOS,
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(any(target_arch = "aarch64", target_arch = "riscv64"))]
     edited_tree::SCENARIOS,
     frame_data::SCENARIOS,
     frame_data::EARLY_SCENARIOS,
@@ -50,8 +51,9 @@ const SCENARIOS: &[&[Scenario]] = &[
     interrupts::SCENARIOS,
     loaders::SCENARIOS,
     misuse::SCENARIOS,
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(any(target_arch = "aarch64", target_arch = "riscv64"))]
     numa::SCENARIOS,
+    #[cfg(target_pointer_width = "64")]
     plans::SCENARIOS,
     pressure::SCENARIOS,
     runner::SCENARIOS,
@@ -59,16 +61,18 @@ const SCENARIOS: &[&[Scenario]] = &[
     smp::SCENARIOS,
     start_up::SCENARIOS,
     sweep::SCENARIOS,
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(any(target_arch = "aarch64", target_arch = "riscv64"))]
     virtio::SCENARIOS,
     vm::blocks::SCENARIOS,
     vm::cpus::SCENARIOS,
     vm::devices::SCENARIOS,
+    #[cfg(target_arch = "x86")]
+    vm::high_frames::SCENARIOS,
     #[cfg(target_arch = "riscv64")]
     vm::old_firmware::SCENARIOS,
     vm::processes::SCENARIOS,
     vm::stacks::SCENARIOS,
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(any(target_arch = "aarch64", target_arch = "riscv64"))]
     vm::three_levels::SCENARIOS,
     vm::types::SCENARIOS,
     #[cfg(target_arch = "x86_64")]
@@ -77,7 +81,7 @@ const SCENARIOS: &[&[Scenario]] = &[
     x86::mapper::SCENARIOS,
     #[cfg(target_arch = "x86_64")]
     x86::ranges::SCENARIOS,
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
     x86::shootdown::SCENARIOS,
 ];
 

@@ -61,7 +61,7 @@ fn runner_starts_each_scenario_afresh() {
 
     assert_eq!(MEMORY.stats().failures, 0);
     let mut vector = Vec::<u8>::new();
-    assert!(core::hint::black_box(&mut vector).try_reserve(1 << 40).is_err());
+    assert!(core::hint::black_box(&mut vector).try_reserve(1 << 30).is_err());
     core::hint::black_box(vector);
     assert_eq!(MEMORY.stats().failures, 1);
 

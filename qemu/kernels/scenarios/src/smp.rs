@@ -63,7 +63,7 @@ pub fn smp_blocks_pass_between_cpus() {
 
 fn smp_cpu_ids_may_be_sparse_and_large() {
     // Two CPUs' ids then agree in all their low bits.
-    cpu::spread_ids(1 << 40 | 2);
+    cpu::spread_ids(1 << (usize::BITS / 8 * 5) | 2);
     smp_blocks_pass_between_cpus();
 }
 

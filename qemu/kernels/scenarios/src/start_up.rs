@@ -22,7 +22,7 @@ pub const SCENARIOS: &[Scenario] = early![
     frames_keep_their_metadata_where_they_are_told,
     heap_works_before_init,
     smp_start_with_the_mmu_off_then_rebase_and_promote,
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
     heap_never_takes_frame_0_for_null,
 ];
 
@@ -48,9 +48,9 @@ fn frames_cover_the_ram(boot: Boot) {
     }
     leaves_no_trace(|| {
         for zone in FRAMES.zones().filter(|zone| zone.free.get() > 0) {
-            let frame = FRAMES.request(1).below(zone.range.end()).alloc().unwrap();
+            let frame = FRAMES.request(1).anywhere().below(zone.range.end()).alloc().unwrap();
             assert!(frame.start() >= zone.range.start(), "a lower zone was used first");
-            drop(Stamped::new(frame, 0));
+            drop(frame.as_ptr().map(|_| Stamped::new(frame, 0)));
         }
     });
 }
@@ -199,7 +199,7 @@ fn smp_start_with_the_mmu_off_then_rebase_and_promote(boot: Boot) {
 }
 
 /// Stays on the loader's identity map, where frame 0 has the address of a null pointer.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
 fn heap_never_takes_frame_0_for_null(boot: Boot) {
     // The recipe keeps the first MiB back, which a kernel's own might not.
     let mut regions = boot.regions.to_vec();

@@ -53,7 +53,13 @@ fn sweep_collects_cycles_from_conservative_roots() {
     pool.set_threshold(MIB);
     let root = cycle(&mut pool, 7);
     // An interior pointer, among words that point at nothing, at unmapped memory and at the kernel.
-    let stack = [0, root.addr() + 8, usize::MAX, 1 << 46, (&raw const FINALIZED).addr()];
+    let stack = [
+        0,
+        root.addr() + 8,
+        usize::MAX,
+        1 << (usize::BITS / 4 * 3 - 2),
+        (&raw const FINALIZED).addr(),
+    ];
     for value in 0..CYCLES {
         cycle(&mut pool, value);
         if pool.wants_collection() {

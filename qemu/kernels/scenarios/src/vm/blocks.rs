@@ -10,7 +10,7 @@ use framewright::vm::{Access, Block};
 use framewright::{Bytes, GIB, KIB, MIB, PhysAddr};
 use machine::{Machine, cpu, fault, println};
 
-use super::{SPACE, fail_each_allocation, hold_every_second_frame, read};
+use super::{SPACE, fail_each_allocation, hold_every_second_frame, missing_levels, read};
 use crate::harness::free_frames;
 use crate::pattern::FRAME;
 use crate::scenario::{Scenario, with_space};
@@ -121,7 +121,7 @@ fn vmalloc_grows_and_shrinks_without_a_copy() {
 fn vmalloc_gives_every_frame_back_whichever_allocation_fails() {
     // The first 2 MiB have their table for good, so the others start beyond them.
     let _filler = SPACE.vmalloc(2 * MIB - 40 * KIB).unwrap();
-    assert!(fail_each_allocation(|| SPACE.vmalloc(80 * KIB)) > 21);
+    assert!(fail_each_allocation(|| SPACE.vmalloc(80 * KIB)) > 20 + missing_levels().min(1));
     assert!(fail_each_allocation(|| SPACE.vmalloc(4 * MIB + 8 * KIB)) > 3);
     let runs = [(); 12].map(|()| FRAMES.alloc().unwrap());
     assert!(fail_each_allocation(|| SPACE.map_runs(&runs, Access::ReadWrite)) >= 1);
@@ -137,7 +137,7 @@ fn vmalloc_gives_every_frame_back_whichever_allocation_fails() {
             assert!(is_filled(&mut block[..8192], 4));
             outcome
         });
-        assert!(failures > 19 && (address(&block) != first) == must_move);
+        assert!(failures >= 18 + missing_levels() && (address(&block) != first) == must_move);
     }
 
     // A shrink takes a table and a record, and succeeds without them.

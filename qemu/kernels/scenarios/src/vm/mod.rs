@@ -1,17 +1,20 @@
 //! Scenarios on the kernel's address space, through each architecture's ready-made page tables.
 
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86", path = "i686.rs")]
 #[cfg_attr(target_arch = "riscv64", path = "riscv64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod arch;
 pub mod blocks;
 pub mod cpus;
 pub mod devices;
+#[cfg(target_arch = "x86")]
+pub mod high_frames;
 #[cfg(target_arch = "riscv64")]
 pub mod old_firmware;
 pub mod processes;
 pub mod stacks;
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(any(target_arch = "aarch64", target_arch = "riscv64"))]
 pub mod three_levels;
 pub mod types;
 
@@ -19,26 +22,34 @@ use alloc::vec::Vec;
 use core::iter;
 
 use framewright::vm::{KernelSpace, VmError};
-use framewright::{Run, Stress, TIB};
-use machine::{Machine, fault};
+use framewright::{Bytes, Run, Stress};
+use machine::{Machine, fault, paging};
 
 use crate::FRAMES;
 use crate::harness::free_frames;
 
-/// The space is the 1 TiB from here, so it has two top-level entries.
-const START: u64 = 0xffff_c000_0000_0000;
+const IS_I686: bool = cfg!(target_arch = "x86");
+/// The space has two top-level entries, or on i686 the addresses between the direct map and the APIC.
+const START: u64 = if IS_I686 { 0xf000_0000 } else { 0xffff_c000_0000_0000 };
+const SIZE: Bytes = Bytes::new(if IS_I686 { 224 << 20 } else { 1 << 40 });
+const USER_SIZE: Bytes = Bytes::new(if IS_I686 { 2 << 30 } else { 1 << 40 });
 
 pub static SPACE: KernelSpace<Machine> = KernelSpace::new(FRAMES);
 
 pub fn start() {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
     machine::arch::on_ipi(|| SPACE.serve());
     // SAFETY: nothing else uses these addresses, and after `publish` every CPU sees them.
-    unsafe { SPACE.init(START, TIB, arch::tables()) }.unwrap();
+    unsafe { SPACE.init(START, SIZE, arch::tables()) }.unwrap();
     #[cfg(target_arch = "riscv64")]
     arch::publish();
     // SAFETY: a scenario that makes a process has nothing of its own at these addresses, and changes no top-level entry.
-    unsafe { processes::PROCESSES.init(machine::paging::SCRATCH, TIB) }.unwrap();
+    unsafe { processes::PROCESSES.init(paging::SCRATCH, USER_SIZE) }.unwrap();
+}
+
+/// The levels on which a mapping may need a new table. The one below the top level is there from the start.
+fn missing_levels() -> u64 {
+    u64::from(paging::levels()) - 2
 }
 
 fn read(address: u64) -> Option<u64> {

@@ -9,7 +9,7 @@ use core::sync::atomic::Ordering::SeqCst;
 use framewright::paging::Rights;
 use framewright::vm::{Fault, Limits, Place, Process, Processes, Source, VmError};
 use framewright::{AllocError, Bytes, CompactGoal, KIB, MIB};
-use machine::paging::SCRATCH;
+use machine::paging::{SCRATCH, levels, page_size};
 use machine::user::{Routine, Thread, Trap};
 use machine::{Machine, cpu, println};
 
@@ -33,13 +33,13 @@ pub const SCENARIOS: &[Scenario] = with_space![
 pub static PROCESSES: Processes<Machine> = Processes::new(&SPACE);
 
 const TEXT: u64 = SCRATCH;
-const DATA: u64 = SCRATCH + (1 << 30);
+pub(super) const DATA: u64 = SCRATCH + (1 << 30);
 
-struct Program(Process<Machine>);
+pub(super) struct Program(pub(super) Process<Machine>);
 
 impl Program {
     /// With both routines, and that much anonymous memory at `DATA`.
-    fn load(size: Bytes) -> Result<Self, VmError> {
+    pub(super) fn load(size: Bytes) -> Result<Self, VmError> {
         let process = PROCESSES.create()?;
         for (start, size) in [(TEXT, KIB), (DATA, size)] {
             process.map(Place::At(start.into()), size, Rights::READ_WRITE, Source::Anonymous)?;
@@ -51,11 +51,11 @@ impl Program {
         Ok(Self(process))
     }
 
-    fn fork(&self) -> Result<Self, VmError> {
+    pub(super) fn fork(&self) -> Result<Self, VmError> {
         self.0.fork().map(Self)
     }
 
-    fn run(&self, mut thread: Thread) -> Result<u64, Fault> {
+    pub(super) fn run(&self, mut thread: Thread) -> Result<u64, Fault> {
         self.0.activate();
         // SAFETY: only the routines can be executed.
         while let Trap::PageFault(address, access) = unsafe { thread.run() } {
@@ -65,11 +65,11 @@ impl Program {
     }
 
     /// Adds `value` to the first word of each page.
-    fn add(&self, address: u64, size: Bytes, value: u64) -> Result<(), Fault> {
+    pub(super) fn add(&self, address: u64, size: Bytes, value: u64) -> Result<(), Fault> {
         self.run(thread(Routine::Add, address, size, value)).map(drop)
     }
 
-    fn sum(&self, address: u64, size: Bytes) -> Result<u64, Fault> {
+    pub(super) fn sum(&self, address: u64, size: Bytes) -> Result<u64, Fault> {
         self.run(thread(Routine::Sum, address, size, 0))
     }
 
@@ -85,7 +85,7 @@ fn entry(routine: Routine) -> u64 {
     TEXT + routine as u64 * Routine::SIZE as u64
 }
 
-fn thread(routine: Routine, address: u64, size: Bytes, value: u64) -> Thread {
+pub(super) fn thread(routine: Routine, address: u64, size: Bytes, value: u64) -> Thread {
     Thread {
         pc: entry(routine),
         address,
@@ -114,7 +114,7 @@ fn on_two_cpus(first: impl Fn() + Sync, second: impl Fn() + Sync) {
 }
 
 fn process_forks_and_exits_for_many_times_the_ram() {
-    let (size, ram) = (2 * MIB + 256 * KIB, FRAMES.stats().total.get());
+    let (size, ram) = (page_size(1) + 256 * KIB, FRAMES.stats().total.get());
     let (parent, pages) = (Program::load(size).unwrap(), size.get() / FRAME);
     parent.add(DATA, size, 1).unwrap();
     let free = free_frames();
@@ -158,7 +158,10 @@ fn process_is_refused_what_its_areas_do_not_allow() {
         assert_eq!(program.sum(kernels, KIB), Err(Fault::Unmapped));
     }
     assert_eq!(program.add(TEXT, KIB, 1), Err(Fault::Forbidden));
-    assert_eq!(program.run(Thread { pc: DATA, ..Thread::default() }), Err(Fault::Forbidden));
+    // With two levels, whatever can be read can be executed.
+    if levels() > 2 {
+        assert_eq!(program.run(Thread { pc: DATA, ..Thread::default() }), Err(Fault::Forbidden));
+    }
     program.0.protect(DATA, KIB, Rights::READ).unwrap();
     program.0.protect(DATA + FRAME, KIB, Rights::empty()).unwrap();
     assert_eq!((program.add(DATA, KIB, 1), program.sum(DATA, KIB)), (Err(Fault::Forbidden), Ok(1)));
@@ -203,12 +206,13 @@ fn while_counting(program: &Program, counter: Thread, work: impl Fn() + Sync) ->
 }
 
 fn process_huge_page_is_split_under_a_running_thread() {
-    let program = Program::load(6 * MIB).unwrap();
-    let counter = Thread { step: (2 * MIB).get(), ..thread(Routine::Add, DATA, 6 * MIB, 1) };
-    let pages = [0, 2, 4].map(|it| DATA + (it * MIB).get());
-    program.add(DATA, 6 * MIB, 0).unwrap();
+    let huge = page_size(1);
+    let program = Program::load(3 * huge).unwrap();
+    let counter = Thread { step: huge.get(), ..thread(Routine::Add, DATA, 3 * huge, 1) };
+    let pages = [0, 1, 2].map(|it| DATA + it * huge.get());
+    program.add(DATA, 3 * huge, 0).unwrap();
     let before = pages.map(|it| program.0.page_at(it).unwrap());
-    assert_eq!((before.map(|it| it.size), program.0.stats().huge_pages), ([2 * MIB; 3], 3));
+    assert_eq!((before.map(|it| it.size), program.0.stats().huge_pages), ([huge; 3], 3));
     let rounds = while_counting(&program, counter, || {
         program.0.unmap(pages[0] + FRAME, 4 * KIB).unwrap();
         program.0.protect(pages[1] + FRAME, 4 * KIB, Rights::READ).unwrap();
@@ -242,14 +246,14 @@ fn process_keeps_running_while_its_pages_are_compacted() {
 }
 
 fn process_gives_every_frame_back_whichever_allocation_fails() {
-    let size = 2 * MIB + 8 * KIB;
+    let size = page_size(1) + 8 * KIB;
     let failures = fail_each_allocation(|| {
         let (parent, object) = (Program::load(size)?, PROCESSES.anonymous(KIB)?);
         let shared = parent
             .0
             .map(Place::Anywhere, KIB, Rights::READ_WRITE, Source::Shared(&object, Bytes::new(0)))?
             .get();
-        let places = [DATA, DATA + (2 * MIB).get(), shared];
+        let places = [DATA, DATA + page_size(1).get(), shared];
         places.iter().try_for_each(|&it| parent.add(it, KIB, 1)).map_err(as_shortage)?;
         let outcome = parent.fork().and_then(|child| {
             child.0.unmap(DATA + FRAME, KIB)?;
@@ -268,9 +272,10 @@ fn process_gets_no_byte_of_an_earlier_owner() {
     // SAFETY: each frame is held.
     all.drain(..)
         .for_each(|it| unsafe { it.as_ptr().unwrap().cast::<[u64; 512]>().write([1; 512]) });
-    let (program, object) = (Program::load(3 * MIB).unwrap(), PROCESSES.anonymous(MIB).unwrap());
-    let shared = Place::At((DATA + (3 * MIB).get()).into());
+    let size = page_size(1) + MIB;
+    let (program, object) = (Program::load(size).unwrap(), PROCESSES.anonymous(MIB).unwrap());
+    let shared = Place::At((DATA + size.get()).into());
     program.0.map(shared, MIB, Rights::READ, Source::Shared(&object, Bytes::new(0))).unwrap();
-    assert_eq!(program.run(Thread { step: 8, ..thread(Routine::Sum, DATA, 4 * MIB, 0) }), Ok(0));
+    assert_eq!(program.run(Thread { step: 8, ..thread(Routine::Sum, DATA, size + MIB, 0) }), Ok(0));
     assert_eq!(program.0.stats().huge_pages, 1);
 }

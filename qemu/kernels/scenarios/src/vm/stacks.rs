@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use framewright::KIB;
 use machine::{cpu, fault, println};
 
-use super::{SPACE, fail_each_allocation, read};
+use super::{SPACE, fail_each_allocation, missing_levels, read};
 use crate::FRAMES;
 use crate::scenario::{Scenario, with_space};
 
@@ -81,6 +81,9 @@ fn stack_comes_from_the_cache_of_its_cpu() {
 }
 
 fn stack_gives_every_frame_back_whichever_allocation_fails() {
-    // Its record, its pages, and a table on each of two levels in case those are missing.
-    assert_eq!(fail_each_allocation(|| SPACE.stack(64 * KIB, "task", 0)), 1 + 16 + 2);
+    // Its record, its pages, and a table on each level that may lack one.
+    assert_eq!(
+        fail_each_allocation(|| SPACE.stack(64 * KIB, "task", 0)),
+        1 + 16 + missing_levels()
+    );
 }

@@ -2,7 +2,7 @@
 
 use framewright::vm::VmError;
 use framewright::{KIB, MIB, PhysRange};
-use machine::paging::to_virt;
+use machine::paging::{levels, page_size, to_virt};
 use machine::{cpu, fault};
 
 use super::{SPACE, arch};
@@ -48,8 +48,8 @@ fn vmalloc_code_runs_on_every_cpu_and_cannot_be_written() {
                 && can_write(start.wrapping_add(4096))
                 && code.writable().len() == 4096
         );
-        // A Cortex-A72 cannot split a page of the direct map while it is in use.
-        assert_eq!(can_write(alias), cfg!(target_arch = "aarch64"));
+        // A Cortex-A72 cannot split a page of the direct map while it is in use, and no CPU a top-level entry.
+        assert_eq!(can_write(alias), cfg!(target_arch = "aarch64") || levels() == 2);
     }
     assert_eq!(code.seal(9 * KIB), Err(VmError::BadSize));
     drop(code);
@@ -69,9 +69,10 @@ fn dma_memory_is_uncached_in_the_direct_map_until_it_is_freed() {
                     types() == [true, false, false, true]
                         && can_write(buffer.as_ptr().cast().as_ptr())
                 );
-                assert!(cfg!(target_arch = "x86_64") || size == 2 * MIB);
+                assert!(cfg!(any(target_arch = "x86", target_arch = "x86_64")) || size == 2 * MIB);
             }
             Err(VmError::NotSupported) if cfg!(target_arch = "riscv64") => {}
+            Err(error) if levels() == 2 => assert_eq!(error, VmError::InHugePage(page_size(1))),
             Err(error) => assert!(
                 cfg!(target_arch = "aarch64")
                     && error == VmError::InHugePage(2 * MIB)

@@ -1,31 +1,53 @@
-//! Scenarios on x86-64's live page tables, and their means of changing and probing those.
+//! Scenarios on x86's live page tables, and their means of changing and probing those.
 //!
-//! They own every address from `SCRATCH` to the end of the lower half. No Rust reference ever points
+//! They own every address from `SCRATCH` that a process could have. No Rust reference ever points
 //! there, which is why the functions here are safe, and only CPU 0 changes the mappings.
 
+#[cfg(target_arch = "x86_64")]
 pub mod compaction;
+#[cfg(target_arch = "x86_64")]
+mod long_mode;
+#[cfg(target_arch = "x86_64")]
 pub mod mapper;
+#[cfg(target_arch = "x86_64")]
 pub mod ranges;
 pub mod shootdown;
 
-use framewright::paging::x86_64_0_15::{LocalTlb, page_sizes};
-use framewright::paging::{Attributes, Flush, Rights, Stale};
+use framewright::Bytes;
+use framewright::paging::{Attributes, Flush, PageSizes, Rights, Stale};
 use framewright::vm::{Backing, PageCounts, PageTables, RangeMapper, VmError};
-use framewright::{Bytes, PhysAddr, PhysRange};
-use machine::paging::{SCRATCH, to_virt};
+use machine::paging::SCRATCH;
 use machine::{Machine, fault};
-use x86_64::VirtAddr;
-use x86_64::registers::control::Cr3;
-use x86_64::structures::paging::page_table::PageTableEntry;
-use x86_64::structures::paging::{PageTable, PageTableFlags};
 
+#[cfg(target_arch = "x86_64")]
+use self::long_mode::*;
 use crate::FRAMES;
 
 const DATA: Attributes = Attributes::new(Rights::READ_WRITE);
 
-fn local_tlb() -> LocalTlb {
+#[cfg(target_arch = "x86_64")]
+fn local_tlb() -> framewright::paging::x86_64_0_15::LocalTlb {
     // SAFETY: this is ring 0, and the scenarios that share pages between CPUs use a shootdown.
-    unsafe { LocalTlb::new() }
+    unsafe { framewright::paging::x86_64_0_15::LocalTlb::new() }
+}
+
+#[cfg(target_arch = "x86")]
+fn local_tlb() -> impl Flush {
+    struct LocalTlb;
+    // SAFETY: the scenarios that share pages between CPUs use a shootdown.
+    unsafe impl Flush for LocalTlb {
+        fn flush(&mut self, stale: Stale<'_>) {
+            <Machine as framewright::paging::Tlb>::flush_here(stale);
+        }
+    }
+    LocalTlb
+}
+
+fn page_sizes() -> PageSizes {
+    #[cfg(target_arch = "x86")]
+    return if machine::arch::has_pae() { PageSizes::I686_PAE } else { PageSizes::I686 };
+    #[cfg(target_arch = "x86_64")]
+    framewright::paging::x86_64_0_15::page_sizes()
 }
 
 /// Runs a check just before the first flush.
@@ -63,6 +85,7 @@ fn unmap_with(tlbs: impl Flush, start: u64, size: Bytes) {
     unsafe { mapper(tlbs).unmap(start, size) }.unwrap();
 }
 
+#[cfg(target_arch = "x86_64")]
 fn unmap(start: u64, size: Bytes) {
     unmap_with(local_tlb(), start, size);
 }
@@ -81,37 +104,7 @@ fn write(address: u64, value: u64) -> bool {
     unsafe { fault::try_write(address, value) }
 }
 
-fn table_at(address: x86_64::PhysAddr) -> *mut PageTable {
-    to_virt(PhysAddr::new(address.as_u64()))
-}
-
-/// Walks the running address space, without the library's help, and shows `visit` the entry that
-/// maps `address` and the memory behind it.
-fn walk<R>(address: u64, visit: impl FnOnce(&mut PageTableEntry, PhysRange) -> R) -> Option<R> {
-    let (mut table, mut size) = (table_at(Cr3::read().0.start_address()), 1_u64 << 39);
-    loop {
-        // SAFETY: a live table, which nothing else changes meanwhile.
-        let entry = unsafe { &mut (&mut *table)[(address / size % 512) as usize] };
-        if entry.is_unused() {
-            return None;
-        }
-        if size == 4096 || entry.flags().contains(PageTableFlags::HUGE_PAGE) {
-            let page = PhysRange::at(entry.addr().as_u64(), size);
-            return Some(visit(entry, page));
-        }
-        (table, size) = (table_at(entry.addr()), size / 512);
-    }
-}
-
-fn page_at(address: u64) -> Option<PhysRange> {
-    walk(address, |_, page| page)
-}
-
-/// No table is left under the scenarios' addresses.
-#[track_caller]
-fn assert_no_tables() {
-    // SAFETY: only read, and nothing changes the tables meanwhile.
-    let root = unsafe { &*table_at(Cr3::read().0.start_address()) };
-    let first = usize::from(VirtAddr::new(SCRATCH).p4_index());
-    assert!((first..256).all(|index| root[index].is_unused()), "a page table was left behind");
+#[cfg(target_arch = "x86")]
+fn page_at(address: u64) -> Option<framewright::PhysRange> {
+    machine::arch::running_page(address).map(|it| it.0)
 }

@@ -4,15 +4,14 @@ use core::hint::spin_loop;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::SeqCst;
 
-use framewright::paging::x86_64_0_15::page_sizes;
 use framewright::paging::{Flush, Shootdown, Stale};
 use framewright::platform::Platform;
 use framewright::vm::Backing;
 use framewright::{KIB, MIB};
-use machine::paging::SCRATCH;
+use machine::paging::{SCRATCH, page_size};
 use machine::{Machine, arch, cpu};
 
-use super::{DATA, Watched, map, map_with, page_at, read, unmap_with, write};
+use super::{DATA, Watched, map, map_with, page_at, page_sizes, read, unmap_with, write};
 use crate::FRAMES;
 use crate::scenario::{Scenario, scenarios};
 
@@ -41,7 +40,8 @@ fn smp_shootdown_reaches_every_cpu() {
     // While this page keeps the tables in use, a small range is flushed page by page.
     let anchor = SCRATCH + MIB.get();
     map(anchor, 4 * KIB).unwrap();
-    let ranges = [(SCRATCH, 4 * KIB), (SCRATCH, 400 * KIB), (SCRATCH + (2 << 20), 2 * MIB)];
+    let ranges =
+        [(SCRATCH, 4 * KIB), (SCRATCH, 400 * KIB), (SCRATCH + page_size(1).get(), page_size(1))];
     for attributes in [DATA, DATA.global()] {
         for (start, size) in ranges {
             map_with(start, size, Backing::new(attributes, page_sizes())).unwrap();

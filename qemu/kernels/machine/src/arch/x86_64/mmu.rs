@@ -1,4 +1,4 @@
-//! Page-table entries, the TLB, and accesses that may fault.
+//! Page-table entries, and accesses that may fault.
 
 use core::arch::naked_asm;
 
@@ -42,21 +42,6 @@ pub(crate) unsafe fn activate(root: u64) {
         Cr0::update(|flags| flags.insert(Cr0Flags::WRITE_PROTECT));
         Cr4::update(|flags| flags.insert(Cr4Flags::PAGE_GLOBAL));
         Efer::update(|flags| flags.insert(EferFlags::NO_EXECUTE_ENABLE));
-    }
-}
-
-/// Forgets this CPU's translations, except those of global pages.
-pub fn flush_tlb() {
-    x86_64::instructions::tlb::flush_all();
-}
-
-/// Also drops the translations that [`flush_tlb`] keeps.
-pub fn flush_global_pages() {
-    let flags = Cr4::read();
-    // SAFETY: the flag changes no translation, and is put back.
-    unsafe {
-        Cr4::write(flags ^ Cr4Flags::PAGE_GLOBAL);
-        Cr4::write(flags);
     }
 }
 

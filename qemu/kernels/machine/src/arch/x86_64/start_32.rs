@@ -22,7 +22,7 @@ global_asm!(
 ///
 /// Only the entry code calls this, with the first 4 GiB identity-mapped.
 unsafe extern "sysv64" fn start(magic: u32, info: u32) -> ! {
-    super::init();
+    crate::arch::init();
     // SAFETY: the magic number says whose information lies at `address`, and this is the only call.
     let boot = unsafe {
         match magic {

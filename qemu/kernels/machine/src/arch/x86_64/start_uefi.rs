@@ -37,8 +37,8 @@ extern "sysv64" fn start() -> ! {
 
     // SAFETY: every protocol is closed, and no boot service is used below.
     let map = unsafe { boot::exit_boot_services(None) };
-    super::mask_interrupts();
-    super::init();
+    crate::arch::mask_interrupts();
+    crate::arch::init();
     // The firmware's last line may be unfinished.
     crate::println!();
     // SAFETY: the only call.

@@ -2,24 +2,15 @@
 
 use core::arch::naked_asm;
 
-use framewright::platform::Platform;
 use spin::Once;
-use spin::mutex::SpinMutex;
 use x86_64::instructions::segmentation::{CS, DS, ES, SS, Segment};
-use x86_64::registers::control::Cr2;
 use x86_64::registers::segmentation::SegmentSelector;
 use x86_64::structures::gdt::{Descriptor, GlobalDescriptorTable};
 use x86_64::structures::idt::InterruptDescriptorTable;
 use x86_64::{PrivilegeLevel, VirtAddr};
 
-use super::apic;
-use crate::{Machine, cpu, fault, timer};
-
-const PAGE_FAULT: u8 = 14;
-pub(super) const TIMER: u8 = 32;
-pub(super) const IPI: u8 = 33;
-pub(super) const CALL: u8 = 0x80;
-pub(super) const SPURIOUS: u8 = 255;
+use crate::arch::pc::{self, CALL, IPI, PAGE_FAULT, SPURIOUS, TIMER};
+use crate::fault;
 
 static GDT: GlobalDescriptorTable = {
     let mut table = GlobalDescriptorTable::new();
@@ -27,12 +18,6 @@ static GDT: GlobalDescriptorTable = {
     table
 };
 static IDT: Once<InterruptDescriptorTable> = Once::new();
-static ON_IPI: SpinMutex<fn()> = SpinMutex::new(|| {});
-
-/// Sets what a CPU does on [`send_ipi`](super::send_ipi).
-pub fn on_ipi(handler: fn()) {
-    Machine::masked(|| *ON_IPI.lock() = handler);
-}
 
 /// What the entry code leaves on the stack.
 #[repr(C)]
@@ -61,18 +46,8 @@ fn leave_user_mode(trap: &mut Trap) {
 extern "sysv64" fn dispatch(trap: &mut Trap) {
     match trap.vector as u8 {
         PAGE_FAULT | CALL if trap.code_segment & 3 == 3 => leave_user_mode(trap),
-        PAGE_FAULT => trap.pc = fault::resume_after(trap.pc, Cr2::read_raw()),
-        TIMER => {
-            timer::interrupt();
-            apic::end_of_interrupt();
-        }
-        IPI => {
-            let handler = *ON_IPI.lock();
-            cpu::as_handler(handler);
-            apic::end_of_interrupt();
-        }
-        SPURIOUS => {}
-        vector => panic!("exception {vector}, code {:#x}, at {:#x}", trap.error_code, trap.pc),
+        PAGE_FAULT => trap.pc = fault::resume_after(trap.pc, pc::fault_address()),
+        vector => pc::interrupt(vector, trap.error_code as usize, trap.pc),
     }
 }
 
@@ -121,7 +96,7 @@ fn interrupt_table() -> InterruptDescriptorTable {
 }
 
 /// Loads both tables on this CPU.
-pub(super) fn init() {
+pub(crate) fn init() {
     GDT.load();
     // SAFETY: entry 1 is the code segment, and 64-bit mode needs no data segments.
     unsafe {

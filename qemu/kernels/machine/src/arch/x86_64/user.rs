@@ -2,24 +2,22 @@
 
 use core::arch::{asm, naked_asm};
 
-use framewright::paging::Rights;
 use x86_64::instructions::tables::load_tss;
-use x86_64::registers::control::Cr2;
 use x86_64::structures::gdt::{Descriptor, GlobalDescriptorTable};
-use x86_64::structures::idt::PageFaultErrorCode;
 use x86_64::structures::tss::TaskStateSegment;
 
 use super::traps;
+use crate::arch::pc;
 use crate::user::{Thread, Trap};
 
 #[unsafe(naked)]
 pub(crate) unsafe extern "sysv64" fn add() {
-    naked_asm!("2: add [rdi], rcx", "add rdi, rdx", "cmp rdi, rsi", "jb 2b", "int {}", const traps::CALL)
+    naked_asm!("2: add [rdi], rcx", "add rdi, rdx", "cmp rdi, rsi", "jb 2b", "int {}", const pc::CALL)
 }
 
 #[unsafe(naked)]
 pub(crate) unsafe extern "sysv64" fn sum() {
-    naked_asm!("2: add rcx, [rdi]", "add rdi, rdx", "cmp rdi, rsi", "jb 2b", "int {}", const traps::CALL)
+    naked_asm!("2: add rcx, [rdi]", "add rdi, rdx", "cmp rdi, rsi", "jb 2b", "int {}", const pc::CALL)
 }
 
 /// A trap comes back to the address in `rax`, on the stack in `r11`, as `traps::leave_user_mode` says.
@@ -51,12 +49,5 @@ pub(crate) unsafe fn run(thread: &mut Thread) -> Trap {
         );
     }
     traps::init();
-    let code = PageFaultErrorCode::from_bits_truncate(cause >> 8);
-    let access = match () {
-        () if cause as u8 == traps::CALL => return Trap::Call,
-        () if code.contains(PageFaultErrorCode::INSTRUCTION_FETCH) => Rights::EXECUTE,
-        () if code.contains(PageFaultErrorCode::CAUSED_BY_WRITE) => Rights::WRITE,
-        () => Rights::READ,
-    };
-    Trap::PageFault(Cr2::read_raw(), access)
+    pc::trap(cause as usize)
 }

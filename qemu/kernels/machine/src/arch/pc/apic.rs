@@ -1,15 +1,12 @@
 //! The local APIC: the timer, interrupts between CPUs, and starting the other CPUs.
 
-use core::arch::{global_asm, naked_asm};
 use core::ptr;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use framewright::platform::Platform;
 
-use super::traps;
-use crate::cpu::{self, STACK_SIZE, STACKS};
-use crate::{Machine, paging};
+use crate::{Machine, arch, cpu, paging};
 
 /// Where the other CPUs start, in real mode. A kernel that uses them must own this frame.
 pub const START_PAGE: u64 = 0x8000;
@@ -47,10 +44,10 @@ impl Register {
 pub(super) fn init() {
     const ENABLE: u32 = 1 << 8;
     const DIVIDE_BY_1: u32 = 0b1011;
-    Register::Spurious.write(ENABLE | u32::from(traps::SPURIOUS));
+    Register::Spurious.write(ENABLE | u32::from(super::SPURIOUS));
     Register::TimerCount.write(0);
     Register::TimerDivider.write(DIVIDE_BY_1);
-    Register::Timer.write(traps::TIMER.into());
+    Register::Timer.write(super::TIMER.into());
     cpu::CPUS[cpu::index()].hardware_id.store(Register::Id.read() as usize >> 24, Relaxed);
 }
 
@@ -67,68 +64,21 @@ pub(crate) fn arm_timer(nanoseconds: Option<u32>) {
 pub fn send_ipi(index: usize) {
     Machine::masked(|| {
         Register::Destination.write((cpu::CPUS[index].hardware_id.load(Relaxed) as u32) << 24);
-        Register::Command.write(traps::IPI.into());
+        Register::Command.write(super::IPI.into());
     });
 }
 
-// Copied to the start page. Goes from real mode straight to 64-bit mode, on the tables and to the
-// address that follow it there.
-global_asm!(
-    ".global trampoline",
-    ".code16",
-    "trampoline:",
-    "    cli",
-    "    xor %ax, %ax",
-    "    mov %ax, %ds",
-    "    mov {page} + {arguments}, %eax",
-    "    mov %eax, %cr3",
-    "    mov $0x20, %eax",
-    "    mov %eax, %cr4",
-    "    mov $0xc0000080, %ecx",
-    "    rdmsr",
-    "    or $0x100, %eax",
-    "    wrmsr",
-    "    lgdtl {page} + 4f - trampoline",
-    "    mov $0x80000011, %eax",
-    "    mov %eax, %cr0",
-    "    ljmpl $8, ${page} + 2f - trampoline",
-    ".code64",
-    "2:  jmp *{page} + {arguments} + 8",
-    "3:  .quad 0, 0x00af9b000000ffff",
-    "4:  .word 15",
-    "    .long {page} + 3b - trampoline",
-    ".org trampoline + {arguments}",
-    page = const START_PAGE,
-    arguments = const TRAMPOLINE_SIZE,
-    options(att_syntax),
-);
-
-const TRAMPOLINE_SIZE: usize = 128;
+/// The code that is copied to the start page. Two words follow it there: the top-level table, and where to go on.
+pub(crate) const TRAMPOLINE_SIZE: usize = 128;
 
 /// The CPUs start together, and take their indices in the order of their arrival.
-static NEXT_INDEX: AtomicU32 = AtomicU32::new(1);
+pub(crate) static NEXT_INDEX: AtomicU32 = AtomicU32::new(1);
 
-#[unsafe(naked)]
-unsafe extern "sysv64" fn take_a_stack() -> ! {
-    naked_asm!(
-        "mov eax, 1",
-        "lock xadd [rip + {next_index}], eax",
-        "inc eax",
-        "imul eax, eax, {stack_size}",
-        "lea rsp, [rip + {stacks}]",
-        "add rsp, rax",
-        "call {start}",
-        next_index = sym NEXT_INDEX,
-        stack_size = const STACK_SIZE,
-        stacks = sym STACKS,
-        start = sym start,
-    )
-}
-
-extern "sysv64" fn start() -> ! {
-    // SAFETY: these are the tables that this CPU already runs on.
-    unsafe { super::activate(paging::root()) };
-    traps::init();
+/// Where each goes once it has a stack.
+pub(crate) extern "C" fn start() -> ! {
+    // SAFETY: these are the tables that the first CPU runs on.
+    unsafe { arch::activate(paging::root()) };
+    arch::load_descriptor_tables();
     init();
     cpu::serve()
 }
@@ -140,11 +90,11 @@ pub(crate) fn start_other_cpus() {
         safe static trampoline: [u8; TRAMPOLINE_SIZE];
     }
     #[repr(C)]
-    struct Page([u8; TRAMPOLINE_SIZE], u64, unsafe extern "sysv64" fn() -> !);
+    struct Page([u8; TRAMPOLINE_SIZE], u64, unsafe extern "C" fn() -> !);
 
     let page = paging::to_virt::<Page>(START_PAGE.into());
     // SAFETY: the kernel owns the start page.
-    unsafe { page.write_volatile(Page(trampoline, paging::root(), take_a_stack)) };
+    unsafe { page.write_volatile(Page(trampoline, paging::root(), arch::take_a_stack)) };
     Register::Command.write(INIT_ALL_OTHERS);
     // A CPU ignores the start-up message until it has seen the other one, and again once it runs.
     while (NEXT_INDEX.load(Relaxed) as usize) < cpu::count() {
