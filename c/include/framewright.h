@@ -275,8 +275,8 @@ typedef struct fw_config {
      */
     size_t direct_map;
     /**
-     * Only RAM below this is in the direct map so far; 0 if all is. Higher frames are handed out
-     * but never touched.
+     * Only RAM below this is in the direct map so far; 0 if all is. Higher frames go to FW_MOVABLE and
+     * FW_ANYWHERE, to fw_vmalloc and stacks, and on i686 to processes.
      */
     uint64_t mapped_below;
     /**
@@ -342,7 +342,7 @@ typedef struct fw_hooks {
     /**
      * Sends a CPU the interrupt whose handler calls fw_vm_serve, and does not wait. It returns false
      * instead if the kernel has not begun to start that CPU, or has powered it down. fw_vm_init needs it
-     * for several x86-64 CPUs, and on RISC-V without the SBI's remote fence.
+     * for several x86 CPUs, and on RISC-V without the SBI's remote fence.
      */
     bool (*interrupt_cpu)(uint32_t cpu);
     /**
@@ -350,6 +350,11 @@ typedef struct fw_hooks {
      * any allocation, in a handler too, and on several CPUs at once. It may free, but not allocate.
      */
     uint64_t (*reclaim_nonblocking)(uint64_t wanted_frames);
+    /**
+     * The distance from one NUMA node to another, as in ACPI's SLIT. A request that its CPU's node cannot
+     * serve tries the nearest first; without this, the lowest number.
+     */
+    uint8_t (*node_distance)(uint16_t from, uint16_t to);
 } fw_hooks;
 
 /**
@@ -417,7 +422,7 @@ typedef struct fw_vm_config {
     size_t start;
     size_t size;
     /**
-     * The levels of page tables: 3 to 5.
+     * The levels of page tables: 3 to 5. On i686 3 with PAE, and else 2.
      */
     uint32_t levels;
     /**
@@ -443,7 +448,7 @@ typedef struct fw_vm_config {
  */
 typedef struct fw_pager {
     /**
-     * Gives the frame, in the direct map, that holds the page at `offset`, with one more reference from
+     * Gives the frame (in the direct map, but on i686) that holds the page at `offset`, with one more reference from
      * fw_share. A process may see all its bytes. If `writes`, one is about to write to it, and may go on doing
      * so while fw_holders counts it. An error other than FW_NO_MEMORY becomes FW_UNAVAILABLE.
      */
@@ -507,6 +512,15 @@ typedef struct fw_process_stats {
     uint64_t huge_pages;
     uint64_t table_frames;
 } fw_process_stats;
+
+/**
+ * Moves one frame for compaction: it copies `from` to `to`, makes all that used the one use the other, flushes
+ * the TLBs and returns true. The library then frees `from`. It returns false for a frame that it does not know or
+ * cannot move now, as for a process's. No lock is held, and either frame may be freed meanwhile.
+ *
+ * It is offered single FW_MOVABLE frames that have one reference, and no rule on their place.
+ */
+typedef bool (*fw_mover)(uint64_t from, uint64_t to, void *context);
 
 /**
  * The allocator's figures. They are exact while no other CPU is using it.
@@ -625,6 +639,18 @@ enum fw_status fw_init(const struct fw_region *regions,
                        const struct fw_config *config);
 
 /**
+ * As fw_init, but with no heap, whose code and tables a kernel then does without. It works on the map in
+ * place, and leaves no meaning in `regions`. The malloc family and fw_cache_create keep the 32 KiB that they
+ * have before fw_init; all else is as usual.
+ *
+ * Handler: no.
+ */
+FW_MUST_USE
+enum fw_status fw_init_frames(struct fw_region *regions,
+                              size_t count,
+                              const struct fw_config *config);
+
+/**
  * Makes FW_BOOTLOADER_RECLAIMABLE or FW_ACPI_RECLAIMABLE memory usable, once nothing uses it,
  * and gives the number of frames gained. A loader's holds the stack and page tables that it left.
  *
@@ -649,7 +675,7 @@ enum fw_status fw_raise_ceiling(uint64_t mapped_below);
 
 /**
  * Where a physical address is in the direct map. FW_NOT_MAPPED if it lies above the mapped RAM or
- * above every region, or if the pointer would be NULL.
+ * above every region (on i686, every one that is not FW_RESERVED), or if the pointer would be NULL.
  *
  * Handler: yes.
  */
@@ -754,6 +780,27 @@ enum fw_status fw_share(uint64_t address);
  * Handler: yes.
  */
 FW_MUST_USE enum fw_status fw_holders(uint64_t address, uint32_t *count);
+
+/**
+ * Gives each frame of RAM `size` bytes of the kernel's own, like Linux's `struct page`; also RAM that comes
+ * later. They start as zeroes, are aligned as a structure of that size needs, and keep their value when
+ * the frame is freed. The size is up to FW_FRAME_SIZE. After FW_NO_MEMORY, the call can be repeated with
+ * the same size.
+ *
+ * Handler: no.
+ */
+FW_MUST_USE
+enum fw_status fw_frame_data_init(size_t size);
+
+/**
+ * The bytes of the frame that holds a physical address, in constant time and with no lock. NULL before
+ * fw_frame_data_init, and perhaps for what is not RAM. The first call for RAM that was added later takes a
+ * frame, and gives NULL if there is none.
+ *
+ * Handler: yes.
+ */
+FW_MUST_USE
+void *fw_frame_data(uint64_t address);
 
 /**
  * Allocates a block that is aligned to 16 bytes, and physically contiguous until fw_vm_fall_back. A size of
@@ -903,11 +950,14 @@ enum fw_status fw_stack_guard_at(size_t address,
 
 /**
  * Maps `size` bytes of a device's registers, uncached. They may start and end anywhere.
- * FW_BAD_ARGUMENT if their pages hold RAM that the library manages.
+ * FW_BAD_ARGUMENT if their pages hold RAM that the library manages, or lie beyond the page tables' reach.
  *
  * Handler: yes.
  */
-FW_MUST_USE enum fw_status fw_map_device(uint64_t address, uint64_t size, void **registers);
+FW_MUST_USE
+enum fw_status fw_map_device(uint64_t address,
+                             uint64_t size,
+                             void **registers);
 
 /**
  * Maps `count` frames one after the other, FW_READ_WRITE or FW_READ_ONLY. They stay the caller's, who
@@ -939,7 +989,7 @@ enum fw_status fw_vm_free(void *pointer);
 void fw_vm_flush(void);
 
 /**
- * On x86-64, makes entry 1 of this CPU's page attribute table write-combining; elsewhere it does nothing. Call it
+ * On x86, makes entry 1 of this CPU's page attribute table write-combining; elsewhere it does nothing. Call it
  * on each CPU as that starts, and on the first before fw_vm_init. No page may be mapped as write-through.
  *
  * Handler: yes.
@@ -960,7 +1010,8 @@ enum fw_status fw_map_framebuffer(uint64_t address,
 /**
  * As fw_run_alloc, of zeroed RAM for a device that does not look in the caches. The run becomes uncached in the
  * direct map, where fw_to_virt finds it. FW_NOT_SUPPORTED on RISC-V, and if the direct map has it in a page that
- * cannot be split: a top-level entry, or on most AArch64 cores any huge page. Then ask for a whole one.
+ * cannot be split: a top-level entry such as i686's of 4 MiB, or on most AArch64 cores any huge page. For
+ * the latter, ask for a whole one.
  *
  * Handler: no.
  */
@@ -1024,8 +1075,8 @@ enum fw_status fw_object_paged(struct fw_pager *pager,
 /**
  * Makes an object of whole pages that the kernel holds until no process maps them, such as a run, a device
  * or a program in the boot image. `memory_type` is FW_READ_WRITE for ordinary memory, FW_DEVICE, FW_WRITE_COMBINING
- * or FW_UNCACHED; every other mapping of the pages has the same. Only ordinary memory in the direct map can be
- * mapped privately or copied.
+ * or FW_UNCACHED; every other mapping of the pages has the same. Only ordinary memory where a process's
+ * own pages may lie can be mapped privately or copied.
  *
  * Handler: no.
  */
@@ -1044,12 +1095,12 @@ enum fw_status fw_object_physical(uint64_t address,
 enum fw_status fw_object_release(struct fw_object *object);
 
 /**
- * Gives each process `size` bytes of addresses at `start`, in the lower half, after fw_vm_init. The running page
- * tables are the kernel's: each process gets their top-level entries as they are now, but for those over this
+ * Gives each process `size` bytes of addresses at `start`, after fw_vm_init; with 64 bits, in the lower half. The
+ * running page tables are the kernel's: each process gets their top-level entries as they are now, but for those over this
  * range. From now on only fw_process_activate loads other tables, and `cpu_id` must be exact.
  *
- * FW_BUSY if the kernel or its direct map lies under those entries, of which one reaches 512 GiB on x86-64 and
- * 1 GiB with Sv39. FW_BAD_ARGUMENT also for several CPUs without `cpu_id`.
+ * FW_BUSY if the kernel or its direct map lies under those entries, of which one reaches 512 GiB on x86-64,
+ * 1 GiB with Sv39 or PAE, and 4 MiB with two levels. FW_BAD_ARGUMENT also for several CPUs without `cpu_id`.
  *
  * Handler: no.
  */
@@ -1216,6 +1267,40 @@ void fw_set_watermark(uint64_t frames);
 enum fw_status fw_set_emergency_reserve(uint64_t frames, uint64_t *kept);
 
 /**
+ * Sets aside that many pages of `size` bytes, or changes their number, and gives the number kept. Only a
+ * request for exactly one such page gets them, when no other is free. A short reserve is topped up by frees
+ * and by fw_tick. The size is a power of two from 2 MiB, and one of the first three that are ever reserved.
+ *
+ * Handler: yes.
+ */
+enum fw_status fw_set_huge_reserve(uint64_t size,
+                                   uint64_t pages,
+                                   uint64_t *kept);
+
+/**
+ * Moves the kernel's own frames until that many 2 MiB pages are free or nothing more can be gained, and gives
+ * the number that are free. It takes time in the frames of the partly used ones.
+ *
+ * Handler: no.
+ */
+enum fw_status fw_compact(uint64_t huge_pages,
+                          fw_mover mover,
+                          void *context,
+                          uint64_t *free_huge_pages);
+
+/**
+ * As fw_run_alloc, but before it fails it has `mover` empty one range that suits the request. The caller holds
+ * no lock that `mover` takes. Not with FW_FRAME_BY_FRAME.
+ *
+ * Handler: no.
+ */
+FW_MUST_USE
+enum fw_status fw_run_alloc_compacting(const struct fw_request *request,
+                                       fw_mover mover,
+                                       void *context,
+                                       uint64_t *address);
+
+/**
  * Gives back cached frames, and half of what the heap has not used since the last tick. Call it every second or so.
  *
  * Handler: yes.
@@ -1257,6 +1342,17 @@ enum fw_status fw_report(void);
  * Handler: no.
  */
 FW_MUST_USE enum fw_status fw_validate(void);
+
+/**
+ * Makes the nth allocating call from now fail for want of memory, on whichever CPU; 0 for none. That call
+ * changes nothing, and reaches no hook. Returns how many calls the last setting had left, so 0 if it struck.
+ *
+ * These count: the malloc family but for a free, fw_vmalloc, fw_process_fork, fw_process_map, fw_process_fault,
+ * a break that grows, and all that make an object or are named for `alloc`, `create` or `fw_map`.
+ *
+ * Handler: yes.
+ */
+size_t fw_fail_nth(size_t nth);
 
 /**
  * Checks the red zones of all live blocks and objects, and those in quarantine, in short steps. On

@@ -6,6 +6,7 @@ use core::ptr::NonNull;
 
 use framewright::RawCache;
 
+use crate::failure::allocate;
 use crate::start::started;
 use crate::status::*;
 use crate::{MEMORY, Machine};
@@ -84,7 +85,7 @@ pub unsafe extern "C" fn fw_cache_create(
         Ok(cache)
     };
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(cache, create) }
+    unsafe { allocate(cache, create) }
 }
 
 /// Allocates an object, which is not zeroed.
@@ -98,7 +99,7 @@ pub unsafe extern "C" fn fw_cache_alloc(
 ) -> fw_status {
     // SAFETY: the header's rule on pointers.
     unsafe {
-        answer(object, || Ok(objects(cache)?.alloc().map_err(|_| FW_NO_MEMORY)?.as_ptr().cast()))
+        allocate(object, || Ok(objects(cache)?.alloc().map_err(|_| FW_NO_MEMORY)?.as_ptr().cast()))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use framewright::{Lifetime, NodeId, PhysAddr, PhysRange, Request};
 
+use crate::failure::allocate;
 use crate::start::{FW_FRAME_SIZE, started};
 use crate::status::*;
 use crate::{MEMORY, Machine};
@@ -124,7 +125,7 @@ pub unsafe extern "C" fn fw_frame_alloc(flags: u32, address: *mut u64) -> fw_sta
         }
     };
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(address, alloc) }
+    unsafe { allocate(address, alloc) }
 }
 
 /// Frees one frame, or gives up one reference to it. No TLB or device may still reach it through that
@@ -146,7 +147,7 @@ pub unsafe extern "C" fn fw_frame_free(address: u64) -> fw_status {
 pub unsafe extern "C" fn fw_run_alloc(request: *const fw_request, address: *mut u64) -> fw_status {
     // SAFETY: the header's rule on pointers.
     unsafe {
-        answer(address, || match *argument(request)? {
+        allocate(address, || match *argument(request)? {
             fw_request { frames, align, below: 0, boundary: 0, flags: 0, .. } => {
                 Ok(MEMORY.frames().request(frames).align(align.max(1)).alloc_raw()?.get())
             }
@@ -193,7 +194,7 @@ pub unsafe extern "C" fn fw_run_free_each(address: u64, frames: u64) -> fw_statu
 pub unsafe extern "C" fn fw_huge_alloc(size: u64, flags: u32, address: *mut u64) -> fw_status {
     let alloc = || fw_request::of(page_frames(size)?, size, flags)?.serve();
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(address, alloc) }
+    unsafe { allocate(address, alloc) }
 }
 
 /// Frees a page of `size` bytes, or gives up one reference to it.

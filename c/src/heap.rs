@@ -1,10 +1,16 @@
 //! `malloc` and its family.
 
 use core::ffi::c_void;
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
 
 use crate::MEMORY;
+use crate::failure::count_call;
 use crate::status::*;
+
+#[inline(always)]
+fn counted(allocate: impl FnOnce() -> *mut c_void) -> *mut c_void {
+    count_call().map_or(ptr::null_mut(), |()| allocate())
+}
 
 /// Allocates a block that is aligned to 16 bytes, and physically contiguous until fw_vm_fall_back. A size of
 /// 0 counts as 1. NULL if memory has run out. Before fw_init, blocks come from 32 KiB inside the library.
@@ -13,7 +19,7 @@ use crate::status::*;
 #[must_use]
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_malloc(size: usize) -> *mut c_void {
-    MEMORY.c_malloc(size)
+    counted(|| MEMORY.c_malloc(size))
 }
 
 /// As fw_malloc, for a zeroed array. NULL also if the product overflows.
@@ -22,7 +28,7 @@ pub extern "C" fn fw_malloc(size: usize) -> *mut c_void {
 #[must_use]
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_calloc(count: usize, size: usize) -> *mut c_void {
-    MEMORY.c_calloc(count, size)
+    counted(|| MEMORY.c_calloc(count, size))
 }
 
 /// As fw_malloc, with an alignment. NULL also if that is not a power of two.
@@ -31,7 +37,7 @@ pub extern "C" fn fw_calloc(count: usize, size: usize) -> *mut c_void {
 #[must_use]
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_aligned_alloc(align: usize, size: usize) -> *mut c_void {
-    MEMORY.c_aligned_alloc(align, size)
+    counted(|| MEMORY.c_aligned_alloc(align, size))
 }
 
 /// Resizes a block, or with NULL allocates one. A size of 0 frees a block, and gives NULL. A block that
@@ -42,6 +48,9 @@ pub extern "C" fn fw_aligned_alloc(align: usize, size: usize) -> *mut c_void {
 #[must_use]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_realloc(block: *mut c_void, size: usize) -> *mut c_void {
+    if (size != 0 || block.is_null()) && count_call().is_err() {
+        return ptr::null_mut();
+    }
     // SAFETY: the caller's promise, as for C's `realloc`.
     unsafe { MEMORY.c_realloc(block, size) }
 }

@@ -48,11 +48,14 @@ pub struct fw_hooks {
     pub reclaim: Option<extern "C" fn(wanted_frames: u64) -> u64>,
     /// Sends a CPU the interrupt whose handler calls fw_vm_serve, and does not wait. It returns false
     /// instead if the kernel has not begun to start that CPU, or has powered it down. fw_vm_init needs it
-    /// for several x86-64 CPUs, and on RISC-V without the SBI's remote fence.
+    /// for several x86 CPUs, and on RISC-V without the SBI's remote fence.
     pub interrupt_cpu: Option<extern "C" fn(cpu: u32) -> bool>,
     /// As `reclaim`, for memory that can be given back without blocking, such as clean pages. It runs inside
     /// any allocation, in a handler too, and on several CPUs at once. It may free, but not allocate.
     pub reclaim_nonblocking: Option<extern "C" fn(wanted_frames: u64) -> u64>,
+    /// The distance from one NUMA node to another, as in ACPI's SLIT. A request that its CPU's node cannot
+    /// serve tries the nearest first; without this, the lowest number.
+    pub node_distance: Option<extern "C" fn(from: u16, to: u16) -> u8>,
 }
 
 /// A function pointer of type `F` that one CPU may replace while others call it.
@@ -99,6 +102,7 @@ hooks! {
     RECLAIM: fn(u64) -> u64;
     RECLAIM_NONBLOCKING: fn(u64) -> u64;
     INTERRUPT_CPU: fn(u32) -> bool;
+    NODE_DISTANCE: fn(u16, u16) -> u8;
 }
 
 /// Sets the hooks that are not NULL, before or after fw_init. The others stay as they are.
@@ -125,6 +129,7 @@ pub unsafe extern "C" fn fw_set_hooks(hooks: *const fw_hooks) -> fw_status {
         RECLAIM.set(hooks.reclaim);
         RECLAIM_NONBLOCKING.set(hooks.reclaim_nonblocking);
         INTERRUPT_CPU.set(hooks.interrupt_cpu);
+        NODE_DISTANCE.set(hooks.node_distance);
 
         let frames = MEMORY.frames();
         // Any hook at all keeps a bad free from stopping the program.
@@ -177,6 +182,8 @@ impl Current {
 }
 
 impl Cpus for Current {
+    const HAVE_CACHES: bool = !cfg!(feature = "small");
+
     #[inline]
     fn id() -> CpuId {
         CpuId::new(CPU_ID.get().map_or(0, |hook| hook() as usize))
@@ -207,6 +214,10 @@ impl Cpus for Current {
 
 pub(crate) fn hears_of_misuse() -> bool {
     BAD_FREE.get().is_some()
+}
+
+pub(crate) fn distance(from: NodeId, to: NodeId) -> u8 {
+    NODE_DISTANCE.get().map_or(0, |hook| hook(from.get(), to.get()))
 }
 
 pub(crate) fn low_memory(free: FrameCount) {

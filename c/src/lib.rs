@@ -16,6 +16,8 @@ mod hooks;
 
 mod frames;
 
+mod frame_data;
+
 mod heap;
 
 mod cache;
@@ -31,6 +33,8 @@ mod process;
 mod pressure;
 
 mod report;
+
+mod failure;
 
 mod debug;
 
@@ -56,7 +60,7 @@ fn panic(info: &PanicInfo) -> ! {
         core::arch::asm!("udf #0", options(noreturn));
         #[cfg(target_arch = "riscv64")]
         core::arch::asm!("unimp", options(noreturn));
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
         core::arch::asm!("ud2", options(noreturn));
     }
 }

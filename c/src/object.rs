@@ -7,6 +7,7 @@ use framewright::paging::MemoryType;
 use framewright::vm::{Fault, MemoryObject, Pager};
 use framewright::{Bytes, PhysAddr, PhysRange, SharedRun};
 
+use crate::failure::allocate;
 use crate::process::{PROCESSES, rights};
 use crate::status::*;
 use crate::vm::{FW_DEVICE, FW_READ_WRITE, refusal};
@@ -24,7 +25,7 @@ pub struct fw_object;
 /// the file's own. They run with no lock held, so they may sleep and allocate.
 #[repr(C)]
 pub struct fw_pager {
-    /// Gives the frame, in the direct map, that holds the page at `offset`, with one more reference from
+    /// Gives the frame (in the direct map, but on i686) that holds the page at `offset`, with one more reference from
     /// fw_share. A process may see all its bytes. If `writes`, one is about to write to it, and may go on doing
     /// so while fw_holders counts it. An error other than FW_NO_MEMORY becomes FW_UNAVAILABLE.
     pub page: Option<
@@ -100,7 +101,7 @@ fn handle(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_object_anonymous(size: u64, object: *mut *mut fw_object) -> fw_status {
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(object, || handle(PROCESSES.anonymous(size))) }
+    unsafe { allocate(object, || handle(PROCESSES.anonymous(size))) }
 }
 
 /// Makes `size` bytes whose pages `pager` supplies. They may be mapped with `most_rights`; a private area may be
@@ -117,7 +118,7 @@ pub unsafe extern "C" fn fw_object_paged(
 ) -> fw_status {
     // SAFETY: the header's rule on pointers.
     unsafe {
-        answer(object, || {
+        allocate(object, || {
             require(argument(pager)?.page.is_some())?;
             handle(PROCESSES.paged(
                 &Callbacks,
@@ -131,8 +132,8 @@ pub unsafe extern "C" fn fw_object_paged(
 
 /// Makes an object of whole pages that the kernel holds until no process maps them, such as a run, a device
 /// or a program in the boot image. `memory_type` is FW_READ_WRITE for ordinary memory, FW_DEVICE, FW_WRITE_COMBINING
-/// or FW_UNCACHED; every other mapping of the pages has the same. Only ordinary memory in the direct map can be
-/// mapped privately or copied.
+/// or FW_UNCACHED; every other mapping of the pages has the same. Only ordinary memory where a process's
+/// own pages may lie can be mapped privately or copied.
 ///
 /// Handler: no.
 #[must_use]
@@ -159,7 +160,7 @@ pub unsafe extern "C" fn fw_object_physical(
         })
     };
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(object, make) }
+    unsafe { allocate(object, make) }
 }
 
 /// Gives up the kernel's handle, once. The areas that map the object keep it. NULL is no error.

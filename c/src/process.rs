@@ -11,6 +11,7 @@ use framewright::vm::{Limits, Place, Process, Processes, Source};
 use framewright::{Bytes, CompactGoal};
 
 use crate::Machine;
+use crate::failure::{allocate, count_call};
 use crate::hooks::Current;
 use crate::object::{borrow_object, fw_object};
 use crate::start::CPUS;
@@ -96,12 +97,12 @@ unsafe fn bytes<'a>(start: *mut u8, size: usize) -> Result<&'a mut [u8]> {
     Ok(unsafe { slice::from_raw_parts_mut(start, size) })
 }
 
-/// Gives each process `size` bytes of addresses at `start`, in the lower half, after fw_vm_init. The running page
-/// tables are the kernel's: each process gets their top-level entries as they are now, but for those over this
+/// Gives each process `size` bytes of addresses at `start`, after fw_vm_init; with 64 bits, in the lower half. The
+/// running page tables are the kernel's: each process gets their top-level entries as they are now, but for those over this
 /// range. From now on only fw_process_activate loads other tables, and `cpu_id` must be exact.
 ///
-/// FW_BUSY if the kernel or its direct map lies under those entries, of which one reaches 512 GiB on x86-64 and
-/// 1 GiB with Sv39. FW_BAD_ARGUMENT also for several CPUs without `cpu_id`.
+/// FW_BUSY if the kernel or its direct map lies under those entries, of which one reaches 512 GiB on x86-64,
+/// 1 GiB with Sv39 or PAE, and 4 MiB with two levels. FW_BAD_ARGUMENT also for several CPUs without `cpu_id`.
 ///
 /// Handler: no.
 #[must_use]
@@ -130,7 +131,7 @@ pub extern "C" fn fw_processes_compact(huge_pages: u64) -> u64 {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_process_create(process: *mut *mut fw_process) -> fw_status {
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(process, || Ok(PROCESSES.create()?.into_raw().as_ptr().cast())) }
+    unsafe { allocate(process, || Ok(PROCESSES.create()?.into_raw().as_ptr().cast())) }
 }
 
 /// Makes a process with the same areas and contents. The two share each private page until either writes.
@@ -143,7 +144,7 @@ pub unsafe extern "C" fn fw_process_fork(
     child: *mut *mut fw_process,
 ) -> fw_status {
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(child, || Ok(borrow(parent)?.fork()?.into_raw().as_ptr().cast())) }
+    unsafe { allocate(child, || Ok(borrow(parent)?.fork()?.into_raw().as_ptr().cast())) }
 }
 
 /// Gives all of it back, after the last other call on it. If the running CPU has it loaded, that goes to the
@@ -206,7 +207,7 @@ pub unsafe extern "C" fn fw_process_map(
             .get() as usize)
     };
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(address, map) }
+    unsafe { allocate(address, map) }
 }
 
 /// Unmaps a range, passing over holes. When it returns, no thread reaches that. It can lack memory only if it
@@ -254,6 +255,9 @@ pub unsafe extern "C" fn fw_process_move_break(
     new_end: usize,
 ) -> fw_status {
     status(|| {
+        if new_end > old_end {
+            count_call()?;
+        }
         // SAFETY: the header's rule on pointers.
         unsafe { borrow(process) }?.move_break(old_end as u64, new_end as u64).map_err(refusal)
     })
@@ -270,8 +274,11 @@ pub unsafe extern "C" fn fw_process_fault(
     address: usize,
     access: u32,
 ) -> fw_status {
-    // SAFETY: the header's rule on pointers.
-    status(|| Ok(unsafe { borrow(process) }?.fault(address as u64, rights(access)?)?))
+    status(|| {
+        count_call()?;
+        // SAFETY: the header's rule on pointers.
+        Ok(unsafe { borrow(process) }?.fault(address as u64, rights(access)?)?)
+    })
 }
 
 /// Reads bytes of a process, which need not be loaded. It never faults, and fails as fw_process_fault does.

@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 use framewright::map::{Region, RegionKind};
-use framewright::{Config, NodeId, PhysAddr, PhysRange};
+use framewright::{Config, InitError, NodeId, PhysAddr, PhysRange};
 
 use crate::status::*;
 use crate::{MEMORY, hooks};
@@ -60,8 +60,8 @@ pub struct fw_region {
 pub struct fw_config {
     /// Physical address `a` is at virtual address `direct_map + a`. A multiple of FW_FRAME_SIZE.
     pub direct_map: usize,
-    /// Only RAM below this is in the direct map so far; 0 if all is. Higher frames are handed out
-    /// but never touched.
+    /// Only RAM below this is in the direct map so far; 0 if all is. Higher frames go to FW_MOVABLE and
+    /// FW_ANYWHERE, to fw_vmalloc and stacks, and on i686 to processes.
     pub mapped_below: u64,
     /// How many CPUs there are; 0 counts as 1. Each gets a cache, and is asked to flush its TLB.
     pub cpus: u32,
@@ -136,52 +136,92 @@ pub unsafe extern "C" fn fw_init(
 ) -> fw_status {
     status(|| {
         // SAFETY: the header's rule on pointers.
-        let (_, &config) = unsafe { (argument(regions)?, argument(config)?) };
-        if started().is_ok() {
-            return Err(FW_ALREADY_STARTED);
-        }
-        if count > FW_MAX_REGIONS {
-            return Err(FW_TOO_MANY);
-        }
+        let config = unsafe { check(regions, count, config) }?;
         // The map is sorted in place, and must not lie in usable RAM. The boot heap is in the image.
         let copy = MEMORY.c_calloc(count, size_of::<Region>()).cast::<Region>();
         if copy.is_null() {
             return Err(FW_NO_MEMORY);
         }
-        // SAFETY: the caller's promises, and `copy` is a new block with room for `count` regions.
+        // SAFETY: the RAM is as the caller says, and `copy` is a new block with room for `count` regions.
         unsafe {
-            let outcome = start(regions, count, copy, config);
+            let outcome = start(regions, count, copy, config, |map, it| MEMORY.init(map, it));
             MEMORY.c_free(copy.cast());
             outcome
         }
     })
 }
 
+/// As fw_init, but with no heap, whose code and tables a kernel then does without. It works on the map in
+/// place, and leaves no meaning in `regions`. The malloc family and fw_cache_create keep the 32 KiB that they
+/// have before fw_init; all else is as usual.
+///
+/// Handler: no.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_init_frames(
+    regions: *mut fw_region,
+    count: usize,
+    config: *const fw_config,
+) -> fw_status {
+    const {
+        assert!(
+            size_of::<Region>() <= size_of::<fw_region>()
+                && align_of::<Region>() <= align_of::<fw_region>()
+        )
+    };
+    // SAFETY: the header's rule on pointers, and the RAM is as the caller says. The frames take a map from anywhere.
+    status(|| unsafe {
+        let config = check(regions, count, config)?;
+        start(regions, count, regions.cast(), config, |map, it| MEMORY.frames().init(map, it))
+    })
+}
+
+/// # Safety
+///
+/// The header's rule on pointers.
+unsafe fn check(
+    regions: *const fw_region,
+    count: usize,
+    config: *const fw_config,
+) -> Result<fw_config> {
+    // SAFETY: the contracts are the same.
+    let (_, &config) = unsafe { (argument(regions)?, argument(config)?) };
+    match started() {
+        Ok(()) => Err(FW_ALREADY_STARTED),
+        Err(_) if count > FW_MAX_REGIONS => Err(FW_TOO_MANY),
+        Err(_) => Ok(config),
+    }
+}
+
 /// It borrows nothing of the kernel's, since start-up may write over that.
 ///
 /// # Safety
 ///
-/// As for `fw_init`; `copy` has room for the regions, outside the usable RAM.
+/// There are `count` regions, and `copy` has room for them. It is apart from them, or starts where they do.
 unsafe fn start(
     regions: *const fw_region,
     count: usize,
     copy: *mut Region,
     config: fw_config,
+    init: impl FnOnce(&mut [Region], Config) -> core::result::Result<(), InitError>,
 ) -> Result<()> {
     let mut end = 0;
     for index in 0..count {
-        // SAFETY: the caller's promise.
+        // SAFETY: a copy overwrites only regions that have been read.
         let region = unsafe { regions.add(index).read() }.convert()?;
-        end = end.max(region.range().end().get());
-        // SAFETY: the caller's promise.
+        // A PC's ROM lies just below 4 GiB, which would make every 32-bit pointer seem to be in the direct map.
+        if usize::BITS > 32 || region.kind() != RegionKind::Reserved {
+            end = end.max(region.range().end().get());
+        }
+        // SAFETY: there is room for it.
         unsafe { copy.add(index).write(region) };
     }
     let direct_map = config.direct_map;
     let ceiling = if config.mapped_below == 0 { u64::MAX } else { config.mapped_below };
     let cpus = config.cpus;
     let config = Config::at_offset(direct_map).mapped_below(ceiling).cpus(cpus as usize);
-    // SAFETY: the caller's promise, and every entry has been written.
-    unsafe { MEMORY.init(slice::from_raw_parts_mut(copy, count), config) }
+    // SAFETY: every entry has been written.
+    init(unsafe { slice::from_raw_parts_mut(copy, count) }, config.distances(hooks::distance))
         .inspect_err(|error| _ = hooks::print(format_args!("fw_init: {error}\n")))?;
     CPUS.store(cpus, Relaxed);
     DIRECT_MAP.store(direct_map, Relaxed);
@@ -242,7 +282,7 @@ fn to_virt(address: u64) -> Result<*mut c_void> {
 }
 
 /// Where a physical address is in the direct map. FW_NOT_MAPPED if it lies above the mapped RAM or
-/// above every region, or if the pointer would be NULL.
+/// above every region (on i686, every one that is not FW_RESERVED), or if the pointer would be NULL.
 ///
 /// Handler: yes.
 #[must_use]

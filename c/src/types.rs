@@ -6,18 +6,19 @@ use core::ptr::NonNull;
 use framewright::{PhysAddr, PhysRange};
 
 use crate::MEMORY;
+use crate::failure::allocate;
 use crate::frames::fw_request;
 use crate::status::*;
-use crate::vm::{PHYSICAL_END, SPACE, refusal};
+use crate::vm::{SPACE, refusal, require_mappable};
 
-/// On x86-64, makes entry 1 of this CPU's page attribute table write-combining; elsewhere it does nothing. Call it
+/// On x86, makes entry 1 of this CPU's page attribute table write-combining; elsewhere it does nothing. Call it
 /// on each CPU as that starts, and on the first before fw_vm_init. No page may be mapped as write-through.
 ///
 /// Handler: yes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_enable_write_combining() {
     // SAFETY: the promises above.
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
     unsafe {
         crate::Machine::enable_write_combining();
     }
@@ -35,7 +36,7 @@ pub unsafe extern "C" fn fw_map_framebuffer(
     pixels: *mut *mut c_void,
 ) -> fw_status {
     let map = || {
-        require(address.checked_add(size).is_some_and(|end| end <= PHYSICAL_END))?;
+        require_mappable(address, size)?;
         // SAFETY: the caller has the framebuffer to itself.
         Ok(unsafe { SPACE.map_framebuffer(PhysRange::at(address, size)) }?
             .into_raw()
@@ -43,12 +44,13 @@ pub unsafe extern "C" fn fw_map_framebuffer(
             .cast())
     };
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(pixels, map) }
+    unsafe { allocate(pixels, map) }
 }
 
 /// As fw_run_alloc, of zeroed RAM for a device that does not look in the caches. The run becomes uncached in the
 /// direct map, where fw_to_virt finds it. FW_NOT_SUPPORTED on RISC-V, and if the direct map has it in a page that
-/// cannot be split: a top-level entry, or on most AArch64 cores any huge page. Then ask for a whole one.
+/// cannot be split: a top-level entry such as i686's of 4 MiB, or on most AArch64 cores any huge page. For
+/// the latter, ask for a whole one.
 ///
 /// Handler: no.
 #[must_use]
@@ -59,7 +61,7 @@ pub unsafe extern "C" fn fw_uncached_alloc(
 ) -> fw_status {
     // SAFETY: the header's rule on pointers. Only `fw_uncached_free` takes the run back.
     unsafe {
-        answer(address, || {
+        allocate(address, || {
             let buffer =
                 SPACE.uncached(argument(request)?.whole()?.alloc_dma()?).map_err(refusal)?;
             Ok(buffer.into_run().into_raw().get())
@@ -88,7 +90,7 @@ pub unsafe extern "C" fn fw_uncached_free(address: u64, frames: u64) -> fw_statu
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_code_alloc(size: usize, block: *mut *mut c_void) -> fw_status {
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(block, || Ok(SPACE.code(size as u64)?.into_raw().as_ptr().cast())) }
+    unsafe { allocate(block, || Ok(SPACE.code(size as u64)?.into_raw().as_ptr().cast())) }
 }
 
 /// Makes the block's first `size` bytes, rounded up to pages, executable and read-only, and the rest writable.

@@ -3,14 +3,17 @@
 use core::ffi::c_void;
 use core::ptr::NonNull;
 use core::slice;
-use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU64, AtomicUsize};
 
-use framewright::PhysRange;
 use framewright::paging::{Page, PageSizes, VirtAddr};
 use framewright::platform::Cpus;
-use framewright::vm::{Access, KernelSpace, MapFailure, PageMapper, SpareTables, VmError};
+use framewright::vm::{
+    Access, KernelSpace, MapFailure, PageMapper, PageTables, SpareTables, VmError,
+};
+use framewright::{PhysAddr, PhysRange};
 
+use crate::failure::allocate;
 use crate::hooks::{self, Current};
 use crate::start::{FW_FRAME_SIZE, started};
 use crate::status::*;
@@ -24,12 +27,18 @@ pub const FW_READ_ONLY: u32 = 1;
 pub const FW_DEVICE: u32 = 2;
 
 const PAGE: u64 = FW_FRAME_SIZE as u64;
-/// No page-table entry can express more.
-pub(crate) const PHYSICAL_END: u64 = 1 << 56;
+/// No page-table entry of any machine can express more.
+const WIDEST_END: u64 = 1 << 56;
+/// The same, of the space's tables once it has started.
+static PHYSICAL_END: AtomicU64 = AtomicU64::new(WIDEST_END);
 
 pub(crate) static SPACE: KernelSpace<Machine> = KernelSpace::new(MEMORY.frames());
 /// One more than the id of the CPU that is in the kernel's `map`, or 0. Only that CPU must see it.
 static IN_MAP: AtomicUsize = AtomicUsize::new(0);
+
+pub(crate) fn require_mappable(address: u64, size: u64) -> Result<()> {
+    require(address.checked_add(size).is_some_and(|end| end <= PHYSICAL_END.load(Relaxed)))
+}
 
 /// A request that fails there is under the page-table lock, and is not the end of the matter.
 pub(crate) fn is_in_map() -> bool {
@@ -48,7 +57,7 @@ pub struct fw_vm_config {
     /// The first address. Nothing is mapped in the range, and only the library will map there.
     pub start: usize,
     pub size: usize,
-    /// The levels of page tables: 3 to 5.
+    /// The levels of page tables: 3 to 5. On i686 3 with PAE, and else 2.
     pub levels: u32,
     /// Maps a vacant page for the kernel alone, and not for execution. False if there is no frame for
     /// a page table. Every CPU's MMU must see a new table zeroed before the entry that links it, and the
@@ -74,6 +83,10 @@ struct Tables {
 unsafe impl PageMapper for Tables {
     fn levels(&self) -> PageSizes {
         self.levels
+    }
+
+    fn physical_end(&self) -> PhysAddr {
+        PhysAddr::new(if self.levels == PageSizes::I686 { 1 << 32 } else { WIDEST_END })
     }
 
     /// The kernel allocates its own tables, under the lock, from frames that the space has seen to
@@ -155,11 +168,12 @@ pub unsafe extern "C" fn fw_vm_init(config: *const fw_vm_config) -> fw_status {
         let own = match (config.map, config.unmap, config.translate) {
             (None, None, None) => None,
             (Some(map), Some(unmap), Some(translate)) => {
-                // On every architecture a table has 512 entries.
-                let levels = match config.levels {
-                    3 => PageSizes::RISCV_SV39,
-                    4 => PageSizes::RISCV_SV48,
-                    5 => PageSizes::RISCV_SV57,
+                // With more than two levels, a table has 512 entries on every architecture.
+                let levels = match (config.levels, usize::BITS) {
+                    (2, 32) => PageSizes::I686,
+                    (3, _) => PageSizes::RISCV_SV39,
+                    (4, 64) => PageSizes::RISCV_SV48,
+                    (5, 64) => PageSizes::RISCV_SV57,
                     _ => return Err(FW_BAD_ARGUMENT),
                 };
                 Some(Tables { levels, map, unmap, translate, failures: 0 })
@@ -169,6 +183,7 @@ pub unsafe extern "C" fn fw_vm_init(config: *const fw_vm_config) -> fw_status {
         require(!Current::interrupts_without_ids())?;
         started()?;
         let (start, size) = (config.start as u64, config.size as u64);
+        let end = own.as_ref().map_or_else(|| running_end(start), PageMapper::physical_end);
         // SAFETY: the promise of `fw_vm_config`.
         let outcome = unsafe {
             match own {
@@ -185,8 +200,16 @@ pub unsafe extern "C" fn fw_vm_init(config: *const fw_vm_config) -> fw_status {
             }
         });
         require(outcome != Err(VmError::BadRange))?;
-        Ok(outcome?)
+        Ok(outcome.map(|()| PHYSICAL_END.store(end.get(), Relaxed))?)
     })
+}
+
+/// Not inlined, so that the tables' format has left the stack when the space starts.
+#[inline(never)]
+fn running_end(start: u64) -> PhysAddr {
+    // SAFETY: no table is read.
+    let tables = unsafe { PageTables::running(MEMORY.frames(), start) };
+    tables.map_or(PhysAddr::new(WIDEST_END), |it| it.physical_end())
 }
 
 /// Flushes the running CPU's TLB if another has asked for that. The last CPU to do so frees the memory that
@@ -218,7 +241,7 @@ pub extern "C" fn fw_vm_fall_back() {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_vmalloc(size: usize, block: *mut *mut c_void) -> fw_status {
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(block, || Ok(SPACE.vmalloc(size as u64)?.into_raw().as_ptr().cast())) }
+    unsafe { allocate(block, || Ok(SPACE.vmalloc(size as u64)?.into_raw().as_ptr().cast())) }
 }
 
 /// Allocates a stack of `size` bytes, rounded up to pages and not zeroed, above an unmapped guard of
@@ -233,7 +256,9 @@ pub unsafe extern "C" fn fw_stack_alloc(
     bottom: *mut *mut c_void,
 ) -> fw_status {
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(bottom, || Ok(SPACE.stack(size as u64, "C", id)?.into_raw().as_ptr().cast())) }
+    unsafe {
+        allocate(bottom, || Ok(SPACE.stack(size as u64, "C", id)?.into_raw().as_ptr().cast()))
+    }
 }
 
 /// Gives the id of the stack that has overflowed, for the address of a page fault. FW_FOREIGN if that
@@ -248,7 +273,7 @@ pub unsafe extern "C" fn fw_stack_guard_at(address: usize, id: *mut u64) -> fw_s
 }
 
 /// Maps `size` bytes of a device's registers, uncached. They may start and end anywhere.
-/// FW_BAD_ARGUMENT if their pages hold RAM that the library manages.
+/// FW_BAD_ARGUMENT if their pages hold RAM that the library manages, or lie beyond the page tables' reach.
 ///
 /// Handler: yes.
 #[must_use]
@@ -259,12 +284,12 @@ pub unsafe extern "C" fn fw_map_device(
     registers: *mut *mut c_void,
 ) -> fw_status {
     let map = || {
-        require(address.checked_add(size).is_some_and(|end| end <= PHYSICAL_END))?;
+        require_mappable(address, size)?;
         // SAFETY: the caller's promise that these are registers, not RAM.
         Ok(unsafe { SPACE.map_device(PhysRange::at(address, size)) }?.into_raw().as_ptr().cast())
     };
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(registers, map) }
+    unsafe { allocate(registers, map) }
 }
 
 /// Maps `count` frames one after the other, FW_READ_WRITE or FW_READ_ONLY. They stay the caller's, who
@@ -290,13 +315,17 @@ pub unsafe extern "C" fn fw_map_frames(
         let mapping = unsafe {
             argument(frames)?;
             let frames = slice::from_raw_parts(frames, count);
-            require(frames.iter().all(|&frame| frame % PAGE == 0 && frame < PHYSICAL_END))?;
+            require(
+                frames
+                    .iter()
+                    .all(|&frame| frame % PAGE == 0 && require_mappable(frame, PAGE).is_ok()),
+            )?;
             SPACE.map_frames(frames.iter().map(|&frame| PhysRange::at(frame, PAGE)), access)
         };
         Ok(mapping?.into_raw().as_ptr().cast())
     };
     // SAFETY: the header's rule on pointers.
-    unsafe { answer(pages, map) }
+    unsafe { allocate(pages, map) }
 }
 
 /// Frees a block, a stack or a mapping, by the pointer that was given for it. NULL is no error. A

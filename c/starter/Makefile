@@ -1,28 +1,45 @@
 # The checkout of framewright, or its unpacked package.
 # Only `make library` and the first build read it, and need Rust.
 FRAMEWRIGHT = ../..
+# x86_64 or i686
+ARCH = x86_64
+
+ifeq ($(ARCH),i686)
+QEMU = qemu-system-i386
+ARCH_CFLAGS = -m32 -march=i686
+ARCH_LDFLAGS = -m elf_i386 --defsym=KERNEL_OFFSET=0xc0000000
+BUILD = build/i686
+OUT = framewright/i686
+# Rust has no such target, so Cargo builds `core` from the component rust-src, which takes unstable options.
+CARGO_BUILD = RUSTC_BOOTSTRAP=1 cargo build -Zjson-target-spec --target "$(CURDIR)/i686-unknown-none.json" \
+    -Zbuild-std=core -Zbuild-std-features=compiler-builtins-mem
+else
 QEMU = qemu-system-x86_64
+ARCH_CFLAGS = -mcmodel=kernel -mno-red-zone
+ARCH_LDFLAGS = --defsym=KERNEL_OFFSET=0xffffffff80000000
+BUILD = build
+OUT = framewright
+CARGO_BUILD = cargo build --target x86_64-unknown-none
+endif
 
 # On x86-64 Linux the system's compiler and linker will do. Elsewhere clang cross-compiles.
 ifneq ($(shell uname -sm),Linux x86_64)
-CC = clang --target=x86_64-elf
+CC = clang --target=$(ARCH)-elf
 LD = ld.lld
 endif
 
-CFLAGS = -std=c99 -O2 -g -Wall -Wextra -Werror -Iframewright -MMD \
-    -ffreestanding -fno-pic -fno-stack-protector -mcmodel=kernel -mno-red-zone -mgeneral-regs-only
-BUILD = build
-LIBRARY = framewright/libframewright.a
+CFLAGS = -std=c99 -O2 -g -Wall -Wextra -Werror -I. -I$(OUT) -MMD \
+    -ffreestanding -fno-pic -fno-stack-protector -mgeneral-regs-only $(ARCH_CFLAGS)
+LIBRARY = $(OUT)/libframewright.a
 
 # `make DEBUG=1` names overflows, uses after free and leaks.
 ifdef DEBUG
 CFLAGS += -fno-omit-frame-pointer -fno-optimize-sibling-calls
-BUILD = build/debug
-LIBRARY = framewright/libframewright-debug.a
+BUILD := $(BUILD)/debug
+LIBRARY = $(OUT)/libframewright-debug.a
 endif
 
-OBJECTS = $(patsubst %,$(BUILD)/%.o,$(wildcard *.c *.S))
-RUST_TARGET = x86_64-unknown-none
+OBJECTS = $(patsubst %,$(BUILD)/%.o,$(wildcard *.c *.S $(ARCH)/*.c $(ARCH)/*.S))
 RUST_BUILD = build/rust
 
 all: $(BUILD)/kernel
@@ -33,24 +50,24 @@ run: $(BUILD)/kernel
 	    -device isa-debug-exit,iobase=0xf4,iosize=4 -kernel $<; test $$? = 33
 
 $(BUILD)/kernel: kernel.ld $(OBJECTS) $(LIBRARY)
-	$(LD) -T kernel.ld --gc-sections -z noexecstack -z max-page-size=4096 $(OBJECTS) $(LIBRARY) -o $@
+	$(LD) $(ARCH_LDFLAGS) -T kernel.ld --gc-sections -z noexecstack -z max-page-size=4096 $(OBJECTS) $(LIBRARY) -o $@
 
 $(BUILD)/%.o: % | $(LIBRARY)
-	@mkdir -p $(BUILD)
+	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) -c $< -o $@
 
 library $(LIBRARY):
 ifeq ($(shell test -d "$(FRAMEWRIGHT)/qemu" && echo checkout),checkout)
-	cd "$(FRAMEWRIGHT)" && cargo qemu c-library x86_64 $(if $(DEBUG),--debug) --out "$(CURDIR)/framewright"
+	cd "$(FRAMEWRIGHT)" && cargo qemu c-library $(ARCH) $(if $(DEBUG),--debug) --out "$(CURDIR)/$(OUT)"
 else
-	mkdir -p framewright $(RUST_BUILD)
+	mkdir -p $(OUT) $(RUST_BUILD)
 	ln -sfn "$$(cd "$(FRAMEWRIGHT)" && pwd)" $(RUST_BUILD)/framewright
 	cp "$(FRAMEWRIGHT)/c/starter/library.toml" $(RUST_BUILD)/Cargo.toml
 	cp "$(FRAMEWRIGHT)/Cargo.lock" $(RUST_BUILD)/
 	cd $(RUST_BUILD) && $(if $(DEBUG),RUSTFLAGS="$$RUSTFLAGS -Cforce-frame-pointers=yes") \
-	    cargo build --release $(if $(DEBUG),--features debug) --target $(RUST_TARGET) --target-dir target
-	cp "$(FRAMEWRIGHT)/c/include/framewright.h" framewright/
-	cp $(RUST_BUILD)/target/$(RUST_TARGET)/release/libframewright_c.a $(LIBRARY)
+	    $(CARGO_BUILD) --release $(if $(DEBUG),--features debug) --target-dir target
+	cp "$(FRAMEWRIGHT)/c/include/framewright.h" $(OUT)/
+	cp $(RUST_BUILD)/target/$(ARCH)-unknown-none/release/libframewright_c.a $(LIBRARY)
 endif
 
 clean:

@@ -1,6 +1,6 @@
 ENTRY(start_physical)
 
-KERNEL_OFFSET = 0xffffffff80000000; /* as in kernel.h */
+/* The Makefile gives KERNEL_OFFSET, which is that of kernel.h. */
 
 PHDRS {
     code PT_LOAD;

@@ -58,7 +58,7 @@ static void run(void) {
 
 void kernel_main(uint32_t start_info) {
     static fw_region regions[128];
-    size_t count = pvh_regions(start_info, regions, sizeof regions / sizeof *regions);
+    size_t count = memory_map(start_info, regions, sizeof regions / sizeof *regions);
     check(fw_set_hooks(&(fw_hooks){.print = serial_write}));
     check(fw_init(regions, count,
                   &(fw_config){.direct_map = DIRECT_MAP, .mapped_below = MAPPED_BYTES}));

@@ -13,11 +13,11 @@ const uint32_t table_levels = 3;
 
 extern uint64_t boot_table[512];
 
-uint64_t *root_table(void) { return boot_table; }
-uint64_t table_entry(uint64_t frame) { return frame | VALID; }
-uint64_t entry_frame(uint64_t entry) { return entry & 0x0000fffffffff000; }
+uintptr_t *root_table(void) { return boot_table; }
+uintptr_t table_entry(uint64_t frame) { return frame | VALID; }
+uint64_t entry_frame(uintptr_t entry) { return entry & 0x0000fffffffff000; }
 
-uint64_t page_entry(uint64_t frame, uint32_t access) {
+uintptr_t page_entry(uint64_t frame, uint32_t access) {
     return frame | VALID | SHAREABLE_ACCESSED | NO_EXECUTE |
            (access == FW_READ_ONLY ? READ_ONLY : 0) | (access == FW_DEVICE ? DEVICE : 0);
 }

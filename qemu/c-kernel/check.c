@@ -65,8 +65,8 @@ void report_stack(void) {
         print(" bytes in ");
         print(group->call);
         print("\n");
-        CHECK(group->bytes <= STACK_LIMIT);
     }
+    for (size_t at = 0; at < COUNT(groups); at++) CHECK(groups[at].bytes <= STACK_LIMIT);
 }
 
 bool contains(const char *text, size_t length, const char *part) {

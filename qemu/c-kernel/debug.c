@@ -111,7 +111,7 @@ static void guard_every_block(void) {
 void kernel_main(uint32_t start_info) {
     static fw_region regions[128];
     static const long sizes[] = {1, 16, 100, 1025, 4096, 5 * 4096 + 1};
-    size_t count = pvh_regions(start_info, regions, sizeof regions / sizeof *regions);
+    size_t count = memory_map(start_info, regions, sizeof regions / sizeof *regions);
     CHECK(fw_set_hooks(&(fw_hooks){.print = serial_write, .bad_free = on_bad_free, .task_id = this_task}) == FW_OK);
     CHECK(fw_init(regions, count, &(fw_config){.direct_map = DIRECT_MAP, .mapped_below = MAPPED_BYTES}) == FW_OK);
 

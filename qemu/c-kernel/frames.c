@@ -83,7 +83,8 @@ static void test_bad_arguments(void) {
     EXPECT(FW_BAD_ARGUMENT, fw_claim(ram_start, UINT64_MAX));
     EXPECT(FW_BAD_ARGUMENT, fw_holders(0, NULL));
     EXPECT(FW_BAD_ARGUMENT, fw_to_phys(NULL, address));
-    EXPECT(FW_NOT_MAPPED, fw_to_phys(&taken_count, address));
+    /* A 32-bit kernel's image lies in the direct map. */
+    EXPECT(FW_NOT_MAPPED, fw_to_phys(IS_32_BIT ? (void *)PAGE : &taken_count, address));
     EXPECT(FW_NOT_MAPPED, fw_to_virt(UINT64_MAX, &pointer));
     CHECK(fw_run_free(UINT64_MAX, UINT64_MAX) != FW_OK && fw_share(UINT64_MAX) != FW_OK);
     CHECK(address[0] == 77);

@@ -72,7 +72,7 @@ void test_caches(void) {
     test_a_cache(200, 0);
     test_a_cache(72, 64);
     test_a_cache(10000, PAGE);
-    for (size_t vast = (size_t)1 << 32; vast != (size_t)1 << 63; vast <<= 1) {
+    for (size_t vast = (size_t)1 << (IS_32_BIT ? 27 : 32); vast <= SIZE_MAX / 2; vast <<= 1) {
         OK(fw_cache_create("vast", vast - 1, vast & 0x5555555555555555, &cache));
         EXPECT(FW_NO_MEMORY, fw_cache_alloc(cache, &object));
         OK(fw_cache_destroy(cache));

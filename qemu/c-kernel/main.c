@@ -6,10 +6,11 @@
 
 __attribute__((aligned(16))) char second_stack[STACK_BYTES];
 struct heard heard;
+uint16_t home_node;
 
 static void (*second_cpu_work)(void);
 static uint32_t is_interrupted[2];
-static fw_region ramdisk;
+static fw_region ramdisk, other_nodes;
 static fw_cache *shared_cache;
 static void *mailbox[2];
 static uint64_t shared_frame;
@@ -44,7 +45,7 @@ static void wait_for_second_cpu(void) {
     while (LOAD(second_cpu_work)) serve_flushes();
 }
 
-static uint16_t this_node(void) { return 0; }
+static uint16_t this_node(void) { return home_node; }
 static bool may_block(void) { return true; }
 static size_t this_task(void) { return this_cpu(); }
 static void on_low_memory(uint64_t free) { heard.low_memory = free; }
@@ -108,16 +109,19 @@ static void test_before_the_start(const fw_region *regions, size_t count) {
     EXPECT(FW_BAD_ARGUMENT, fw_init(&unknown, 1, &config));
     EXPECT(FW_BAD_ARGUMENT, fw_init(regions, count, &(fw_config){.direct_map = direct_map + 8}));
     EXPECT(FW_TOO_MANY, fw_init(regions, FW_MAX_REGIONS + 1, &config));
+    EXPECT(FW_NOT_STARTED, fw_set_huge_reserve(2 * MIB, 1, &number));
+    EXPECT(FW_BAD_ARGUMENT, fw_init_frames(&(fw_region){ram_start, MIB, 7, 0}, 1, &config));
     EXPECT(FW_NO_MEMORY, fw_init(&reserved, 1, &config));
     CHECK(has_printed("no usable whole frame"));
 }
 
-/* Starts on the longest map that is allowed, with 48 MiB mapped and two ranges kept for later. */
+/* Starts on the longest map that is allowed, with 48 MiB mapped and three ranges kept for later. */
 static void start(const fw_region *machine, size_t count) {
     static fw_region regions[FW_MAX_REGIONS];
     for (size_t at = 0; at < FW_MAX_REGIONS; at++) regions[at] = machine[at % count];
     regions[count] = (fw_region){ram_start + 16 * MIB, MIB, fw_kind_from_limine(5), 0};
     regions[count + 1] = ramdisk = (fw_region){ram_start + 20 * MIB, 4 * MIB, FW_RESERVED, 0};
+    regions[count + 2] = other_nodes = (fw_region){ram_start + 24 * MIB, 4 * MIB, FW_RESERVED, 0};
     void *pointer, *early = fw_malloc(100);
     const uint64_t ceiling = ram_start + 48 * MIB;
     OK(fw_init(regions, FW_MAX_REGIONS, &(fw_config){direct_map, ceiling, 2}));
@@ -132,7 +136,7 @@ static void start(const fw_region *machine, size_t count) {
     }
     OK(fw_raise_ceiling(UINT64_MAX));
     OK(fw_to_virt(ceiling, &pointer));
-    EXPECT(FW_NOT_MAPPED, fw_to_phys(early, &frame));
+    EXPECT((IS_32_BIT ? FW_OK : FW_NOT_MAPPED), fw_to_phys(early, &frame));
     OK(fw_free(early));
 
     uint64_t gained;
@@ -160,6 +164,7 @@ static void test_the_start_is_not_repeated(void) {
     OK(fw_set_hooks(&(fw_hooks){.cpu_id = this_cpu}));
     EXPECT(FW_BAD_ARGUMENT, fw_set_hooks(NULL));
     EXPECT(FW_ALREADY_STARTED, fw_init(&ramdisk, 1, &(fw_config){0}));
+    EXPECT(FW_ALREADY_STARTED, fw_init_frames(&ramdisk, 1, &(fw_config){0}));
     OK(fw_raise_ceiling(0));
     EXPECT(FW_BAD_ARGUMENT, fw_reclaim(FW_RESERVED, &gained));
     OK(fw_reclaim(FW_BOOTLOADER_RECLAIMABLE, &gained));
@@ -186,11 +191,11 @@ static void test_reports(void) {
         OK(fw_frame_free(frame));
         CHECK(interrupts_unmasked() == unmasked);
     }
-    /* The frames went to this CPU's cache, not to the other's. */
+    /* The frames went to this CPU's cache, not to the other's. The small library has none. */
     fw_drain_cpu(!this_cpu());
     uint64_t cached = stats().cached_frames;
     for (int tick = 0; tick < 3; tick++) MEASURED((fw_tick(), true));
-    CHECK(stats().cached_frames < cached);
+    CHECK(SMALL_LIBRARY ? cached == 0 : stats().cached_frames < cached);
     OK(fw_frame_alloc(0, &frame));
     OK(fw_frame_free(frame));
     MEASURED((fw_drain_cpu(this_cpu()), stats().cached_frames == 0));
@@ -218,10 +223,12 @@ static void test_everything(void) {
         test_the_start_is_not_repeated,
         test_frames,
         test_pressure,
+        test_reserves_and_compaction,
         test_heap,
         test_caches,
         test_reports,
         test_space,
+        test_failing_each_call,
         test_processes,
     };
     /* The others look into the page tables, or do not use them. */
@@ -287,6 +294,9 @@ void first_cpu_main(fw_region *regions, size_t count) {
     check_nothing_leaked(before);
     test_falling_back();
     check_nothing_leaked(before);
+    test_frame_data();
+    test_nodes(other_nodes);
+    OK(fw_validate());
     report_stack();
     print("kernel: finished\n");
     machine_exit(true);

@@ -2,7 +2,7 @@
 #include "test.h"
 
 #define TEXT 0x10000
-#define DATA (2 * MIB)
+#define DATA HUGE_PAGE
 #define READ_WRITE (FW_PROT_READ | FW_PROT_WRITE)
 
 /* Adds one to the word at `address`, in user mode. */
@@ -41,13 +41,13 @@ static fw_process *load(void) {
     map(process, (fw_area){.address = TEXT, .size = 1, .rights = READ_WRITE, .flags = FW_MAP_AT});
     OK(fw_process_copy_to(process, TEXT, user_code, 32));
     OK(fw_process_protect(process, TEXT, 1, FW_PROT_EXEC));
-    OK(fw_process_move_break(process, DATA, DATA + 2 * MIB + 1));
+    OK(fw_process_move_break(process, DATA, DATA + HUGE_PAGE + 1));
     return process;
 }
 
 void start_processes(void) {
     EXPECT(FW_NOT_STARTED, fw_process_create(&(fw_process *){0}));
-    EXPECT(FW_BAD_ARGUMENT, fw_processes_init(direct_map, PAGE));
+    EXPECT((IS_32_BIT ? FW_BUSY : FW_BAD_ARGUMENT), fw_processes_init(direct_map, PAGE));
     OK(fw_processes_init(TEXT, 512 * MIB));
 }
 
@@ -56,13 +56,13 @@ static void test_forks(void) {
     CHECK(increment(parent, DATA) == FW_OK && figures(parent).huge_pages == 1);
     for (int round = 0; round < 40; round++) {
         OK(fw_process_fork(parent, &child));
-        CHECK(figures(child).shared_frames == 513);
-        CHECK(increment(child, DATA) == FW_OK && increment(child, DATA + 2 * MIB) == FW_OK);
+        CHECK(figures(child).shared_frames == ENTRIES + 1);
+        CHECK(increment(child, DATA) == FW_OK && increment(child, DATA + HUGE_PAGE) == FW_OK);
         CHECK(word(child, DATA) == 2 && word(parent, DATA) == 1 && figures(child).huge_pages == 0);
         OK(fw_process_destroy(child));
     }
     REFUSED(FW_DOUBLE_FREE, child, fw_process_destroy(child));
-    OK(fw_process_unmap(parent, DATA + PAGE, 2 * MIB - PAGE));
+    OK(fw_process_unmap(parent, DATA + PAGE, HUGE_PAGE - PAGE));
     CHECK(increment(parent, DATA + PAGE) == FW_UNMAPPED && increment(parent, TEXT) == FW_FORBIDDEN);
     CHECK(increment(parent, (uintptr_t)&heard) == FW_UNMAPPED);
     MEASURED(fw_processes_compact(UINT64_MAX) > 0);
@@ -76,9 +76,9 @@ static void test_refusals(void) {
     fw_process *process = load();
     char text[4];
     uintptr_t address;
-    OK(fw_process_copy_to(process, DATA + 2 * MIB, "hello", 6));
-    EXPECT(FW_TOO_MANY, fw_process_copy_string(process, DATA + 2 * MIB, text, sizeof text));
-    OK(fw_process_copy_string(process, DATA + 2 * MIB + 2, text, sizeof text));
+    OK(fw_process_copy_to(process, DATA + HUGE_PAGE, "hello", 6));
+    EXPECT(FW_TOO_MANY, fw_process_copy_string(process, DATA + HUGE_PAGE, text, sizeof text));
+    OK(fw_process_copy_string(process, DATA + HUGE_PAGE + 2, text, sizeof text));
     CHECK(memcmp(text, "llo", 4) == 0);
     EXPECT(FW_UNMAPPED, fw_process_copy_from(process, direct_map, text, 1));
     EXPECT(FW_UNMAPPED, fw_process_protect(process, TEXT, MIB, 0));
@@ -112,7 +112,7 @@ static void test_running_out(void) {
         held = *(uint64_t *)(direct_map + frame);
         OK(fw_frame_free(frame));
     }
-    CHECK(turns > 6 && word(child, DATA) == 1);
+    CHECK(turns > (table_levels > 2 ? 6 : 4) && word(child, DATA) == 1);
     free_chain(&held, 0);
     OK(fw_process_destroy(parent));
     OK(fw_process_destroy(child));
@@ -177,7 +177,7 @@ static void test_memory_types(void) {
     REFUSED(FW_FOREIGN, block, fw_vm_free(block));
     OK(fw_code_free(block));
 
-    OK(fw_map_framebuffer((uint64_t)1 << 39, 4 * PAGE, &block));
+    OK(fw_map_framebuffer(NO_RAM, 4 * PAGE, &block));
     OK(fw_vm_free(block));
 
     const fw_request request = {.frames = 2};

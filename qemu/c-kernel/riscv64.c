@@ -11,11 +11,11 @@ const uint32_t table_levels = 3;
 extern uint64_t boot_table[512];
 static uint64_t first_hart;
 
-uint64_t *root_table(void) { return boot_table; }
-uint64_t table_entry(uint64_t frame) { return frame >> 2 | VALID; }
-uint64_t entry_frame(uint64_t entry) { return entry >> 10 << 12; }
+uintptr_t *root_table(void) { return boot_table; }
+uintptr_t table_entry(uint64_t frame) { return frame >> 2 | VALID; }
+uint64_t entry_frame(uintptr_t entry) { return entry >> 10 << 12; }
 
-uint64_t page_entry(uint64_t frame, uint32_t access) {
+uintptr_t page_entry(uint64_t frame, uint32_t access) {
     return table_entry(frame) | READABLE | ACCESSED_DIRTY | (access == FW_READ_ONLY ? 0 : WRITABLE);
 }
 

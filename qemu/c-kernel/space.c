@@ -1,31 +1,32 @@
 /* The kernel's address space, over page tables that this file keeps. */
 #include "test.h"
 
-/* Canonical and unused on all three machines. */
-#define SPACE_START 0xffffffe000000000
-#define SPACE_SIZE (1024 * MIB)
+/* Canonical and unused on every machine. */
+#define SPACE_START ((uintptr_t)(IS_32_BIT ? 0xf0000000 : 0xffffffe000000000))
+#define SPACE_SIZE ((IS_32_BIT ? 224 : 1024) * MIB)
 
 uint64_t tables_made;
 static bool has_no_tables;
 
 /* The last-level entry for `page`; NULL if a table on the way is missing and is not made. */
-static uint64_t *walk(uintptr_t page, bool make_tables) {
-    uint64_t *table = root_table();
+static uintptr_t *walk(uintptr_t page, bool make_tables) {
+    uintptr_t *table = root_table();
     for (uint32_t level = table_levels - 1; level > 0; level--) {
-        uint64_t frame, *entry = &table[(page >> (12 + 9 * level)) % 512];
+        uint64_t frame;
+        uintptr_t *entry = &table[(page >> (12 + INDEX_BITS * level)) % ENTRIES];
         if (!*entry) {
             if (!make_tables || fw_frame_alloc(FW_ZEROED, &frame) != FW_OK) return NULL;
             tables_made++;
             publish_entries();
             *entry = table_entry(frame);
         }
-        table = (uint64_t *)(direct_map + entry_frame(*entry));
+        table = (uintptr_t *)(direct_map + entry_frame(*entry));
     }
-    return &table[(page >> 12) % 512];
+    return &table[(page >> 12) % ENTRIES];
 }
 
 static bool map(size_t page, uint64_t frame, uint32_t access) {
-    uint64_t *entry = has_no_tables ? NULL : walk(page, true);
+    uintptr_t *entry = has_no_tables ? NULL : walk(page, true);
     if (!entry) return false;
     CHECK(!*entry && !interrupts_unmasked());
     *entry = page_entry(frame, access);
@@ -36,7 +37,7 @@ static bool map(size_t page, uint64_t frame, uint32_t access) {
 static void unmap(size_t page) { *walk(page, false) = 0; }
 
 static bool translate(size_t page, uint64_t *frame) {
-    uint64_t *entry = walk(page, false);
+    uintptr_t *entry = walk(page, false);
     if (!entry || !*entry) return false;
     *frame = entry_frame(*entry);
     return true;
@@ -59,9 +60,9 @@ void start_space(void) {
     void *block;
     EXPECT(FW_NOT_STARTED, fw_vmalloc(PAGE, &block));
     EXPECT(FW_BAD_ARGUMENT, fw_vm_init(NULL));
-    EXPECT(FW_BAD_ARGUMENT, fw_vm_init(CONFIG(2, SPACE_SIZE)));
+    EXPECT(FW_BAD_ARGUMENT, fw_vm_init(CONFIG(IS_32_BIT ? 4 : 2, SPACE_SIZE)));
     EXPECT(FW_BAD_ARGUMENT, fw_vm_init(CONFIG(table_levels, SPACE_SIZE + 1)));
-#ifdef __x86_64__
+#if defined __x86_64__ || defined __i386__
     EXPECT(FW_BAD_ARGUMENT, fw_vm_init(CONFIG(table_levels, SPACE_SIZE)));
     CHECK(has_printed("needs the `interrupt_cpu` hook"));
 #endif
@@ -126,6 +127,7 @@ static void test_mappings(void) {
     OK(fw_vm_free(pointer));
     EXPECT(FW_BAD_ARGUMENT, fw_map_device(UINT64_MAX, 2, &pointer));
     EXPECT(FW_BAD_ARGUMENT, fw_map_device(ring[0], 4, &pointer));
+    if (IS_32_BIT) EXPECT(FW_BAD_ARGUMENT, fw_map_device(4096 * MIB, 4, &pointer));
 }
 
 /* Takes every frame, and chains them through their first words. Frame 0 ends no chain. */
@@ -157,13 +159,14 @@ static uint64_t evict_one_frame(uint64_t wanted) {
 /* The block lies where no page table is yet, and its frames come back one by one. */
 static void test_a_block_under_pressure(void) {
     void *gap, *block;
-    OK(fw_map_device((uint64_t)1 << 39, (64 + 64 * this_cpu()) * MIB - 2 * PAGE, &gap));
+    OK(fw_map_device(NO_RAM, (64 + 64 * this_cpu()) * MIB - 2 * PAGE, &gap));
     page_cache = take_all_frames();
     OK(fw_set_hooks(&(fw_hooks){.reclaim = evict_one_frame}));
     uint64_t tables = tables_made;
     heard.out_of_memory = 0;
     OK(fw_vmalloc(4 * PAGE, &block));
-    CHECK(tables_made > tables && heard.out_of_memory == 0);
+    /* With two levels, the space has had all its tables from the start. */
+    CHECK((tables_made > tables) == (table_levels > 2) && heard.out_of_memory == 0);
     OK(fw_set_hooks(&(fw_hooks){.reclaim = evict_page_cache}));
     free_chain(&page_cache, 0);
     OK(fw_vm_free(block));

@@ -8,7 +8,7 @@
 .global trampoline, trampoline_end
 .code16
 trampoline:
-    movl $boot_level_4 - KERNEL_OFFSET, %ebx
+    movl $boot_root_table - KERNEL_OFFSET, %ebx
     movl %ebx, %cr3
     movl $0x20, %ebx /* PAE */
     movl %ebx, %cr4

@@ -31,7 +31,14 @@ pub fn output_directory() -> PathBuf {
 
 /// Has a Cargo command find `target`'s libraries, which are installed first if need be.
 pub fn use_sysroot(cargo: &mut Command, target: Target) -> Result<()> {
-    let flags = serde_json::json!(["--sysroot", setup::sysroot(&[target])?]);
+    let mut flags = vec!["--sysroot".into(), setup::sysroot(&[target])?];
+    if !target.is_built_in() {
+        flags.push(setup::UNSTABLE.into());
+        target.describe_to(cargo);
+        // In a shared directory, `RUSTC_BOOTSTRAP` makes Cargo rebuild the others' procedural macros.
+        cargo.env("CARGO_BUILD_BUILD_DIR", output_directory().join("unstable"));
+    }
+    let flags = serde_json::json!(flags);
     // Cargo adds this list to the one in the package's configuration. Flags in the environment
     // would replace both, and are meant for the host anyway.
     cargo
@@ -43,7 +50,12 @@ pub fn use_sysroot(cargo: &mut Command, target: Target) -> Result<()> {
 
 /// The argument that has Cargo keep frame pointers, for the `debug` feature.
 pub fn frame_pointers(target: Target) -> String {
-    format!("--config=target.{}.rustflags=['-Cforce-frame-pointers=yes']", target.triple())
+    rustc_flag(target, "-Cforce-frame-pointers=yes")
+}
+
+/// The argument that has Cargo add a flag to `target`'s.
+pub fn rustc_flag(target: Target, flag: &str) -> String {
+    format!("--config=target.{}.rustflags=['{flag}']", target.triple())
 }
 
 /// `cargo SUBCOMMAND` for `target`.

@@ -49,6 +49,8 @@ enum Task {
     Cost,
     /// Build the static library and the header for a kernel in C
     CLibrary(c::Library),
+    /// Print how much of that library a kernel links, by what it calls
+    CSize(c::Sizes),
     /// Build the heap as a static library, with its header and CMake package, for firmware in C
     BoardLibrary(boards::Library),
     /// Install bare-metal targets and print the sysroot that holds them
@@ -86,11 +88,18 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Task::Test(selection)) => return suite::run(guest_tests(&selection), &selection),
         Some(Task::Lint) => lint::run(&bare_metal_builds()).and_then(|()| c::lint())?,
         Some(Task::CLibrary(library)) => library.run()?,
+        Some(Task::CSize(sizes)) => sizes.print()?,
         Some(Task::BoardLibrary(library)) => library.run()?,
         Some(Task::Image(image)) => image.run()?,
         Some(Task::Size) => boards::print_sizes()?,
         Some(Task::Cost) => kernels::print_costs()?,
-        Some(Task::Sysroot { targets }) => println!("{}", setup::sysroot(&targets)?.display()),
+        Some(Task::Sysroot { targets }) => {
+            setup::sysroot(&targets)?;
+            let each = targets.iter().map(|&target| setup::sysroot(&[target]));
+            let mut sysroots = each.collect::<Result<Vec<_>>>()?;
+            sysroots.dedup();
+            sysroots.iter().for_each(|sysroot| println!("{}", sysroot.display()));
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

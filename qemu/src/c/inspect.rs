@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind};
 use tempfile::NamedTempFile;
 
-use super::{Abi, archive, declared};
+use super::{Abi, Variant, archive, declared};
 use crate::process::capture;
 use crate::setup::Tool;
 
@@ -15,13 +15,6 @@ use crate::setup::Tool;
 pub(super) fn defined(file: &object::File) -> BTreeSet<String> {
     let symbols = file.symbols().filter(|symbol| symbol.is_global() && !symbol.is_undefined());
     symbols.filter_map(|symbol| symbol.name().ok().map(String::from)).collect()
-}
-
-/// The bytes of code and constants in an ELF file.
-pub(super) fn code_size(file: &object::File) -> u64 {
-    use SectionKind::*;
-    let is_code = |kind| matches!(kind, Text | ReadOnlyData | ReadOnlyString | Data);
-    file.sections().filter(|it| is_code(it.kind())).map(|it| it.size()).sum()
 }
 
 /// Whether an instruction, as `llvm-objdump` prints it, uses a floating-point or vector register,
@@ -34,9 +27,10 @@ fn is_forbidden(abi: Abi, instruction: &str) -> bool {
         banks.iter().any(|bank| word.strip_prefix(bank).is_some_and(|n| n.parse::<u8>().is_ok()))
     };
     match abi {
-        Abi::X86_64 => {
-            let below_the_stack =
-                |it: &str| it.trim_start().starts_with('-') && it.contains("(%rsp)");
+        Abi::X86_64 | Abi::I686 => {
+            let below_the_stack = |it: &str| {
+                it.trim_start().starts_with('-') && (it.contains("(%rsp)") || it.contains("(%esp)"))
+            };
             mnemonic.starts_with('f')
                 || words.any(|word| is_register(word, &["mm", "xmm", "ymm", "zmm"]))
                 || (!mnemonic.starts_with("lea") && operands.split(", ").any(below_the_stack))
@@ -61,7 +55,7 @@ fn repeats_its_flush(instructions: &[&str]) -> bool {
 }
 
 pub(super) fn check(abi: Abi) -> Result<()> {
-    let bytes = archive::object(abi, false)?;
+    let bytes = archive::object(abi, Variant::Fast, &declared()?)?;
     let file = object::File::parse(&*bytes)?;
     let (declared, defined) = (declared()?, defined(&file));
     let odd: Vec<_> = declared.symmetric_difference(&defined).collect();
@@ -71,7 +65,8 @@ pub(super) fn check(abi: Abi) -> Result<()> {
     ensure!(needed.is_empty(), "the library needs {needed:?}");
     for section in file.sections().filter(|section| section.size() > 0) {
         let name = section.name()?;
-        let is_usual = [".text", ".rodata", ".data", ".bss"].iter().any(|it| name.starts_with(it));
+        let is_usual =
+            name == ".bss" || [".text", ".rodata", ".data"].iter().any(|it| name.starts_with(it));
         let is_loaded = !matches!(section.kind(), SectionKind::Metadata | SectionKind::Other);
         ensure!(is_usual || !is_loaded, "a kernel's linker script would not place {name}");
     }
@@ -87,7 +82,6 @@ pub(super) fn check(abi: Abi) -> Result<()> {
     let bad: Vec<_> = instructions.iter().filter(|it| is_forbidden(abi, it)).take(10).collect();
     ensure!(bad.is_empty(), "the library has {bad:?}");
     ensure!(abi != Abi::AArch64 || repeats_its_flush(&instructions), "a TLB flush is not repeated");
-    eprintln!("The C library for {abi:?} has {} bytes of code and data", code_size(&file));
     Ok(())
 }
 

@@ -6,10 +6,10 @@ use std::{fs, io};
 
 use anyhow::{Result, ensure};
 
-use super::{Abi, archive, declared, inspect};
+use super::{Abi, Variant, archive, declared, inspect};
 use crate::emulator::{self, End, Transcript};
 use crate::kernels::guest::{Guest, MIB, Platform};
-use crate::kernels::verdict;
+use crate::kernels::{copy_sources, verdict};
 use crate::process::{capture, checkout, unpack_package};
 use crate::setup::{self, Target, Tool};
 use crate::sites;
@@ -17,6 +17,8 @@ use crate::suite::GuestTest;
 
 const STARTER: &str = "c/starter";
 const TEST_KERNEL: &str = "qemu/c-kernel";
+/// The starter's variable for that architecture.
+const I686: &str = "ARCH=i686";
 const RAM: u64 = 64 * MIB;
 
 /// Who keeps the page tables of the kernel's space.
@@ -30,20 +32,31 @@ pub fn tests() -> Vec<GuestTest> {
     const EVERY_FUNCTION: &str = "c_kernel_uses_every_function_on_two_cpus";
     let machines = [
         (Platform::X86_64, Abi::X86_64),
+        (Platform::I686, Abi::I686),
         (Platform::AArch64, Abi::AArch64),
         (Platform::RiscV64, Abi::RiscV64),
     ];
-    let boots = machines
-        .into_iter()
-        .flat_map(|it| [(it, EVERY_FUNCTION, Tables::Own), (it, "c_process", Tables::ReadyMade)]);
-    let boots = boots.chain([((Platform::RiscV64, Abi::RiscV64Lp64), EVERY_FUNCTION, Tables::Own)]);
-    let boots = boots.map(|((platform, abi), name, tables)| {
-        let suffix = if abi == Abi::RiscV64Lp64 { "_with_soft_float" } else { "" };
+    let boots = machines.into_iter().flat_map(|it| {
+        [
+            (it, EVERY_FUNCTION, Tables::Own, Variant::Fast),
+            (it, "c_process", Tables::ReadyMade, Variant::Fast),
+        ]
+    });
+    let boots = boots.chain([
+        ((Platform::RiscV64, Abi::RiscV64Lp64), EVERY_FUNCTION, Tables::Own, Variant::Fast),
+        (machines[0], EVERY_FUNCTION, Tables::Own, Variant::Small),
+    ]);
+    let boots = boots.map(|((platform, abi), name, tables, variant)| {
+        let suffix = match (abi, variant) {
+            (Abi::RiscV64Lp64, _) => "_with_soft_float",
+            (_, Variant::Small) => "_with_the_small_library",
+            _ => "",
+        };
         let (name, tools) = (
-            format!("{}/{name}{suffix}", platform.name()),
+            platform.test_name(&format!("{name}{suffix}")),
             [platform.tools(), &[Tool::Clang, Tool::Lld]].concat(),
         );
-        GuestTest::new(name, &[abi.target()], &tools, move || boot(platform, abi, tables))
+        GuestTest::new(name, &[abi.target()], &tools, move || boot(platform, abi, tables, variant))
     });
     let tools = [Tool::QemuX86_64, Tool::Make, Tool::Clang, Tool::Lld];
     let starters = [
@@ -51,6 +64,18 @@ pub fn tests() -> Vec<GuestTest> {
         GuestTest::new("x86_64/c_starter_boots_from_a_copy", &[Target::X86_64], &tools, || {
             starter(checkout(), &[])
         }),
+        GuestTest::new(
+            "x86_64/c_kernel_starts_without_the_heap",
+            &[Target::X86_64],
+            &tools,
+            frames_only,
+        ),
+        GuestTest::new(
+            "i686/c_starter_boots_from_a_copy",
+            &[Target::I686],
+            &[Tool::QemuI386, Tool::Make, Tool::Clang, Tool::Lld],
+            || starter(checkout(), &[I686.into()]),
+        ),
         GuestTest::new(
             "x86_64/c_starter_boots_from_the_package",
             &[Target::X86_64],
@@ -83,10 +108,25 @@ fn machine(abi: Abi) -> (&'static str, &'static [&'static str]) {
         Abi::X86_64 => (
             "--target=x86_64-elf -mcmodel=kernel -mno-red-zone -mgeneral-regs-only",
             &[
+                "pc.c",
                 "x86_64.c",
                 "x86_64.S",
-                "../../c/starter/boot.S",
-                "../../c/starter/pvh.c",
+                "../../c/starter/x86_64/boot.S",
+                "../../c/starter/x86_64/pvh.c",
+                "../../c/starter/map.c",
+                "../../c/starter/qemu.c",
+            ],
+        ),
+        Abi::I686 => (
+            "--target=i686-elf -mgeneral-regs-only",
+            &[
+                "pc.c",
+                "i686.c",
+                "i686.S",
+                "../../c/starter/i686/boot.S",
+                "../../c/starter/i686/divide.c",
+                "../../c/starter/i686/multiboot.c",
+                "../../c/starter/map.c",
                 "../../c/starter/qemu.c",
             ],
         ),
@@ -100,13 +140,15 @@ fn machine(abi: Abi) -> (&'static str, &'static [&'static str]) {
     }
 }
 
-fn compile(abi: Abi, tables: Tables, scratch: &Path) -> Result<()> {
+fn compile(abi: Abi, tables: Tables, variant: Variant, scratch: &Path) -> Result<()> {
     const FLAGS: &str = "-std=c99 -pedantic -Wall -Wextra -Werror -O1 -ffreestanding -fno-pic -c";
-    const PORTABLE: [&str; 7] = [
+    const PORTABLE: [&str; 9] = [
         "main.c",
         "check.c",
         "frames.c",
+        "placement.c",
         "heap.c",
+        "failure.c",
         "space.c",
         "process.c",
         "../../c/starter/string.c",
@@ -120,23 +162,27 @@ fn compile(abi: Abi, tables: Tables, scratch: &Path) -> Result<()> {
         clang.current_dir(&sources).args(FLAGS.split(' ')).args(flags.split(' '));
         clang.args(["-I../../c/include", "-I../../c/starter", &format!("-DRAM_BYTES={RAM}")]);
         clang.arg(format!("-DREADY_MADE_TABLES={}", u8::from(tables == Tables::ReadyMade)));
+        clang.arg(format!("-DSMALL_LIBRARY={}", u8::from(variant == Variant::Small)));
         capture(clang.args([file, "-o"]).arg(&object))?;
         link.arg(object);
     }
-    fs::write(scratch.join("libframewright.a"), archive::build(abi, false)?)?;
-    let (script, symbols) = match abi {
-        Abi::X86_64 => (checkout().join(STARTER).join("kernel.ld"), None),
-        Abi::AArch64 => (sources.join("virt.ld"), Some("--defsym=LOAD_ADDRESS=0x40200000")),
-        _ => (sources.join("virt.ld"), Some("--defsym=LOAD_ADDRESS=0x80200000")),
+    fs::write(scratch.join("libframewright.a"), archive::build(abi, variant, &declared()?)?)?;
+    let (script, symbol) = match abi {
+        Abi::X86_64 => {
+            (checkout().join(STARTER).join("kernel.ld"), "KERNEL_OFFSET=0xffffffff80000000")
+        }
+        Abi::I686 => (checkout().join(STARTER).join("kernel.ld"), "KERNEL_OFFSET=0xc0000000"),
+        Abi::AArch64 => (sources.join("virt.ld"), "LOAD_ADDRESS=0x40200000"),
+        _ => (sources.join("virt.ld"), "LOAD_ADDRESS=0x80200000"),
     };
-    link.current_dir(scratch).args(symbols).arg("-T").arg(script);
+    link.current_dir(scratch).args(["--defsym", symbol]).arg("-T").arg(script);
     capture(link.args(["--gc-sections", "--fatal-warnings", "libframewright.a", "-o", "kernel"]))
         .map(drop)
 }
 
-fn boot(platform: Platform, abi: Abi, tables: Tables) -> Result<()> {
+fn boot(platform: Platform, abi: Abi, tables: Tables, variant: Variant) -> Result<()> {
     let scratch = tempfile::tempdir()?;
-    compile(abi, tables, scratch.path())?;
+    compile(abi, tables, variant, scratch.path())?;
     let image = scratch.path().join("kernel");
     // The linker has dropped every function that the kernel does not call.
     let linked = inspect::defined(&object::File::parse(&*fs::read(&image)?)?);
@@ -149,7 +195,7 @@ fn boot(platform: Platform, abi: Abi, tables: Tables) -> Result<()> {
     let guest = Guest { cpus: 2, ram: RAM, ..Guest::new(platform) };
     let log = verdict::judge(platform, &guest.boot(&image, "", io::sink())?)?;
     for line in log.lines().filter(|line| line.starts_with("stack: ")) {
-        eprintln!("The C library for {abi:?}, {line}");
+        eprintln!("The {variant:?} C library for {abi:?}, {line}");
     }
     Ok(())
 }
@@ -157,23 +203,19 @@ fn boot(platform: Platform, abi: Abi, tables: Tables) -> Result<()> {
 /// Copies the starter of `package` to a new folder in `scratch`.
 fn copy_starter(package: &Path, scratch: &Path) -> Result<PathBuf> {
     let copy = scratch.join("my kernel");
-    fs::create_dir(&copy)?;
-    for entry in fs::read_dir(package.join(STARTER))? {
-        let entry = entry?;
-        if entry.file_type()?.is_file() {
-            fs::copy(entry.path(), copy.join(entry.file_name()))?;
-        }
-    }
+    copy_sources(&package.join(STARTER), &copy)?;
     Ok(copy)
 }
 
 /// Builds and boots a `copy` of the starter.
 fn make_run(copy: &Path, package: &Path, variables: &[String]) -> Result<Transcript> {
+    let qemu =
+        if variables.iter().any(|it| it == I686) { Tool::QemuI386 } else { Tool::QemuX86_64 };
     let make = |goal| {
         let mut make = Tool::Make.command();
         make.current_dir(copy).arg(goal).arg(format!("FRAMEWRIGHT={}", package.display()));
         make.args(variables);
-        make.arg(format!("QEMU=\"{}\"", Tool::QemuX86_64.path().display()));
+        make.arg(format!("QEMU=\"{}\"", qemu.path().display()));
         make
     };
     capture(&mut make("all"))?;
@@ -191,17 +233,38 @@ fn planted_bugs() -> Result<()> {
     sites::check(&log, "by task 7")
 }
 
+/// Links the starter with an archive that has no heap.
+fn frames_only() -> Result<()> {
+    const CALLS: [&str; 5] =
+        ["fw_kind_from_e820", "fw_init_frames", "fw_frame_alloc", "fw_frame_free", "fw_get_stats"];
+    let scratch = tempfile::tempdir()?;
+    let copy = copy_starter(checkout(), scratch.path())?;
+    fs::copy(checkout().join(TEST_KERNEL).join("frames_only.c"), copy.join("main.c"))?;
+    let (out, only) = (Some(copy.join("framewright")), CALLS.map(String::from).into());
+    super::Library { target: Abi::X86_64, out, debug: false, small: false, only }.write()?;
+    let run = make_run(&copy, checkout(), &[])?;
+    ensure!(
+        run.end == End::Exited(0),
+        "the kernel failed:\n{}{}",
+        String::from_utf8_lossy(&run.output),
+        run.errors
+    );
+    Ok(())
+}
+
 /// `package` is the checkout or what `cargo package` made of it. `variables` are for `make`.
 fn starter(package: &Path, variables: &[String]) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let copy = copy_starter(package, scratch.path())?;
+    let build =
+        copy.join(if variables.iter().any(|it| it == I686) { "build/i686" } else { "build" });
     let run = || make_run(&copy, package, variables);
     let good = run()?;
     let log = String::from_utf8_lossy(&good.output);
     let finished = log.contains("squares: 333338333350000") && log.contains("\ntask  ");
     ensure!(good.end == End::Exited(0) && finished, "the starter failed:\n{log}{}", good.errors);
 
-    let linked = inspect::defined(&object::File::parse(&*fs::read(copy.join("build/kernel"))?)?);
+    let linked = inspect::defined(&object::File::parse(&*fs::read(build.join("kernel"))?)?);
     ensure!(!linked.contains("fw_validate"), "--gc-sections dropped nothing");
 
     // With no interrupt table, an exception resets the machine.
@@ -209,7 +272,7 @@ fn starter(package: &Path, variables: &[String]) -> Result<()> {
     let source = fs::read_to_string(copy.join("main.c"))?;
     ensure!(source.contains(CALL), "main.c lacks `{CALL}`");
     fs::write(copy.join("main.c"), source.replace(CALL, "run(); *(volatile char *)0 = 1;"))?;
-    fs::remove_file(copy.join("build/main.c.o"))?;
+    fs::remove_file(build.join("main.c.o"))?;
     ensure!(run()?.end == End::Exited(2), "`make run` did not fail after a write to address 0");
     Ok(())
 }

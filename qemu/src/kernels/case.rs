@@ -95,7 +95,7 @@ impl Case {
         guests.into_iter().map(move |guest| {
             let is_quick = guest.platform == Platform::X86_64 && kernel == Kernel::Scenarios;
             let tier = if is_quick && !is_slow { Tier::Quick } else { Tier::Rest };
-            let name = format!("{}/{name}", guest.platform.name());
+            let name = guest.platform.test_name(&name);
             Run { name, tier, scenario, kernel, guest, drive }
         })
     }

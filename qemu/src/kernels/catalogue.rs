@@ -2,14 +2,17 @@
 //! `qemu/kernels/scenarios`, unless its row names another kernel.
 
 use super::case::{Case, case};
-use super::guest::Platform::{self, AArch64, Multiboot2, RiscV64, Uefi, X86_64};
+use super::guest::Platform::{self, AArch64, I686, I686Pae, Multiboot2, RiscV64, Uefi, X86_64};
 use super::guest::{GIB, MIB};
 use super::{Kernel, checks};
 
 const X86: &[Platform] = &[X86_64];
 const DEVICE_TREE: &[Platform] = &[AArch64, RiscV64];
-const ARCHITECTURES: &[Platform] = &[X86_64, AArch64, RiscV64];
-const EVERYWHERE: &[Platform] = &[X86_64, AArch64, RiscV64, Uefi, Multiboot2];
+const WIDE: &[Platform] = &[X86_64, AArch64, RiscV64];
+const NARROW: &[Platform] = &[I686, I686Pae];
+const ARCHITECTURES: &[Platform] = &[X86_64, I686, AArch64, RiscV64];
+const PAGE_TABLES: &[Platform] = &[X86_64, I686, I686Pae, AArch64, RiscV64];
+const EVERYWHERE: &[Platform] = &[X86_64, I686, AArch64, RiscV64, Uefi, Multiboot2];
 
 fn each(platforms: &[Platform], scenarios: &[&'static str]) -> impl Iterator<Item = Case> {
     scenarios.iter().map(|scenario| case(platforms, scenario))
@@ -44,10 +47,10 @@ fn runner() -> Vec<Case> {
 fn frames() -> Vec<Case> {
     let mut cases = vec![
         case(EVERYWHERE, "frames_survive_churn"),
-        case(&[AArch64, RiscV64, Uefi, Multiboot2], "frames_cover_the_ram").ram(6 * GIB),
-        case(DEVICE_TREE, "frames_can_all_be_taken_and_merge_again").ram(32 * MIB),
-        case(DEVICE_TREE, "frames_serve_every_2m_and_1g_run").ram(6 * GIB),
-        case(ARCHITECTURES, "frames_above_the_mapped_ceiling_stay_untouched").ram(128 * GIB),
+        case(&[I686Pae, AArch64, RiscV64, Uefi, Multiboot2], "frames_cover_the_ram").ram(6 * GIB),
+        case(&[I686, AArch64, RiscV64], "frames_can_all_be_taken_and_merge_again").ram(32 * MIB),
+        case(&[I686Pae, AArch64, RiscV64], "frames_serve_every_2m_and_1g_run").ram(6 * GIB),
+        case(WIDE, "frames_above_the_mapped_ceiling_stay_untouched").ram(128 * GIB),
         case(X86, "frames_back_pages_of_an_offset_page_table").ram(6 * GIB),
         case(X86, "page_tables_do_not_leak_in_1024_rounds"),
         case(DEVICE_TREE, "dma_reaches_a_virtio_block_device")
@@ -80,7 +83,7 @@ fn frames() -> Vec<Case> {
 fn heap() -> Vec<Case> {
     let mut cases = vec![
         case(EVERYWHERE, "heap_serves_the_alloc_collections"),
-        case(X86, "heap_never_takes_frame_0_for_null").ram(32 * MIB),
+        case(&[X86_64, I686], "heap_never_takes_frame_0_for_null").ram(32 * MIB),
         case(ARCHITECTURES, "heap_recovers_fully_from_exhaustion").ram(32 * MIB),
     ];
     cases.extend(each(
@@ -107,7 +110,7 @@ fn heap() -> Vec<Case> {
 
 fn huge_pages() -> Vec<Case> {
     let mut cases = vec![
-        case(ARCHITECTURES, "huge_pages_are_mapped_from_a_plan").ram(8 * GIB),
+        case(WIDE, "huge_pages_are_mapped_from_a_plan").ram(8 * GIB),
         case(ARCHITECTURES, "huge_reserve_outlasts_small_requests"),
         case(X86, "huge_range_takes_1g_2m_and_4k_pages").ram(6 * GIB),
         case(X86, "huge_range_falls_back_on_a_cpu_without_1g_pages")
@@ -158,7 +161,11 @@ fn cpus_and_nodes() -> Vec<Case> {
         three_nodes(RiscV64).qemu(&["-machine", "aia=aplic"]),
         case(EVERYWHERE, "smp_blocks_pass_between_cpus").cpus(4),
     ];
-    cases.extend(each(ARCHITECTURES, portable).chain(each(X86, shootdowns)).map(|it| it.cpus(4)));
+    cases.extend(
+        each(ARCHITECTURES, portable)
+            .chain(each(&[X86_64, I686, I686Pae], shootdowns))
+            .map(|it| it.cpus(4)),
+    );
     cases
 }
 
@@ -174,7 +181,6 @@ fn virtual_memory() -> Vec<Case> {
         "stack_gives_every_frame_back_whichever_allocation_fails",
         "dma_memory_is_uncached_in_the_direct_map_until_it_is_freed",
         "mmio_reads_a_device_register",
-        "mmio_gives_every_frame_back_whichever_allocation_fails",
         "frame_data_has_an_entry_for_every_frame",
         "frame_data_gives_every_frame_back_whichever_allocation_fails",
     ];
@@ -185,11 +191,14 @@ fn virtual_memory() -> Vec<Case> {
         "stack_comes_from_the_cache_of_its_cpu",
         "frame_data_is_shared_by_all_cpus",
     ];
-    let large =
-        &["vmalloc_takes_1g_2m_and_4k_pages", "frame_data_skips_holes_and_covers_added_ram"];
-    each(ARCHITECTURES, alone)
-        .chain(each(ARCHITECTURES, together).map(|it| it.cpus(2)))
-        .chain(each(ARCHITECTURES, large).map(|it| it.ram(6 * GIB)))
+    let large = [
+        case(WIDE, "vmalloc_takes_1g_2m_and_4k_pages"),
+        case(ARCHITECTURES, "frame_data_skips_holes_and_covers_added_ram"),
+    ];
+    each(PAGE_TABLES, alone)
+        .chain(each(PAGE_TABLES, together).map(|it| it.cpus(2)))
+        .chain(large.map(|it| it.ram(6 * GIB)))
+        .chain([case(WIDE, "mmio_gives_every_frame_back_whichever_allocation_fails")])
         .chain([case(ARCHITECTURES, "vmalloc_comes_back_by_itself_on_four_cpus_that_never_block")
             .ram(32 * MIB)
             .cpus(4)])
@@ -212,8 +221,18 @@ fn processes() -> Vec<Case> {
         "process_huge_page_is_split_under_a_running_thread",
         "process_keeps_running_while_its_pages_are_compacted",
     ];
-    let alone = each(ARCHITECTURES, alone).map(|it| it.ram(32 * MIB));
-    alone.chain(each(ARCHITECTURES, together).map(|it| it.cpus(2))).collect()
+    let high = &[
+        "vmalloc_and_stacks_take_high_frames_and_the_heap_low_ones",
+        "process_pages_are_zeroed_and_copied_in_high_frames",
+        "process_gives_every_frame_back_whichever_allocation_fails",
+    ];
+    let high = each(NARROW, high).chain(each(&[I686Pae], together));
+    each(PAGE_TABLES, alone)
+        .chain([case(&[I686Pae], "process_top_level_entries_never_change_under_pae")])
+        .map(|it| it.ram(32 * MIB))
+        .chain(each(PAGE_TABLES, together).map(|it| it.cpus(2)))
+        .chain(high.map(|it| it.suffix("on_6g").ram(6 * GIB).cpus(2)))
+        .collect()
 }
 
 fn loaders() -> Vec<Case> {
@@ -221,8 +240,11 @@ fn loaders() -> Vec<Case> {
         case(&[Uefi, Multiboot2], "loader_memory_is_kept_until_it_is_reclaimed"),
         case(DEVICE_TREE, "loader_edits_to_the_device_tree_hide_nothing"),
         // QEMU passes no ramdisk to an ELF kernel on AArch64, and UEFI has no such thing.
-        case(&[X86_64, RiscV64, Multiboot2], "loader_ramdisk_survives_all_ram_being_overwritten")
-            .driven_by(checks::with_a_ramdisk),
+        case(
+            &[X86_64, I686, RiscV64, Multiboot2],
+            "loader_ramdisk_survives_all_ram_being_overwritten",
+        )
+        .driven_by(checks::with_a_ramdisk),
     ]
 }
 
@@ -255,7 +277,7 @@ fn debugging() -> Vec<Case> {
     ];
     let planted = each(ARCHITECTURES, planted)
         .map(|it| it.driven_by(|guest, boot| crate::sites::check(&boot(guest)?, "by task 7")));
-    let walk = case(ARCHITECTURES, "debug_walk_stops_at_the_end_of_a_stack");
+    let walk = case(PAGE_TABLES, "debug_walk_stops_at_the_end_of_a_stack");
     planted.chain([walk]).map(|it| it.kernel(Kernel::Debug)).collect()
 }
 
@@ -275,7 +297,7 @@ fn other_kernels() -> Vec<Case> {
         diagnostics("leak_is_found_by_sampling_when_the_table_is_too_small")
             .driven_by(checks::names_the_leak_first),
         diagnostics("heap_reports_a_write_after_free"),
-        demo(EVERYWHERE).ram(4 * GIB).cpus(2),
+        demo(&[X86_64, AArch64, RiscV64, Uefi, Multiboot2]).ram(4 * GIB).cpus(2),
         demo(ARCHITECTURES).suffix("in_32m").ram(32 * MIB),
     ]
 }

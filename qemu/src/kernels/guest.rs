@@ -16,7 +16,7 @@ use crate::setup::{Target, Tool};
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
-/// An architecture, or on x86-64 a loader other than QEMU's own.
+/// An architecture; or on x86-64 a loader other than QEMU's own, and on i686 the other kind of page tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Platform {
     #[value(name = "x86_64", alias = "x86-64")]
@@ -25,6 +25,10 @@ pub enum Platform {
     AArch64,
     #[value(name = "riscv64")]
     RiscV64,
+    /// With two levels of page tables
+    I686,
+    /// i686, with PAE
+    I686Pae,
     /// x86-64, through OVMF
     Uefi,
     /// x86-64, through GRUB
@@ -36,6 +40,15 @@ impl Platform {
         self.to_possible_value().expect("none is hidden").get_name().to_owned()
     }
 
+    /// The full name of a test on it.
+    pub fn test_name(self, test: &str) -> String {
+        match self {
+            Self::I686Pae if test.ends_with("_under_pae") => Self::I686.test_name(test),
+            Self::I686Pae => Self::I686.test_name(&format!("{test}_under_pae")),
+            _ => format!("{}/{test}", self.name()),
+        }
+    }
+
     pub fn is_x86(self) -> bool {
         !matches!(self, Self::AArch64 | Self::RiscV64)
     }
@@ -45,6 +58,7 @@ impl Platform {
             Self::X86_64 | Self::Multiboot2 => Target::X86_64,
             Self::AArch64 => Target::AArch64,
             Self::RiscV64 => Target::RiscV64,
+            Self::I686 | Self::I686Pae => Target::I686,
             Self::Uefi => Target::Uefi,
         }
     }
@@ -56,6 +70,7 @@ impl Platform {
             Self::X86_64 => &[QemuX86_64],
             Self::AArch64 => &[QemuAArch64],
             Self::RiscV64 => &[QemuRiscV64],
+            Self::I686 | Self::I686Pae => &[QemuI386],
             Self::Uefi => &[QemuX86_64, Ovmf],
             Self::Multiboot2 => &[QemuX86_64, GrubMkrescue, GrubBiosModules, Xorriso, Mtools],
         }
@@ -122,6 +137,16 @@ impl Guest {
             Platform::Multiboot2 => {
                 load_through_grub(&mut qemu, scratch.path(), image, command_line)?
             }
+            // Multiboot's command line starts with the file's name, so that must have no space.
+            Platform::I686 | Platform::I686Pae => {
+                fs::copy(image, scratch.path().join("kernel"))?;
+                qemu.current_dir(scratch.path()).args([
+                    "-kernel",
+                    "kernel",
+                    "-append",
+                    command_line,
+                ]);
+            }
             _ => _ = qemu.arg("-kernel").arg(image).args(["-append", command_line]),
         }
         emulator::run(qemu.args(&self.extra), self.time_limit, echo)
@@ -131,13 +156,18 @@ impl Guest {
     pub fn machine(&self, host: &str) -> Command {
         let mut qemu = emulator::qemu(self.platform.tools()[0]);
         qemu.args(["-serial", "stdio", "-smp", &self.cpus.to_string()]);
+        let x86_cpu = match self.platform {
+            // No `clflush` and no extended leaves. Its 36 address bits let the machine have 6 GiB.
+            Platform::I686 => "pentium2,pae=off",
+            _ => "max",
+        };
         match self.platform {
             Platform::AArch64 => {
                 qemu.args(["-machine", "virt,gic-version=2", "-cpu", "cortex-a72"])
             }
             Platform::RiscV64 => qemu.args(["-machine", "virt"]),
             _ => qemu
-                .args(["-machine", if self.q35 { "q35" } else { "pc" }, "-cpu", "max"])
+                .args(["-machine", if self.q35 { "q35" } else { "pc" }, "-cpu", x86_cpu])
                 .args(["-device", "isa-debug-exit,iobase=0xf4,iosize=4"]),
         };
         self.add_ram(&mut qemu, host);

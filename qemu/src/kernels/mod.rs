@@ -15,6 +15,7 @@ use anyhow::Result;
 pub use cost::print as print_costs;
 pub use demo::Demo;
 use guest::Platform;
+pub use starter::copy_sources;
 
 use crate::cross::Build;
 use crate::setup::Target;
@@ -93,6 +94,7 @@ pub fn builds() -> Vec<Build> {
             ..Kernel::Scenarios.build(platform.target())
         })
         .into_iter()
+        .chain([Kernel::Scenarios, Kernel::Demo, Kernel::Debug].map(|it| it.build(Target::I686)))
         .chain([starter::build(), loaders::bootloader_kernel()])
         .collect()
 }

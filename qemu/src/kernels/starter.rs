@@ -108,13 +108,13 @@ fn repository(_: &Path) -> Result<String> {
     Ok(format!(r#"git = "file://{path}""#))
 }
 
-fn copy_sources(from: &Path, to: &Path) -> io::Result<()> {
+pub fn copy_sources(from: &Path, to: &Path) -> io::Result<()> {
     fs::create_dir_all(to)?;
     for entry in fs::read_dir(from)? {
         let entry = entry?;
         if !entry.file_type()?.is_dir() {
             fs::copy(entry.path(), to.join(entry.file_name()))?;
-        } else if entry.file_name() != "target" {
+        } else if !["target", "build", "framewright"].iter().any(|it| entry.file_name() == *it) {
             copy_sources(&entry.path(), &to.join(entry.file_name()))?;
         }
     }

@@ -10,7 +10,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::targets::{Target, missing, rustc};
+use super::targets::{Target, UNSTABLE, missing, rustc};
 use crate::process::{artifacts, capture, cargo};
 
 const LIBRARY: &str = "lib/rustlib/src/rust/library";
@@ -92,8 +92,10 @@ impl Cache {
             triples.join(", ")
         );
         let scratch = tempfile::tempdir_in(&self.directory)?;
+        let mut build = cargo(scratch.path());
+        targets.iter().for_each(|target| target.describe_to(&mut build));
         let files = artifacts(
-            cargo(scratch.path())
+            build
                 .args(["build", "--release", "--features", "compiler-builtins-mem"])
                 .args(triples.iter().flat_map(|triple| ["--target", triple]))
                 .args(["--target-dir", ".", "--manifest-path"])
@@ -101,7 +103,7 @@ impl Cache {
                 .env("RUSTC_BOOTSTRAP", "1")
                 // Also the intermediate files go when the scratch folder does.
                 .env("CARGO_BUILD_BUILD_DIR", scratch.path().join("build"))
-                .env("RUSTFLAGS", FLAGS)
+                .env("RUSTFLAGS", format!("{FLAGS} {UNSTABLE}"))
                 .env_remove("CARGO_ENCODED_RUSTFLAGS"),
         )?;
         for target in targets {
@@ -128,6 +130,10 @@ impl Cache {
         }
         Ok(())
     }
+}
+
+pub(super) fn has_source(toolchain: &Path) -> bool {
+    toolchain.join(LIBRARY).is_dir()
 }
 
 /// Whether an earlier run built all of `targets`.

@@ -6,5 +6,5 @@ mod targets;
 mod tools;
 
 pub use packages::{install, require};
-pub use targets::{Target, sysroot, toolchain_program};
+pub use targets::{Target, UNSTABLE, sysroot, toolchain_program};
 pub use tools::Tool;

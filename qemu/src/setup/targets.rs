@@ -12,11 +12,15 @@ use clap::builder::PossibleValue;
 use super::from_source;
 use crate::process::{capture, checkout, show};
 
+/// The compiler's flag for a target that is not built in.
+pub const UNSTABLE: &str = "-Zunstable-options";
+
 /// A target that the project builds for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Target {
     X86_64,
     Uefi,
+    I686,
     AArch64,
     RiscV64,
     RiscV64Imac,
@@ -31,6 +35,7 @@ impl Target {
         match self {
             Self::X86_64 => "x86_64-unknown-none",
             Self::Uefi => "x86_64-unknown-uefi",
+            Self::I686 => "i686-unknown-none",
             Self::AArch64 => "aarch64-unknown-none-softfloat",
             Self::RiscV64 => "riscv64gc-unknown-none-elf",
             Self::RiscV64Imac => "riscv64imac-unknown-none-elf",
@@ -38,6 +43,20 @@ impl Target {
             Self::CortexM0 => "thumbv6m-none-eabi",
             Self::CortexM3 => "thumbv7m-none-eabi",
             Self::CortexM4F => "thumbv7em-none-eabihf",
+        }
+    }
+
+    /// Whether the compiler knows it. Any other is described by a file, which needs unstable options.
+    pub fn is_built_in(self) -> bool {
+        self != Self::I686
+    }
+
+    /// Lets the compilers that `command` starts find this target's description. They also need [`UNSTABLE`].
+    pub fn describe_to(self, command: &mut Command) {
+        if !self.is_built_in() {
+            command
+                .env("RUST_TARGET_PATH", checkout().join("c/starter"))
+                .env("RUSTC_BOOTSTRAP", "1");
         }
     }
 
@@ -50,7 +69,18 @@ impl Target {
 impl ValueEnum for Target {
     fn value_variants<'a>() -> &'a [Self] {
         use Target::*;
-        &[X86_64, Uefi, AArch64, RiscV64, RiscV64Imac, RiscV32Imc, CortexM0, CortexM3, CortexM4F]
+        &[
+            X86_64,
+            Uefi,
+            I686,
+            AArch64,
+            RiscV64,
+            RiscV64Imac,
+            RiscV32Imc,
+            CortexM0,
+            CortexM3,
+            CortexM4F,
+        ]
     }
 
     fn to_possible_value(&self) -> Option<PossibleValue> {
@@ -80,7 +110,7 @@ pub(super) fn rustc() -> Command {
     command
 }
 
-/// Makes `targets` available, and returns a sysroot that holds all of them.
+/// Makes `targets` available, and returns a sysroot that holds them. If some are not built in, it may hold only those.
 pub fn sysroot(targets: &[Target]) -> Result<PathBuf> {
     // A download that failed once would fail again, after the same wait.
     static RUSTUP_FAILED: AtomicBool = AtomicBool::new(false);
@@ -90,6 +120,16 @@ pub fn sysroot(targets: &[Target]) -> Result<PathBuf> {
         choice if choice == "source" => return from_source::sysroot(targets, &toolchain),
         choice if choice.is_empty() => {}
         choice => bail!("FRAMEWRIGHT_TARGETS is {choice:?}; set it to `source` or unset it"),
+    }
+
+    let (built_in, described): (Vec<_>, Vec<_>) = targets.iter().partition(|it| it.is_built_in());
+    if !described.is_empty() {
+        sysroot(&built_in)?;
+        if !from_source::holds(&described)? && !from_source::has_source(&toolchain) {
+            // If that fails there is another way to the source.
+            _ = show(Command::new("rustup").args(["component", "add", "rust-src"]));
+        }
+        return from_source::sysroot(&described, &toolchain);
     }
 
     let absent = missing(targets, &toolchain);

@@ -11,6 +11,7 @@ use crate::process::capture;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tool {
     QemuX86_64,
+    QemuI386,
     QemuAArch64,
     QemuArm,
     QemuRiscV64,
@@ -36,6 +37,7 @@ impl Tool {
     pub(super) const fn source(self) -> (&'static str, &'static str) {
         match self {
             Self::QemuX86_64 => ("qemu-system-x86_64", "qemu-system-x86"),
+            Self::QemuI386 => ("qemu-system-i386", "qemu-system-x86"),
             Self::QemuAArch64 => ("qemu-system-aarch64", "qemu-system-arm"),
             Self::QemuArm => ("qemu-system-arm", "qemu-system-arm"),
             Self::QemuRiscV64 => ("qemu-system-riscv64", "qemu-system-misc"),

@@ -17,7 +17,7 @@
 start:
     cli
     cld
-    mov $PHYSICAL(boot_level_4), %eax
+    mov $PHYSICAL(boot_root_table), %eax
     mov %eax, %cr3
     mov $0x20, %eax /* CR4: PAE */
     mov %eax, %cr4
@@ -35,7 +35,7 @@ start:
     jmp *%rax
 2:  lgdt gdt_pointer(%rip)
     /* Without the identity map, a null pointer faults. */
-    movq $0, boot_level_4(%rip)
+    movq $0, boot_root_table(%rip)
     mov %cr3, %rax
     mov %rax, %cr3
     lea stack_top(%rip), %rsp
@@ -44,8 +44,8 @@ start:
 
 .data
 .balign 4096
-.global boot_level_4
-boot_level_4:
+.global boot_root_table
+boot_root_table:
     .quad PHYSICAL(direct_level_3) + PRESENT_WRITABLE /* the identity map, until the jump above */
     .fill 255, 8, 0
     .quad PHYSICAL(direct_level_3) + PRESENT_WRITABLE /* DIRECT_MAP */

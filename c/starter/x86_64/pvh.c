@@ -16,17 +16,10 @@ struct module {
     uint64_t start, size, command_line, reserved;
 };
 
-static const void *mapped(uint64_t address) { return (const void *)(DIRECT_MAP + address); }
-
-static fw_region reserved(uint64_t start, uint64_t end) {
-    return (fw_region){.start = start, .size = end - start, .kind = FW_RESERVED};
-}
-
-/* The start info and the command line may lie in usable RAM: copy what you need before fw_init. */
-size_t pvh_regions(uint32_t start_info, fw_region *regions, size_t room) {
+size_t loader_map(uint32_t start_info, fw_region *regions, size_t room) {
     const struct start_info *info = mapped(start_info);
     if (info->magic != 0x336ec578 || info->version < 1) return 0;
-    if (room < (size_t)info->map_entries + info->module_count + 3) return 0;
+    if (room < (size_t)info->map_entries + info->module_count) return 0;
 
     size_t count = 0;
     const struct entry *entry = mapped(info->map);
@@ -34,14 +27,9 @@ size_t pvh_regions(uint32_t start_info, fw_region *regions, size_t room) {
         uint32_t kind = fw_kind_from_e820(entry->type);
         regions[count++] = (fw_region){.start = entry->start, .size = entry->size, .kind = kind};
     }
-    /* The loader calls its modules and the kernel usable. */
+    /* The loader calls its modules usable. */
     const struct module *module = mapped(info->modules);
     for (uint32_t left = info->module_count; left > 0; left--, module++)
         regions[count++] = reserved(module->start, module->start + module->size);
-    regions[count++] =
-        reserved((uintptr_t)kernel_start - KERNEL_OFFSET, (uintptr_t)kernel_end - KERNEL_OFFSET);
-    /* A PC's firmware may write to the first MiB. */
-    regions[count++] = reserved(0, START_PAGE);
-    regions[count++] = reserved(START_PAGE + FW_FRAME_SIZE, 0x100000);
     return count;
 }
