@@ -183,8 +183,11 @@ impl Heap {
     /// assert!(!HEAP.c_malloc(100).is_null());
     /// ```
     #[must_use]
+    #[inline]
     pub const fn starting_with(start: fn(&Self)) -> Self {
-        Self::with_start(Some(start))
+        let mut heap = Self::with_start(Some(start));
+        heap.starter = Some(Self::run_start);
+        heap
     }
 
     /// Makes a heap that [starts itself](Self::starting_with) do so now, unless it has started.
@@ -195,6 +198,8 @@ impl Heap {
         }
     }
 
+    /// Inline, so that it is compiled only where it is used: a UEFI link wants the critical section even of dead code.
+    #[inline]
     fn run_start(&self) {
         if self.awaits_start.load(Acquire) {
             self.with_events(|events| {
@@ -214,7 +219,7 @@ impl Heap {
             all: Tally::new(),
             plain: Tally::new(),
             hole: Mutex::new(Hole::new()),
-            starter: if start.is_some() { Some(Self::run_start) } else { None },
+            starter: None,
             awaits_start: AtomicBool::new(start.is_some()),
             events: Mutex::new(Events {
                 started: Cell::new(false),
