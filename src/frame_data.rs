@@ -119,6 +119,7 @@ impl<'a, T, P: Platform> FrameData<'a, T, P> {
     /// Takes constant time and no lock, in any context: with entries of 8 bytes, three loads for an
     /// address below 512 GiB. The first call for RAM that was [added](Frames::add) after
     /// [`cover_ram`](Self::cover_ram) makes its entry, if there is a mapped frame to be had without reclaiming.
+    /// So a call for RAM that has no entry takes a lock, and is for where a request may be made: not an NMI, or a hook.
     #[inline]
     #[must_use]
     pub fn get(&self, address: impl Into<PhysAddr>) -> Option<&T> {
@@ -133,8 +134,8 @@ impl<'a, T, P: Platform> FrameData<'a, T, P> {
 
     #[cold]
     fn cover_added(&self, place: Place) -> Option<NonNull<T>> {
-        let is_ram = |_: &_| self.frames.manages(PhysRange::at(place.address, 1));
-        let default = self.linked.with(|it| it.default).filter(is_ram)?;
+        self.frames.manages(PhysRange::at(place.address, 1)).then_some(())?;
+        let default = self.linked.with(|it| it.default)?;
         self.insert(place, self.frames.request(1).no_wait().critical(), default).ok()
     }
 

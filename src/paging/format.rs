@@ -426,6 +426,11 @@ impl Format {
         entry & !self.frame | memory.get() >> self.frame_shift
     }
 
+    /// Whether user mode can reach the page.
+    pub(crate) const fn is_user(&self, entry: u64) -> bool {
+        entry & self.user != 0
+    }
+
     #[inline]
     pub(crate) const fn is_writable(&self, entry: u64) -> bool {
         (entry ^ self.write[1]) & self.write_bit == 0

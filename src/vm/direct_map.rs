@@ -2,9 +2,9 @@
 //!
 //! A huge page of the direct map is split around such memory, and is put together again when the memory is given back.
 
-use core::fmt;
 use core::mem::ManuallyDrop;
 use core::ptr::{self, NonNull};
+use core::{fmt, iter};
 
 use super::ranges::editor::{Editor, Tally};
 use super::walker::{Span, Walker, publish};
@@ -79,31 +79,39 @@ impl<P: Mmu> KernelSpace<P> {
         (first < end).then_some(Span { first: first as u64, last: (end - 1) as u64 })
     }
 
+    /// Each page or hole that `span` touches, clipped to it. If a page is the direct map's, it comes with whether it can be
+    /// written. The direct map may end anywhere, and those addresses may then be a process's. The caller has the gate.
+    fn look_at(&self, span: Span) -> impl Iterator<Item = (Span, Option<bool>)> {
+        let origin = self.frames.pages().direct_map().addr();
+        let look = move |first: u64| {
+            let found = P::masked(|| {
+                // SAFETY: with interrupts masked the running root stays, and the gate keeps the direct map's tables.
+                let tables = unsafe { PageTables::running(self.frames, first) }.ok()?;
+                let (slot, format) = (tables.walker().descend(first, 0), &tables.format);
+                let (entry, offset) = (slot.get(), first % slot.size());
+                let is_alias = format.translates(first, first)
+                    && entry == Format::shown(entry)
+                    && !format.is_user(entry)
+                    && format.memory(entry, slot.level).get() + offset
+                        == (first as usize).wrapping_sub(origin) as u64;
+                Some((first | (slot.size() - 1), is_alias.then(|| format.is_writable(entry))))
+            });
+            let (last, may_write) = found.unwrap_or((span.last, None));
+            (Span { first, last: last.min(span.last) }, may_write)
+        };
+        iter::successors(Some(look(span.first)), move |(done, _)| {
+            (done.last < span.last).then(|| look(done.last + 1))
+        })
+    }
+
     /// Whether the direct map does have all of `memory`, and can write it if `rights` can.
     pub(super) fn has_alias(&self, memory: PhysRange, rights: Rights) -> bool {
-        let Some(span) =
-            self.alias_of(memory).filter(|it| it.last - it.first == memory.size().get() - 1)
-        else {
-            return false;
-        };
-        let (_turn, mut address) = (self.direct_map.long(self), span.first);
-        loop {
-            let last = P::masked(|| {
-                // SAFETY: with interrupts masked the running root stays, and the gate keeps the direct map's tables.
-                let tables = unsafe { PageTables::running(self.frames, address) }.ok()?;
-                let (slot, format) = (tables.walker().descend(address, 0), &tables.format);
-                let found = format.memory(slot.get(), slot.level).get() + address % slot.size();
-                let is_open = slot.get() == Format::shown(slot.get())
-                    && (format.is_writable(slot.get()) || !rights.contains(Rights::WRITE));
-                let is_alias = format.translates(address, address)
-                    && found == memory.start().get() + (address - span.first);
-                (is_open && is_alias).then_some(address | (slot.size() - 1))
-            });
-            match last {
-                Some(last) if last < span.last => address = last + 1,
-                _ => return last.is_some(),
-            }
-        }
+        let span = self.alias_of(memory).filter(|it| it.last - it.first == memory.size().get() - 1);
+        let suits = |may_write| may_write || !rights.contains(Rights::WRITE);
+        span.is_some_and(|span| {
+            let _turn = self.direct_map.long(self);
+            self.look_at(span).all(|(_, page)| page.is_some_and(suits))
+        })
     }
 
     /// Changes the pages of the direct map that hold `memory`, and returns whether there were any. Undoing a change needs
@@ -129,6 +137,10 @@ impl<P: Mmu> KernelSpace<P> {
             Alias::Writable(may_write) => Some(format.with_write(entry, may_write)),
         };
         let _turn = self.direct_map.long(self);
+        let own = self.look_at(span).filter_map(|(part, page)| page.map(|_| part));
+        let Some(span) = own.reduce(|all, part| Span { last: part.last, ..all }) else {
+            return Ok(false);
+        };
         // SAFETY: the gate is held. A page that others use is split only where it stays mapped throughout.
         unsafe {
             let cut = self.edit_running(span, &mut |editor, part| {

@@ -1,9 +1,13 @@
 //! Every guest test of the kernels. A scenario's code is the function of the same name in
 //! `qemu/kernels/scenarios`, unless its row names another kernel.
 
-use super::case::{Case, case};
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+
+use super::case::{Boot, Case, case};
 use super::guest::Platform::{self, AArch64, I686, I686Pae, Multiboot2, RiscV64, Uefi, X86_64};
-use super::guest::{GIB, MIB};
+use super::guest::{GIB, Guest, MIB};
 use super::{Kernel, checks};
 
 const X86: &[Platform] = &[X86_64];
@@ -16,6 +20,20 @@ const EVERYWHERE: &[Platform] = &[X86_64, I686, AArch64, RiscV64, Uefi, Multiboo
 
 fn each(platforms: &[Platform], scenarios: &[&'static str]) -> impl Iterator<Item = Case> {
     scenarios.iter().map(|scenario| case(platforms, scenario))
+}
+
+/// The kernel's scenarios for this platform are exactly those that the catalogue runs on it.
+fn lists_the_catalogue(guest: &Guest, boot: Boot) -> Result<()> {
+    let log = boot(guest)?;
+    let compiled: BTreeSet<_> = log.lines().filter_map(|it| it.strip_prefix("scenario ")).collect();
+    let cases = || cases().filter(|case| case.kernel == Kernel::Scenarios);
+    let run: BTreeSet<_> = cases().map(|case| case.scenario).collect();
+    let unused: Vec<_> = compiled.difference(&run).collect();
+    ensure!(unused.is_empty(), "no test runs {unused:?}");
+    let mut here = cases().filter(|case| case.runs_on(guest.platform)).map(|case| case.scenario);
+    let absent = here.find(|&it| !compiled.contains(it) && it != "runner_knows_every_scenario");
+    ensure!(absent.is_none(), "the kernel lacks {absent:?}");
+    Ok(())
 }
 
 /// `scenario` on both x86 chipsets with `ram`.
@@ -40,7 +58,7 @@ fn runner() -> Vec<Case> {
         case(ARCHITECTURES, "runner_starts_each_scenario_afresh")
             .cpus(2)
             .driven_by(checks::runs_thrice_in_one_boot),
-        case(ARCHITECTURES, "runner_knows_every_scenario").driven_by(checks::lists_the_catalogue),
+        case(ARCHITECTURES, "runner_knows_every_scenario").driven_by(lists_the_catalogue),
     ]
 }
 

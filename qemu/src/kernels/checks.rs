@@ -1,6 +1,5 @@
 //! The host's part in those guest tests that have one.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
@@ -9,7 +8,7 @@ use tempfile::NamedTempFile;
 
 use super::case::Boot;
 use super::guest::{GIB, Guest, Platform, option_value, ramdisk};
-use super::{Kernel, catalogue, shared_boot};
+use super::shared_boot;
 
 /// The runner calls this run a failure, gives `reason` and shows the serial log.
 pub fn fails_with(outcome: Result<String>, reason: &str) -> Result<()> {
@@ -43,20 +42,6 @@ pub fn fails_only_the_leak(guest: &Guest, _: Boot) -> Result<()> {
     let is_right = matches!(&outcomes[..], [(first, None), (second, Some(report))]
         if first == AFRESH && second == LEAK && report.contains("frames leaked"));
     ensure!(is_right, "the outcomes are {outcomes:?}");
-    Ok(())
-}
-
-/// The kernel's scenarios for this platform are exactly those that the catalogue runs on it.
-pub fn lists_the_catalogue(guest: &Guest, boot: Boot) -> Result<()> {
-    let log = boot(guest)?;
-    let compiled: BTreeSet<_> = log.lines().filter_map(|it| it.strip_prefix("scenario ")).collect();
-    let cases = || catalogue::cases().filter(|case| case.kernel == Kernel::Scenarios);
-    let run: BTreeSet<_> = cases().map(|case| case.scenario).collect();
-    let unused: Vec<_> = compiled.difference(&run).collect();
-    ensure!(unused.is_empty(), "no test runs {unused:?}");
-    let mut here = cases().filter(|case| case.runs_on(guest.platform)).map(|case| case.scenario);
-    let absent = here.find(|&it| !compiled.contains(it) && it != "runner_knows_every_scenario");
-    ensure!(absent.is_none(), "the kernel lacks {absent:?}");
     Ok(())
 }
 

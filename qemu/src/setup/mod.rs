@@ -2,9 +2,11 @@
 
 mod from_source;
 mod packages;
+mod sysroot;
 mod targets;
 mod tools;
 
 pub use packages::{install, require};
-pub use targets::{Target, UNSTABLE, sysroot, toolchain_program};
+pub use sysroot::sysroot;
+pub use targets::{Target, UNSTABLE, toolchain_program};
 pub use tools::Tool;

@@ -137,6 +137,8 @@ unsafe impl<C: Cpus> Mmu for Pc<C> {
         #[cfg(target_arch = "x86")]
         let format = match control_registers::is_paging() {
             false => return None,
+            // Another CPU could see half of an entry.
+            true if is_pae && cfg!(not(target_has_atomic = "64")) => return None,
             true if is_pae => Format::I686_PAE,
             true if cr4() & control_registers::PAGES_4M != 0 => Format::I686,
             true => Format::I686.without_huge_pages(),

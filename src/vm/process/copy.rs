@@ -71,7 +71,8 @@ impl<P: Mmu> Process<P> {
         buffer: &'a mut [u8],
     ) -> Result<Option<&'a [u8]>, Fault> {
         self.read(address.into(), buffer, &|part| part.contains(&0))?;
-        Ok(core::ffi::CStr::from_bytes_until_nul(buffer).ok().map(core::ffi::CStr::to_bytes))
+        // A byte at a time, since those after the NUL's page have not been written.
+        Ok(buffer.iter().position(|&byte| byte == 0).map(|end| &buffer[..end]))
     }
 
     fn read(

@@ -164,10 +164,8 @@ fn crash() {
             .ok()
     );
     // SAFETY: all of the RAM can be read, and only the emulator looks at it.
-    unwrap!(
-        file.write_all(unsafe { core::slice::from_raw_parts(0x2000_0000 as *const u8, 16 << 10) })
-            .ok()
-    );
+    let ram = unsafe { core::slice::from_raw_parts(0x2000_0000 as *const u8, 16 << 10) };
+    unwrap!(file.write_all(ram).ok());
 }
 
 #[cortex_m_rt::entry]
