@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -47,7 +47,7 @@ const FAULTS: &[Fault] = &[
 ];
 
 pub fn tests() -> [GuestTest; 2] {
-    let test = |name, tools, source: fn(&Path) -> Result<String>, faults: &'static [Fault]| {
+    let test = |name, tools, source: fn(&Path) -> Result<Source>, faults: &'static [Fault]| {
         GuestTest::new(name, &[Target::X86_64], tools, move || {
             let scratch = tempfile::tempdir()?;
             boot_a_copy(&scratch.path().join("my kernel"), &source(scratch.path())?, faults)
@@ -69,16 +69,23 @@ pub fn tests() -> [GuestTest; 2] {
     ]
 }
 
-/// Returns the key of a dependency on the unpacked package.
-fn packaged(scratch: &Path) -> Result<String> {
-    Ok(format!("path = {}", json!(unpack_package(scratch)?)))
+/// A folder that has the starter, and the key of its dependency on framewright.
+type Source = (PathBuf, String);
+
+/// All from the unpacked package.
+fn packaged(scratch: &Path) -> Result<Source> {
+    let package = unpack_package(scratch)?;
+    let starter = package.join("templates/starter");
+    ensure!(package.join("templates/recipes/uefi.rs").is_file(), "the package lacks the recipes");
+    fs::rename(starter.join("starter.toml"), starter.join("Cargo.toml"))?;
+    Ok((starter, format!("path = {}", json!(package))))
 }
 
-/// Commits the checkout as it stands to a new repository, and returns the key of a dependency on it.
+/// Commits the checkout as it stands to a new repository, for a dependency on that.
 ///
 /// Cargo keeps a clone of each URL and a copy of each commit. So the place is fixed, and the same
 /// files give the same commit.
-fn repository(_: &Path) -> Result<String> {
+fn repository(_: &Path) -> Result<Source> {
     let repository = output_directory().join("starter.git");
     if repository.exists() {
         fs::remove_dir_all(&repository)?;
@@ -105,7 +112,7 @@ fn repository(_: &Path) -> Result<String> {
     };
     let path: String =
         repository.as_os_str().as_encoded_bytes().iter().copied().map(escape).collect();
-    Ok(format!(r#"git = "file://{path}""#))
+    Ok((checkout().join(DIRECTORY), format!(r#"git = "file://{path}""#)))
 }
 
 pub fn copy_sources(from: &Path, to: &Path) -> io::Result<()> {
@@ -121,8 +128,8 @@ pub fn copy_sources(from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn boot_a_copy(copy: &Path, source: &str, faults: &[Fault]) -> Result<()> {
-    copy_sources(&checkout().join(DIRECTORY), copy)?;
+fn boot_a_copy(copy: &Path, (starter, source): &Source, faults: &[Fault]) -> Result<()> {
+    copy_sources(starter, copy)?;
     let manifest = fs::read_to_string(copy.join("Cargo.toml"))?;
     ensure!(manifest.contains(IN_THE_CHECKOUT), "the manifest lacks `{IN_THE_CHECKOUT}`");
     fs::write(copy.join("Cargo.toml"), manifest.replace(IN_THE_CHECKOUT, source))?;

@@ -1,0 +1,1 @@
+../../qemu/starter/kernel.ld
