@@ -48,7 +48,7 @@ pub(crate) fn alloc(heap: &impl Blocks, layout: Layout, zeroed: bool) -> Option<
 #[inline]
 pub(crate) unsafe fn free(heap: &impl Blocks, block: NonNull<u8>, layout: Layout) {
     if layout.size() != 0 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is not empty, so it came from this heap, and it is given up.
         without_unwinding(|| unsafe { heap.free_block(block, layout) });
     }
 }

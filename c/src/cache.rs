@@ -37,7 +37,7 @@ pub struct fw_cache_stats {
 ///
 /// `cache` is null, misaligned, or from `fw_cache_create` and not destroyed while the result is used.
 unsafe fn objects(cache: *const fw_cache) -> Result<&'static RawCache<Machine>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: an aligned pointer that is not null is to a cache that has not been destroyed.
     Ok(&unsafe { argument(cache) }?.objects)
 }
 

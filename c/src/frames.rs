@@ -134,7 +134,7 @@ pub unsafe extern "C" fn fw_frame_alloc(flags: u32, address: *mut u64) -> fw_sta
 /// Handler: yes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_frame_free(address: u64) -> fw_status {
-    // SAFETY: the caller's promise.
+    // SAFETY: if the frame is held, it is the caller's to give up; anything else is refused.
     status(|| Ok(unsafe { MEMORY.frames().free(PhysAddr::new(address), 1) }?))
 }
 
@@ -161,7 +161,7 @@ pub unsafe extern "C" fn fw_run_alloc(request: *const fw_request, address: *mut 
 /// Handler: yes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_run_free(address: u64, frames: u64) -> fw_status {
-    // SAFETY: the caller's promise.
+    // SAFETY: if the run is held, it is the caller's to give up; anything else is refused.
     status(|| Ok(unsafe { MEMORY.frames().free(PhysAddr::new(address), frames) }?))
 }
 
@@ -182,7 +182,7 @@ pub unsafe extern "C" fn fw_run_split_each(address: u64, frames: u64) -> fw_stat
 /// Handler: yes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_run_free_each(address: u64, frames: u64) -> fw_status {
-    // SAFETY: the caller's promise.
+    // SAFETY: if the frames are held, they are the caller's to give up; anything else is refused.
     status(|| Ok(unsafe { MEMORY.frames().free_each(PhysAddr::new(address), frames) }?))
 }
 
@@ -202,7 +202,7 @@ pub unsafe extern "C" fn fw_huge_alloc(size: u64, flags: u32, address: *mut u64)
 /// Handler: yes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_huge_free(address: u64, size: u64) -> fw_status {
-    // SAFETY: the caller's promise.
+    // SAFETY: a huge page is a run of that many frames.
     page_frames(size).map_or_else(|error| error, |frames| unsafe { fw_run_free(address, frames) })
 }
 
@@ -230,7 +230,7 @@ pub extern "C" fn fw_claim(address: u64, frames: u64) -> fw_status {
 /// Handler: yes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_share(address: u64) -> fw_status {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller holds the run, so it cannot be freed meanwhile.
     status(|| Ok(unsafe { MEMORY.frames().share(PhysAddr::new(address)) }?))
 }
 

@@ -270,7 +270,7 @@ pub unsafe extern "C" fn fw_add_ram(region: *const fw_region, frames: *mut u64) 
 /// Handler: yes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_raise_ceiling(mapped_below: u64) -> fw_status {
-    // SAFETY: the caller's promise.
+    // SAFETY: the kernel has mapped all RAM below that address.
     started().map(|()| unsafe { MEMORY.frames().raise_ceiling(mapped_below) }).into()
 }
 

@@ -169,7 +169,7 @@ pub(crate) fn status(work: impl FnOnce() -> Result<()>) -> fw_status {
 /// `pointer` is null, misaligned, or points to a `T` that lasts for `'a`.
 pub(crate) unsafe fn argument<'a, T>(pointer: *const T) -> Result<&'a T> {
     require(!pointer.is_null() && pointer.is_aligned())?;
-    // SAFETY: the caller's promise.
+    // SAFETY: it has just been found aligned and not null, so it points to a `T` that lasts.
     Ok(unsafe { &*pointer })
 }
 
@@ -182,7 +182,7 @@ pub(crate) unsafe fn answer<T>(out: *mut T, work: impl FnOnce() -> Result<T>) ->
     status(|| {
         require(!out.is_null() && out.is_aligned())?;
         let result = work()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: it has been found aligned and not null, so it can be written.
         unsafe { out.write(result) };
         Ok(())
     })

@@ -220,7 +220,7 @@ impl Range {
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) unsafe fn toggle_marks(self, block: Extent) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block lies among the granules, and the caller has the range to itself.
         unsafe { self.marks().toggle(block) }
     }
 

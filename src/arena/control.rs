@@ -223,7 +223,7 @@ impl Range {
     /// `geometry` was planned for this range, which is the caller's to use from now on.
     #[inline(always)]
     pub(super) unsafe fn format(start: *mut u8, geometry: Geometry, role: Role) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the plan keeps the control block and every table inside the range, which nothing else uses.
         unsafe {
             let range = Self::describe(start, geometry, role);
             range.reset();
@@ -355,7 +355,7 @@ impl Range {
     #[inline(always)]
     pub(super) unsafe fn pointer(self, place: Place) -> NonNull<u8> {
         debug_assert!(place <= self.extent().end);
-        // SAFETY: the caller's promise.
+        // SAFETY: the place is in the range or at its end, and a range neither holds null nor wraps.
         unsafe { NonNull::new_unchecked(self.locate(place)) }
     }
 }

@@ -145,7 +145,7 @@ macro_rules! allocator {
 
                 #[inline]
                 unsafe fn free_block(&$this, block: NonNull<u8>, layout: Layout) {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the block is this heap's and is given up; a free goes by its address.
                     unsafe { $heap.free_at(block.addr().get(), layout.size()) }
                 }
 
@@ -156,7 +156,7 @@ macro_rules! allocator {
                     old: Layout,
                     new: Layout,
                 ) -> Option<NonNull<[u8]>> {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the block is this heap's with that size, and is used only through the result.
                     unsafe { $heap.realloc_in($banks, block.addr().get(), old.size(), new, true) }
                 }
             }

@@ -29,7 +29,7 @@ impl Range {
             free: Bytes::of(free),
             overhead: Bytes::of(control.geometry.overhead()),
             peak: Bytes::of(control.peak.get() as usize),
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller has the range to itself.
             largest_free: Bytes::of(unsafe { self.largest_free() }.min(free)),
             failures: control.failures.get(),
             misuses: control.misuses.get(),

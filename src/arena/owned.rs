@@ -112,7 +112,7 @@ impl<'a> Arena<'a> {
     /// The bytes may be read and written, and nothing else uses them during `'a`.
     pub unsafe fn from_raw(start: *mut u8, size: usize) -> Result<Self, InitError> {
         let geometry = Geometry::plan(start.addr(), size, GRANULE)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the geometry was just planned for these bytes, which nothing else uses.
         let range = unsafe { Range::format(start, geometry, Role::DEFAULT) };
         Ok(Self {
             range,
@@ -238,7 +238,7 @@ impl<'a> Arena<'a> {
         layout: Layout,
         new_size: usize,
     ) -> Result<NonNull<[u8]>, ResizeError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: a live block there is the caller's, and it does not move.
         unsafe { self.resize_block(block, layout.size(), new_size, Growth::InPlace) }
     }
 

@@ -200,7 +200,7 @@ impl SharedPool {
     /// The bytes are initialised, and stay mapped for reading and writing while the handle lives.
     /// If they hold a pool, every process keeps the promise of [`create`](Self::create).
     pub unsafe fn attach(start: NonNull<u8>, size: usize) -> Result<Self, PoolError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the bytes are initialised and mapped, and are only read here.
         let (_, _, geometry) =
             unsafe { Self::identify(start, size, |version| version == VERSION) }?;
         let pool = Self { header: start.cast() };
@@ -417,7 +417,7 @@ impl PoolGuard<'_> {
     ///
     /// If a live block does begin there, no process uses it again.
     pub unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) -> Result<(), Misuse> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the guard has the arena to itself, and no process uses the block again.
         unsafe { self.arena.free(block, layout) }
     }
 
@@ -436,7 +436,7 @@ impl PoolGuard<'_> {
         layout: Layout,
         new_size: usize,
     ) -> Result<NonNull<[u8]>, ResizeError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the guard has the arena to itself, and no process uses what is cut off.
         unsafe { self.arena.resize_in_place(block, layout, new_size) }
     }
 
@@ -455,7 +455,7 @@ impl PoolGuard<'_> {
         layout: Layout,
         new_size: usize,
     ) -> Result<NonNull<[u8]>, ResizeError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the guard has the arena to itself, and no process uses the old place.
         unsafe { self.arena.resize(block, layout, new_size) }
     }
 

@@ -229,7 +229,7 @@ impl Range {
         keeper: &impl Keeper,
         start: Place,
     ) -> Result<usize, MisuseKind> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `keeper` keeps this range, and each step has it exclusively.
         unsafe {
             let block = keeper.exclusive(|| self.block_at(start));
             block.map(Extent::size).ok_or_else(|| self.diagnose(keeper, start))

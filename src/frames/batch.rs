@@ -107,7 +107,7 @@ impl<P: Platform> Frames<P> {
         starts: &[PhysAddr],
         frames: impl Into<FrameCount>,
     ) -> Result<(), Misuse> {
-        // SAFETY: the caller's promise.
+        // SAFETY: each start is that of a run which the caller holds, and gives up.
         unsafe { self.free_all(starts.iter().copied(), frames.into()) }
     }
 
@@ -140,7 +140,7 @@ impl<P: Platform> Frames<P> {
             .clone()
             .try_for_each(check)
             .inspect_err(|&misuse| _ = self.allocator.note(misuse))?;
-        // SAFETY: the caller's promise.
+        // SAFETY: each frame is held by itself, and the caller gives it up.
         unsafe { self.free_all(starts, FrameCount::from_usize(1)) }
     }
 

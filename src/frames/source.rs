@@ -397,7 +397,7 @@ impl<'a, P: Platform> PageSource<'a, P> {
     /// It is for no other frames, its function accepts this pointer, and it stays where it is until it is
     /// unregistered or the frames are gone.
     pub(crate) unsafe fn register(self, shrinker: NonNull<Shrinker<P>>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: it stays where it is while it is registered, and its function takes this pointer.
         unsafe { self.0.shrinkers.register(shrinker.cast()) };
     }
 
@@ -407,7 +407,7 @@ impl<'a, P: Platform> PageSource<'a, P> {
     ///
     /// It is live, and is for no other frames.
     pub(crate) unsafe fn unregister(self, shrinker: NonNull<Shrinker<P>>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: it is live, and this is the only registry that it can be in.
         unsafe { self.0.shrinkers.unregister(shrinker.cast()) };
     }
 

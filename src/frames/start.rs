@@ -59,7 +59,7 @@ impl<P: Platform> Frames<P> {
     ///
     /// As for `init`, except that `regions` must not lie in the RAM that is added.
     pub unsafe fn add(&self, regions: &mut [Region]) -> Result<FrameCount, InitError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the RAM is unused, the map lies elsewhere, and `growth` belongs to this allocator.
         unsafe { self.growth.add(&self.allocator, regions) }.map(FrameCount::from_usize)
     }
 
@@ -74,7 +74,7 @@ impl<P: Platform> Frames<P> {
     /// running. Below the mapped ceiling it is in the direct map, which not every loader ensures.
     pub unsafe fn reclaim(&self, kind: RegionKind) -> FrameCount {
         let done = Awaits::of(kind).unwrap_or(Awaits::empty());
-        // SAFETY: the caller's promise.
+        // SAFETY: nothing uses that memory now, and `growth` belongs to these zones.
         FrameCount::from_usize(unsafe { self.growth.reclaim(self.zones_ref(), done) })
     }
 
@@ -105,7 +105,7 @@ impl<P: Platform> Frames<P> {
     /// `direct_map` is a multiple of the frame size, and maps the same RAM as the old one did, none
     /// of it at the null pointer. No pointer from before is used again.
     pub unsafe fn rebase(&mut self, direct_map: *mut u8) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the new map has the same RAM, and `&mut` keeps every other call out.
         unsafe { self.growth.rebase(&mut self.allocator, direct_map) };
     }
 
@@ -132,7 +132,7 @@ impl<P: Platform> Frames<P> {
     /// If this returns `true`, `early` is not used again.
     pub(crate) unsafe fn take_over(&self, early: &Frames<Local<P>>) -> bool {
         let inherit = || self.pressure.inherit(&early.pressure).is_ok();
-        // SAFETY: the caller's promise.
+        // SAFETY: after a success `early` is not used, so its tables have one owner.
         let adopted = unsafe {
             self.growth.adopt(&self.allocator, (&early.growth, &early.allocator), inherit)
         };

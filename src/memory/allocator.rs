@@ -28,7 +28,7 @@ unsafe impl<P: Platform, const BOOT: usize> Blocks for &Memory<P, BOOT> {
 
     #[inline]
     unsafe fn free_block(&self, block: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is from this allocator, fits the layout, and is given up.
         unsafe { self.dealloc(block.as_ptr(), layout) };
     }
 
@@ -38,7 +38,7 @@ unsafe impl<P: Platform, const BOOT: usize> Blocks for &Memory<P, BOOT> {
         old: Layout,
         new: Layout,
     ) -> Option<NonNull<[u8]>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is from this allocator, fits `old`, and is used only through the result.
         without_unwinding(|| unsafe { self.realloc_any(block.as_ptr(), Some(old), new) })
     }
 }

@@ -55,7 +55,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
             // SAFETY: the block is the caller's.
             return unsafe { layer.size_of(address) };
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the block stays live during the call, and so do its records.
         unsafe { self.find(address, None) }
             .map(|it| it.usable_size())
             .map_err(|kind| kind.at(address as u64))
@@ -91,7 +91,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
             // SAFETY: the block is the caller's.
             return unsafe { layer.resize_in_place(address, layout.size(), new_size) };
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is the caller's, so nothing else frees or resizes it.
         let size = unsafe {
             match self.find(address, Some(layout)).map_err(|kind| self.refuse(kind, address))? {
                 Found::Boot(size) => BootHeap::<P, BOOT>::takes(size, new).then_some(size),
@@ -243,7 +243,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
             _ if self.boot.holds(address) => {
                 self.boot.usable_size(address, layout).map(Found::Boot)
             }
-            // SAFETY: the caller's promise.
+            // SAFETY: a live block there is the caller's, which keeps its slab.
             Some(heap) => match unsafe { heap.find(address, layout) } {
                 Ok(block) => Ok(Found::Heap(heap, block)),
                 Err(kind) => {

@@ -134,7 +134,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// As for [`Frames::init`], except that `regions` must not lie in the usable RAM: the heap's tables
     /// may go anywhere. The boot heap can hold a copy.
     pub unsafe fn init(&self, regions: &mut [Region], config: Config) -> Result<(), InitError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the usable RAM is unused and mapped, and the map lies outside it.
         unsafe { self.frames.init(regions, config) }?;
         // SAFETY: they have just started.
         unsafe { self.place_heap() }

@@ -69,24 +69,24 @@ impl<A> Profiler<A> {
 // SAFETY: every call goes to the wrapped heap unchanged, and the locator cannot unwind through one.
 unsafe impl<A: GlobalAlloc> GlobalAlloc for Profiler<A> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout is not empty, as this trait asks.
         self.allocated(unsafe { self.inner.alloc(layout) }, layout)
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout is not empty, as this trait asks.
         self.allocated(unsafe { self.inner.alloc_zeroed(layout) }, layout)
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         self.profile.remove(block.addr());
-        // SAFETY: the caller's promise.
+        // SAFETY: every block of this allocator is the inner one's, with the same layout.
         unsafe { self.inner.dealloc(block, layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         let charge = self.profile.remove(block.addr());
-        // SAFETY: the caller's promise.
+        // SAFETY: every block of this allocator is the inner one's, with the same layout.
         let resized = unsafe { self.inner.realloc(block, layout, size) };
         if !resized.is_null() {
             // Sampled afresh, or a block that began small could grow for ever unseen.

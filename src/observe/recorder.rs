@@ -93,19 +93,19 @@ unsafe impl<A: GlobalAlloc, P: Platform> GlobalAlloc for Recorder<A, P> {
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout is not empty, as this trait asks.
         self.allocated(unsafe { self.inner.alloc_zeroed(layout) }, layout)
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         self.record(Call::Free { address: block.addr() });
-        // SAFETY: the caller's promise.
+        // SAFETY: every block of this allocator is the inner one's, with the same layout.
         unsafe { self.inner.dealloc(block, layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         let began = self.next.with(|next| *next);
-        // SAFETY: the caller's promise.
+        // SAFETY: every block of this allocator is the inner one's, with the same layout.
         let resized = unsafe { self.inner.realloc(block, layout, size) };
         self.record(Call::Resize { old: block.addr(), new: resized.addr(), size, began });
         resized

@@ -43,7 +43,7 @@ impl<T: Copy> Magazine<T> {
     pub(crate) unsafe fn new(table: NonNull<[T]>) -> Self {
         const { assert!(size_of::<T>() > 0) };
         let bottom = table.cast::<T>();
-        // SAFETY: the caller's promise.
+        // SAFETY: the end of the table is within its allocation.
         Self { top: bottom, idle: bottom, limit: unsafe { bottom.add(table.len()) }, bottom }
     }
 

@@ -173,7 +173,7 @@ impl<T, const N: usize> FixedPool<T, N> {
     ///
     /// As for [`pooled_from_raw`](Self::pooled_from_raw).
     pub unsafe fn free_raw(&self, value: NonNull<T>) -> Result<(), Misuse> {
-        // SAFETY: the caller's promise.
+        // SAFETY: a raw pointer that holds the slot is the caller's, and is not used again.
         unsafe { self.pooled_from_raw(value) }.map(drop)
     }
 
@@ -195,7 +195,7 @@ impl<T, const N: usize> FixedPool<T, N> {
     #[inline(always)]
     unsafe fn fill(&self, slot: SlotIndex, value: T) -> Pooled<'_, T, N> {
         let owner = Pooled { pool: self, slot, value: PhantomData };
-        // SAFETY: the caller's promise.
+        // SAFETY: the slot is empty and nothing else has it, so no value is overwritten.
         unsafe { owner.pointer().write(value) };
         owner
     }

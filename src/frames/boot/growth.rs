@@ -154,7 +154,7 @@ impl<P: Platform> Growth<P> {
             }
             builder.settings.supplied.memory = memory;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the RAM is unused and mapped at that origin, and nothing else can see these zones yet.
         unsafe {
             zones.configure(config.origin, config.distances);
             zones.raise_ceiling(config.ceiling(shift));

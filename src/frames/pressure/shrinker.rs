@@ -115,7 +115,7 @@ impl<T: 'static, P: Platform> Registry<T, P> {
     /// is unregistered or the registry is gone.
     pub(crate) unsafe fn register(&self, member: NonNull<Member<T>>) {
         self.0.with(|State(list, locked)| {
-            // SAFETY: the caller's promise.
+            // SAFETY: the member is live and is for this registry, whose lock is held.
             let membership = unsafe { locked.membership(Handle(member)) };
             if !core::mem::replace(&mut membership.is_listed, true) {
                 list.push(&mut Listed(locked), Handle(member));
@@ -130,7 +130,7 @@ impl<T: 'static, P: Platform> Registry<T, P> {
     /// It is live, and is for no other registry.
     pub(crate) unsafe fn unregister(&self, member: NonNull<Member<T>>) {
         while !self.0.with(|State(list, locked)| {
-            // SAFETY: the caller's promise.
+            // SAFETY: the member is live and is for this registry, whose lock is held.
             let membership = unsafe { locked.membership(Handle(member)) };
             let is_idle = membership.pins == 0;
             membership.is_leaving = !is_idle;
