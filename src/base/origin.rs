@@ -37,10 +37,10 @@ pub struct Origin {
 }
 
 impl Origin {
-    pub(crate) const UNKNOWN: Self = {
+    pub(crate) fn unknown() -> Self {
         static NOWHERE: Site = Site::empty();
         Self { site: &NOWHERE, task: 0 }
-    };
+    }
 
     /// The running task, if the platform names tasks.
     #[must_use]

@@ -25,7 +25,9 @@ pub struct Leak {
 }
 
 impl Leak {
-    const NONE: Self = Self { owner: "", origin: Origin::UNKNOWN, bytes: Bytes::new(0), blocks: 0 };
+    fn none() -> Self {
+        Self { owner: "", origin: Origin::unknown(), bytes: Bytes::new(0), blocks: 0 }
+    }
 }
 
 /// What is still live of all that was allocated since a mark. `Display` gives a line for each group.
@@ -45,10 +47,10 @@ impl Leaks {
     /// The first walk finds the groups that may be large, as Misra and Gries do. The second counts them.
     pub(super) fn of(heap: &(impl Inspect + ?Sized), by_task: bool) -> Self {
         let mut leaks = Self {
-            groups: [Leak::NONE; GROUPS],
+            groups: [Leak::none(); GROUPS],
             len: 0,
             by_task,
-            others: Leak::NONE,
+            others: Leak::none(),
             is_whole: true,
         };
         _ = heap.walk(Since::Mark, &mut |block| leaks.nominate(block));
@@ -76,7 +78,7 @@ impl Leaks {
         let index = self.groups().iter().position(is_alike).unwrap_or(self.len);
         let group = self.groups.get_mut(index)?;
         if index == self.len {
-            (*group, self.len) = (Leak { owner, origin, ..Leak::NONE }, index + 1);
+            (*group, self.len) = (Leak { owner, origin, ..Leak::none() }, index + 1);
         }
         Some(group)
     }

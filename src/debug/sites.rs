@@ -119,7 +119,7 @@ impl Stamp {
     }
 
     pub(crate) fn origin(self) -> Origin {
-        let site = TABLE.sites.get(usize::from(self.site.0)).unwrap_or(Origin::UNKNOWN.site);
+        let site = TABLE.sites.get(usize::from(self.site.0)).unwrap_or(Origin::unknown().site);
         Origin { site, task: if self.task == 0 { site.task.load(Relaxed) } else { self.task } }
     }
 }

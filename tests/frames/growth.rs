@@ -250,3 +250,31 @@ fn ram_that_is_added_in_touching_pieces_is_as_whole_as_if_it_came_at_once() {
     drop(machine.request(2 << 18).alloc().unwrap());
     machine.assert_all_free();
 }
+
+#[test]
+fn a_walk_passes_a_block_that_another_cpu_is_reclaiming() {
+    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+    let loader = RegionKind::BootloaderReclaimable;
+    for _ in 0..if cfg!(miri) { 1 } else { 200 } {
+        let machine: Machine =
+            Machine::exact(&[Region::new(frames(512..1000), loader), usable(1000..1024)]);
+        let (walker, has_begun, is_done) =
+            (&*machine, AtomicBool::new(false), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_done.load(SeqCst) {
+                    has_begun.store(true, SeqCst);
+                    assert!(walker.fragmentation().largest_run.get() <= 512);
+                }
+            });
+            while !has_begun.load(SeqCst) {
+                std::thread::yield_now();
+            }
+            // SAFETY: nothing uses that memory.
+            let gained = unsafe { machine.reclaim(loader) }.get();
+            is_done.store(true, SeqCst);
+            assert_eq!(gained, 488);
+        });
+    }
+}

@@ -134,3 +134,24 @@ fn the_boot_heap_has_a_peak_and_resizes_in_place_only_within_a_class() {
     kept.free(memory);
     assert_eq!((memory.stats().boot.used.get(), reports()), (0, vec![]));
 }
+
+/// A free of a boot block looks there with no lock, so that leaf must never be freed.
+#[test]
+fn the_leaf_over_the_boot_heap_stays_when_ram_beside_it_comes_later() {
+    let start = ram(8 * MIB, 0);
+    // SAFETY: the RAM is fresh. The allocator lies in its first MiB, which is never usable.
+    let memory = unsafe {
+        start.cast::<Memory<Smp>>().write(Memory::new());
+        let memory = &*start.cast::<Memory<Smp>>();
+        memory.init(&mut [usable(4 * MIB, 4 * MIB)], framewright::Config::new(start)).unwrap();
+        memory.frames().add(&mut [usable(MIB, MIB)]).unwrap();
+        memory
+    };
+    let kept = || {
+        free_all(memory, exhaust(memory, 1000));
+        memory.frames().drain();
+        free_frames(memory)
+    };
+    let before = free_frames(memory);
+    assert_eq!([kept(), kept()], [before - 1; 2]);
+}

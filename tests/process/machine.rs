@@ -51,7 +51,7 @@ pub struct Model {
     ram: *mut u8,
     cpus: [Mutex<Cpu>; CPUS],
     pub interrupts: AtomicUsize,
-    space: &'static KernelSpace<Sim>,
+    pub space: &'static KernelSpace<Sim>,
 }
 
 // SAFETY: the RAM is reached as a kernel's CPUs reach theirs.
