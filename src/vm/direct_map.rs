@@ -104,6 +104,13 @@ impl<P: Mmu> KernelSpace<P> {
         })
     }
 
+    /// From the first of the direct map's pages in `span` to the last. Not inlined, so that it has left the stack when those change.
+    #[inline(never)]
+    fn own_part(&self, span: Span) -> Option<Span> {
+        let own = self.look_at(span).filter_map(|(part, page)| page.map(|_| part));
+        own.reduce(|all, part| Span { last: part.last, ..all })
+    }
+
     /// Whether the direct map does have all of `memory`, and can write it if `rights` can.
     pub(super) fn has_alias(&self, memory: PhysRange, rights: Rights) -> bool {
         let span = self.alias_of(memory).filter(|it| it.last - it.first == memory.size().get() - 1);
@@ -137,10 +144,7 @@ impl<P: Mmu> KernelSpace<P> {
             Alias::Writable(may_write) => Some(format.with_write(entry, may_write)),
         };
         let _turn = self.direct_map.long(self);
-        let own = self.look_at(span).filter_map(|(part, page)| page.map(|_| part));
-        let Some(span) = own.reduce(|all, part| Span { last: part.last, ..all }) else {
-            return Ok(false);
-        };
+        let Some(span) = self.own_part(span) else { return Ok(false) };
         // SAFETY: the gate is held. A page that others use is split only where it stays mapped throughout.
         unsafe {
             let cut = self.edit_running(span, &mut |editor, part| {
