@@ -270,6 +270,11 @@ impl Machine {
 
     /// The thread enters it, as CPU 0.
     pub fn unstarted(arch: Arch, size: Bytes, mapped: Bytes) -> Self {
+        Self::unstarted_at(arch, size, mapped, |_| 0)
+    }
+
+    /// `base` gives the RAM's physical address from the host's.
+    pub fn unstarted_at(arch: Arch, size: Bytes, mapped: Bytes, base: fn(usize) -> usize) -> Self {
         const ROOM: usize = 16 << 10;
         let mut memory = MmapMut::map_anon(size.get() as usize + 4 * ROOM).unwrap();
         let ram = memory.as_mut_ptr();
@@ -281,7 +286,9 @@ impl Machine {
             // SAFETY: the place is aligned, and has room.
             unsafe { (*place.cast::<std::mem::MaybeUninit<T>>()).write(value) }
         }
-        let place = |index: usize| ram.wrapping_add(size.get() as usize + index * ROOM);
+        let place = move |index: usize| ram.wrapping_add(size.get() as usize + index * ROOM);
+        let base = base(ram.addr());
+        let ram = ram.wrapping_sub(base);
         // SAFETY: the RAM is the allocator's alone, and no real CPU uses the tables.
         unsafe {
             let frames = &*keep(place(0), Frames::new());
@@ -295,7 +302,7 @@ impl Machine {
             run_on(0, 0);
             frames
                 .init(
-                    &mut [Region::usable(PhysRange::at(0, size))],
+                    &mut [Region::usable(PhysRange::at(base as u64, size))],
                     Config::new(ram).cpus(CPUS).mapped_below(mapped),
                 )
                 .unwrap();

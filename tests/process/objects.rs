@@ -191,18 +191,16 @@ fn a_framebuffer_leaves_alone_a_process_that_lies_where_the_direct_map_would_hav
     use framewright::TIB;
     use framewright::paging::Mmu;
 
-    let machine = Machine::unstarted(Arch::X86, 16 * MIB, GIB);
-    // SAFETY: the host has nothing in the model's tables.
-    unsafe { machine.processes.init(0, 128 * TIB) }.unwrap();
-    let origin = machine.frames.to_virt(0.into()).unwrap().addr().get() as u64;
-    let (process, page) = (machine.processes.create().unwrap(), (origin + 9 * HUGE) / HUGE * HUGE);
+    // An identity map, so the alias of a low address would be that address.
+    let machine = Machine::unstarted_at(Arch::X86, 16 * MIB, 256 * TIB, |host| host);
+    // SAFETY: the host has nothing at those addresses of the model's.
+    unsafe { machine.processes.init(0, GIB) }.unwrap();
+    let (process, page) = (machine.processes.create().unwrap(), 9 * HUGE);
     process.map(Place::At(page.into()), HUGE, DATA, Source::Anonymous).unwrap();
     machine.store(&process, page, 1).unwrap();
     let translation = || machine.model.walk(Sim::loaded().get(), page).unwrap();
     let before = translation();
     // SAFETY: nothing is at that address, and nothing uses the mapping.
-    drop(
-        unsafe { machine.model.space.map_framebuffer(PhysRange::at(page - origin, MIB)) }.unwrap(),
-    );
+    drop(unsafe { machine.model.space.map_framebuffer(PhysRange::at(page, MIB)) }.unwrap());
     assert_eq!((translation(), before.size), (before, HUGE));
 }
