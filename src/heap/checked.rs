@@ -40,7 +40,7 @@ unsafe impl<P: Platform> Engine for KernelHeap<'_, P> {
 
     #[inline(always)]
     unsafe fn block_at(&self, address: usize) -> Result<Range<usize>, MisuseKind> {
-        // SAFETY: the contracts are the same.
+        // SAFETY: a live block there is the caller's, so its slab stays.
         unsafe { self.find(address, None) }.map(|block| address..address + block.usable_size::<P>())
     }
 

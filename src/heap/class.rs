@@ -82,6 +82,15 @@ impl Class {
         Self::small(layout).or_else(|| Self::coarse::<P>(layout))
     }
 
+    /// The class of a new block. A run that is aligned to more than a frame has one if it is just as long.
+    pub(super) fn for_new<P: Platform>(layout: Layout) -> Option<Self> {
+        Self::of::<P>(layout).or_else(|| {
+            let class = *BY_GRANULES.get(layout.size().wrapping_sub(1) / GRANULE)?;
+            let bytes = frames_for::<P>(layout.size()) * P::FRAME_SIZE;
+            (class.is_run::<P>() && class.bytes::<P>() == bytes).then_some(class)
+        })
+    }
+
     /// The smallest class of at least so many granules, which are not 0 and fit in a span.
     pub(super) fn at_least(granules: usize) -> Self {
         BY_GRANULES[granules - 1]

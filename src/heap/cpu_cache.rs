@@ -67,6 +67,14 @@ impl CpuCache {
         Some(slot)
     }
 
+    /// As `pop`, if the newest block has that alignment.
+    #[inline(always)]
+    pub(super) fn pop_aligned<P: Platform>(&mut self, class: Class, align: usize) -> Option<Slot> {
+        let is_aligned = class.bin_aligns::<P>(align)
+            || self.bin(class)?.entries().last()?.address() & (align - 1) == 0;
+        if is_aligned { self.pop::<P>(class) } else { None }
+    }
+
     /// Puts a block in the bin of its class, which the caller makes idle. `false` if there is no room.
     #[inline(always)]
     pub(super) fn push<P: Platform>(&mut self, class: Class, slot: Slot) -> bool {
@@ -124,11 +132,10 @@ impl<P: Platform> KernelHeap<'_, P> {
     /// The fast path for larger blocks: one from this CPU's bin.
     #[inline(always)]
     pub(crate) fn alloc_binned(self, layout: Layout) -> Option<NonNull<[u8]>> {
-        let class = Class::coarse::<P>(layout)
-            .filter(|it| FAST_PATHS && P::CPU_CACHES && it.bin_aligns::<P>(layout.align()))?;
+        let class = Class::coarse::<P>(layout).filter(|_| FAST_PATHS && P::CPU_CACHES)?;
         let slot = self.with_own_cpu(
             #[inline(always)]
-            |cpu| Some(cpu.pop::<P>(class)?.set(class.state())),
+            |cpu| Some(cpu.pop_aligned::<P>(class, layout.align())?.set(class.state())),
         )?;
         Some(NonNull::slice_from_raw_parts(slot.block, class.bytes::<P>()))
     }

@@ -148,12 +148,12 @@ impl<P: Platform> KernelHeap<'_, P> {
         address: usize,
         old: Option<Layout>,
         new: Layout,
-    ) -> Result<NonNull<u8>, Option<Slab>> {
+    ) -> Result<NonNull<[u8]>, Option<Slab>> {
         // SAFETY: the block is the caller's.
         let (slab, slot) = unsafe { Self::held_slot(pages, address, old) }.ok_or(None)?;
         match (Self::class_of(slab), Class::small(new)) {
             (Some(own), Some(asked)) if suits(own, slot.get(), asked) => {
-                Ok(slot.set(asked.state()).block)
+                Ok(NonNull::slice_from_raw_parts(slot.set(asked.state()).block, own.size()))
             }
             _ => Err(Some(slab)),
         }
@@ -170,14 +170,14 @@ impl<P: Platform> KernelHeap<'_, P> {
         address: usize,
         old: Option<Layout>,
         new: Layout,
-    ) -> Option<NonNull<u8>> {
+    ) -> Option<NonNull<[u8]>> {
         let used = old.map(|old| old.size()).or_else(|| Self::class_of(slab).map(Class::size))?;
         let slot = slab.slot_around(address).0;
         (used..=P::FRAME_SIZE.max(Class::LARGEST_SMALL)).contains(&new.size()).then_some(())?;
-        let moved = self.alloc_growing(used, new)?.cast();
+        let moved = self.alloc_growing(used, new)?;
         // SAFETY: two live blocks do not overlap, and each has the bytes copied. The old one is the caller's.
         unsafe {
-            slot.block.copy_to_nonoverlapping(moved, used);
+            slot.block.copy_to_nonoverlapping(moved.cast(), used);
             if !slab.try_free(slot) {
                 _ = self.free(slot.address(), None);
             }

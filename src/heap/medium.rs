@@ -75,11 +75,11 @@ impl<P: Platform> Medium<'_, P> {
 
     /// A block from this CPU's bin, which is refilled from its depot's shelf.
     pub(super) fn alloc_binned(&self, class: Class, align: usize) -> Option<NonNull<[u8]>> {
-        class.bin_aligns::<P>(align).then_some(())?;
         let slot = self.heap.with_own_cpu(|cpu| {
-            if let Some(slot) = cpu.pop::<P>(class) {
+            if let Some(slot) = cpu.pop_aligned::<P>(class, align) {
                 return Some(slot);
             }
+            class.bin_aligns::<P>(align).then_some(())?;
             self.heap.with_shelf((self.depots.home, class), false, |shelf| {
                 let batch = cpu.bin(class)?.capacity();
                 let count = batch.min(shelf.bin(class)?.len()).min(cpu.room / class.bytes::<P>());
@@ -187,9 +187,10 @@ impl<P: Platform> Medium<'_, P> {
         )
     }
 
-    /// A run of a class that this CPU's depot has kept.
-    pub(super) fn reuse_run(&self, class: Class) -> Option<NonNull<[u8]>> {
+    /// A run of a class that this CPU's depot has kept, if the newest has that alignment.
+    pub(super) fn reuse_run(&self, class: Class, align: usize) -> Option<NonNull<[u8]>> {
         let slab = self.depots.with(self.depots.home, |tally, lists| {
+            lists.newest(class.index()).filter(|it| it.start.addr().get() & (align - 1) == 0)?;
             lists.reuse::<P>(tally, class.index()).inspect(|_| tally.runs += class.bytes::<P>())
         })?;
         let slot = block_at(slab, slab.start.addr().get())?.set(class.state());

@@ -79,6 +79,11 @@ impl MediumLists {
     }
 
     /// The newest of one list of what is kept.
+    pub(super) fn newest(&self, list: usize) -> Option<Slab> {
+        self.kept[list].first()
+    }
+
+    /// Takes that one off its list.
     pub(super) fn reuse<P: Platform>(&mut self, tally: &mut Tally, list: usize) -> Option<Slab> {
         let slab = self.kept[list].pop()?;
         tally.kept -= bytes_of::<P>(slab);
@@ -90,7 +95,7 @@ impl MediumLists {
     /// Gives up something that is kept, of each list in turn.
     pub(super) fn evict<P: Platform>(&mut self, tally: &mut Tally) -> Option<Slab> {
         let mut lists = (self.turn + 1..self.kept.len()).chain(0..=self.turn);
-        self.turn = lists.find(|&list| self.kept[list].first().is_some())?;
+        self.turn = lists.find(|&list| self.newest(list).is_some())?;
         let slab = self.reuse::<P>(tally, self.turn)?;
         if self.turn == EMPTY_SPANS {
             self.span_bytes -= bytes_of::<P>(slab);
@@ -110,7 +115,7 @@ impl MediumLists {
         let least = Class::at_least(gap).index();
         let span = match self.occupied >> least {
             0 => {
-                self.kept[EMPTY_SPANS].first().filter(|span| gap <= span.slots.into())?;
+                self.newest(EMPTY_SPANS).filter(|span| gap <= span.slots.into())?;
                 self.reuse::<P>(tally, EMPTY_SPANS)?
             }
             larger => {

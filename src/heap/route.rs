@@ -23,7 +23,7 @@ impl<P: Platform> KernelHeap<'_, P> {
         effort: Effort,
     ) -> Option<NonNull<[u8]>> {
         let align = layout.align();
-        let block = match Class::of::<P>(layout) {
+        let block = match Class::for_new::<P>(layout) {
             Some(class) if class.is_small() => self.alloc_slot(class, class, Some(effort))?,
             Some(class) => {
                 let medium = self.medium();
@@ -32,11 +32,7 @@ impl<P: Platform> KernelHeap<'_, P> {
                     None if !class.is_run::<P>() => {
                         medium.alloc_chunk(class, align, false, Some(effort))?
                     }
-                    None => match class
-                        .bin_aligns::<P>(align)
-                        .then(|| medium.reuse_run(class))
-                        .flatten()
-                    {
+                    None => match medium.reuse_run(class, align) {
                         Some(block) => block,
                         None => return self.alloc_run(layout, zeroed, effort),
                     },
@@ -62,7 +58,7 @@ impl<P: Platform> KernelHeap<'_, P> {
 
     fn alloc_run(self, layout: Layout, zeroed: bool, effort: Effort) -> Option<NonNull<[u8]>> {
         let frames = frames_for::<P>(usable_size_for::<P>(layout));
-        let class = Class::of::<P>(layout).filter(|class| class.is_run::<P>());
+        let class = Class::for_new::<P>(layout).filter(|class| class.is_run::<P>());
         let held = class.map_or(UNCLASSED, Class::state);
         self.medium().alloc_run((frames, layout.align()), held, zeroed, effort)
     }

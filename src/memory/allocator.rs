@@ -5,7 +5,7 @@ use core::ptr::NonNull;
 
 use super::Memory;
 use crate::allocator_api::{Blocks, impl_allocator};
-use crate::base::unwind::without_unwinding;
+use crate::heap::KernelHeap;
 use crate::platform::Platform;
 
 /// It is the reference that allocates, so a `Memory` cannot move or be dropped under its blocks:
@@ -18,12 +18,11 @@ use crate::platform::Platform;
 /// assert_eq!(*boxed, 1);
 /// ```
 // SAFETY: blocks stay valid while the `Memory` is borrowed, and every copy of the reference is the
-// same allocator. A collection that saw a panic after its block had changed would go on using the old
-// one, and `Allocator` forbids unwinding, so a panic in the kernel's code aborts.
+// same allocator.
 unsafe impl<P: Platform, const BOOT: usize> Blocks for &Memory<P, BOOT> {
     #[inline]
     fn alloc_block(&self, layout: Layout, zeroed: bool) -> Option<NonNull<[u8]>> {
-        without_unwinding(|| self.alloc_for_safe_code(layout, zeroed))
+        self.alloc_for_safe_code(layout, zeroed)
     }
 
     #[inline]
@@ -38,8 +37,17 @@ unsafe impl<P: Platform, const BOOT: usize> Blocks for &Memory<P, BOOT> {
         old: Layout,
         new: Layout,
     ) -> Option<NonNull<[u8]>> {
-        // SAFETY: the block is from this allocator, fits `old`, and is used only through the result.
-        without_unwinding(|| unsafe { self.realloc_any(block.as_ptr(), Some(old), new) })
+        let (block, is_plain) =
+            (block.as_ptr(), !cfg!(feature = "debug") && old.align() == new.align());
+        // SAFETY: the block is from this allocator, fits `old`, and is used only through the result. With the same
+        // alignment it is aligned for `new`.
+        unsafe {
+            if !is_plain {
+                return self.realloc_any(block, Some(old), new);
+            }
+            KernelHeap::resize_slot(self.frames.pages(), block.addr(), Some(old), new)
+                .map_or_else(|slab| self.move_or_realloc(block, slab, Some(old), new), Some)
+        }
     }
 }
 

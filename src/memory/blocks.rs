@@ -7,6 +7,7 @@ use super::Memory;
 use super::fallback::{Look, Scattered, in_pages, should_leave};
 use crate::heap::{BootHeap, KernelHeap, LiveBlock, usable_size_for, zero_if};
 use crate::platform::Platform;
+use crate::slab::Slab;
 use crate::{Misuse, MisuseKind, ResizeError};
 
 /// A live block: in the boot heap or mapped by the fallback, with its usable size, or in the heap.
@@ -255,6 +256,29 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         }
     }
 
+    /// What follows `KernelHeap::resize_slot` if that has failed, and has given `slab`.
+    ///
+    /// # Safety
+    /// As for that call, which had the same arguments.
+    #[inline(always)]
+    pub(super) unsafe fn move_or_realloc(
+        &self,
+        block: *mut u8,
+        slab: Option<Slab>,
+        old: Option<Layout>,
+        new: Layout,
+    ) -> Option<NonNull<[u8]>> {
+        // SAFETY: the block is the caller's, and the first way changes nothing unless it succeeds.
+        unsafe {
+            if let (Some(heap), Some(slab)) = (self.heap(), slab)
+                && let Some(moved) = heap.move_slot(slab, block.addr(), old, new)
+            {
+                return Some(moved);
+            }
+            self.realloc_any(block, old, new)
+        }
+    }
+
     /// Resizes a block in place, or moves it. On failure the block is unchanged. A block that shrinks
     /// moves if that frees memory and a smaller place is at hand, and otherwise stays, so that it fails
     /// only if `new` asks for a stricter alignment. `new` is not empty.
@@ -271,12 +295,12 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         let address = block.addr();
         #[cfg(feature = "debug")]
         if let Some(layer) = self.checked_at(address) {
-            // SAFETY: the contracts are the same.
+            // SAFETY: the block is the caller's, who uses only the result if there is one.
             return unsafe { layer.realloc_block(address, old, new) };
         }
         // A block that leaves the boot heap must get its red zones.
         const IS_CHECKED: bool = cfg!(feature = "debug");
-        // SAFETY: the caller's promise. Two live blocks do not overlap, and each has the bytes copied.
+        // SAFETY: the block is the caller's, so nothing else frees it. Two live blocks do not overlap, and each has the bytes copied.
         unsafe {
             let found =
                 self.find(address, old).map_err(|kind| self.report_misuse(kind, address)).ok()?;

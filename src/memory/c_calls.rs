@@ -99,7 +99,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// `block` is null or from this allocator, and is not used again.
     #[inline]
     pub unsafe fn c_free(&self, block: *mut c_void) {
-        // SAFETY: the same contract.
+        // SAFETY: the block is null, or the caller's and not used again.
         unsafe { self.c_free_checked(block) }.unwrap_or_else(|it| self.frames.pages().report(it));
     }
 
@@ -114,7 +114,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// As for `c_free`.
     #[inline]
     pub unsafe fn c_try_free(&self, block: *mut c_void) -> Result<(), Misuse> {
-        // SAFETY: the same contract.
+        // SAFETY: the block is null, or the caller's and not used again.
         unsafe { self.c_free_checked(block) }.inspect_err(|&it| self.frames.pages().note(it))
     }
 

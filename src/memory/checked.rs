@@ -138,7 +138,7 @@ impl<P: Platform, const BOOT: usize> Layer<Checked<'_, P, BOOT>> {
     ) -> Option<NonNull<[u8]>> {
         let (old, take) =
             ((address, old.map(|it| it.size())), |quietly| self.alloc_block(new, false, quietly));
-        // SAFETY: the contracts are the same.
+        // SAFETY: the block is the caller's, who uses only the result if there is one.
         unsafe { self.realloc(old, new, take) }.map_err(|it| self.0.tell(it, true)).ok()?
     }
 }
@@ -188,7 +188,7 @@ unsafe impl<P: Platform, const BOOT: usize> Engine for Checked<'_, P, BOOT> {
     /// A mapped block's header may lie anywhere in its first page.
     #[inline(always)]
     unsafe fn block_at(&self, address: usize) -> Result<Range<usize>, MisuseKind> {
-        // SAFETY: the contracts are the same.
+        // SAFETY: a live block there is the caller's, so its slab stays.
         unsafe { self.heap.block_at(address) }.or_else(|kind| {
             let page = address & !(P::FRAME_SIZE - 1);
             self.memory

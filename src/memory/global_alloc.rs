@@ -64,17 +64,11 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         size: usize,
         slab: Option<Slab>,
     ) -> *mut u8 {
-        // SAFETY: they are those of layouts, the block is the caller's, and the first way changes nothing unless
-        // it succeeds.
+        // SAFETY: they are those of layouts, the block is the caller's, and `slab` is from `resize_slot`.
         unsafe {
             let layout = |size| Layout::from_size_align_unchecked(size, align);
             let (old, new) = (IS_SIZED.then(|| layout(old)), layout(size));
-            if let (Some(heap), Some(slab)) = (self.heap(), slab)
-                && let Some(moved) = heap.move_slot(slab, block.addr(), old, new)
-            {
-                return moved.as_ptr();
-            }
-            or_null(self.realloc_any(block, old, new))
+            or_null(self.move_or_realloc(block, slab, old, new))
         }
     }
 
@@ -91,13 +85,13 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     ) -> *mut u8 {
         let (size, align) = (new.size(), new.align());
         if cfg!(feature = "debug") {
-            // SAFETY: the contracts are the same.
+            // SAFETY: the block is the caller's, who uses only the result if there is one.
             return without_unwinding(|| or_null(unsafe { self.realloc_any(block, old, new) }));
         }
         // SAFETY: the block is the caller's, and the fast path changes nothing unless it succeeds.
         unsafe {
             match (KernelHeap::resize_slot(self.frames.pages(), block.addr(), old, new), old) {
-                (Ok(block), _) => block.as_ptr(),
+                (Ok(block), _) => block.cast().as_ptr(),
                 (Err(slab), Some(old)) => {
                     self.realloc_other::<true>(block, old.size(), align, size, slab)
                 }

@@ -178,7 +178,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// As for `Frames::take_over`.
     unsafe fn take_over(&self, frames: &Frames<Local<P>>) -> bool {
         let Ok(placement) = HeapPlacement::alloc::<P, _>(frames.pages()) else { return false };
-        // SAFETY: the caller's promise. The placement goes to the frames that adopted its own, or back.
+        // SAFETY: `frames` are not used once adopted. The placement goes to the frames that adopted its own, or back.
         unsafe {
             let adopted = self.frames.take_over(frames);
             if adopted {
@@ -193,7 +193,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     /// # Safety
     /// `placement` is from this `Memory`'s frames, which the caller has just started.
     unsafe fn start_heap(&self, placement: HeapPlacement) {
-        // SAFETY: the caller's promise; `self` only ever passes the heap its own frames.
+        // SAFETY: the placement is from these frames, and `self` only ever passes the heap its own frames.
         let heap = unsafe { placement.build(self.frames.pages(), self.boot.ends()) };
         // Pairs with the load in `heap`.
         self.heap.store(heap.as_ptr(), Ordering::Release);

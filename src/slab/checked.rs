@@ -47,7 +47,7 @@ unsafe impl<P: Platform> Engine for &RawCache<P> {
     }
 
     unsafe fn block_at(&self, address: usize) -> Result<Range<usize>, MisuseKind> {
-        // SAFETY: the contracts are the same.
+        // SAFETY: a live object there is the caller's, so its slab stays.
         unsafe { self.find(address) }.map(|_| address..address + self.slot_size())
     }
 

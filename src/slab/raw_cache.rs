@@ -294,10 +294,10 @@ impl<P: Platform> RawCache<P> {
     pub(super) unsafe fn check(&self, address: usize) -> Result<(), Misuse> {
         #[cfg(feature = "debug")]
         if let Some(layer) = self.checked() {
-            // SAFETY: the same contract.
+            // SAFETY: a live object there is the caller's, so its slab stays.
             return unsafe { layer.size_of(address) }.map(drop).map_err(|it| self.refuse(it));
         }
-        // SAFETY: the same contract.
+        // SAFETY: a live object there is the caller's, so its slab stays.
         unsafe { self.find(address) }.map(drop).map_err(|kind| self.refuse(kind.at(address as u64)))
     }
 
@@ -319,7 +319,7 @@ impl<P: Platform> RawCache<P> {
     /// The object is from this cache, and is not used again.
     #[inline]
     pub unsafe fn free(&self, object: NonNull<u8>) -> Result<(), Misuse> {
-        // SAFETY: the same contract.
+        // SAFETY: the object is the caller's, and is not used again.
         unsafe { self.free_object(object.addr().get()) }.map_err(|it| self.refuse(it))
     }
 
@@ -329,7 +329,7 @@ impl<P: Platform> RawCache<P> {
     /// As for `free`.
     #[inline]
     pub(super) unsafe fn free_or_stop(&self, object: NonNull<u8>) {
-        // SAFETY: the same contract.
+        // SAFETY: the object is the caller's, and is not used again.
         if let Err(misuse) = unsafe { self.free_object(object.addr().get()) } {
             self.frames.pages().report(misuse);
         }
@@ -341,10 +341,10 @@ impl<P: Platform> RawCache<P> {
     unsafe fn free_object(&self, address: usize) -> Result<(), Misuse> {
         #[cfg(feature = "debug")]
         if let Some(layer) = self.checked() {
-            // SAFETY: the same contract.
+            // SAFETY: the object is the caller's, and is not used again.
             return unsafe { layer.free(address, None) };
         }
-        // SAFETY: the same contract.
+        // SAFETY: the object is the caller's, and is not used again.
         unsafe { self.free_slot(address) }.map_err(|kind| kind.at(address as u64))
     }
 
@@ -453,7 +453,8 @@ impl<P: Platform> RawCache<P> {
             keeps_a_slab(cpu);
             return;
         }
-        if !is_tick || self.cursors.cpus(pages).filter(|&cpu| keeps_a_slab(cpu)).count() == 0 {
+        // The claims end before the cursors go, so another CPU's drain that finds no cursors misses no slab.
+        if self.cursors.cpus(pages).filter(|&cpu| keeps_a_slab(cpu)).count() == 0 || !is_tick {
             self.cursors.withdraw(pages, &slabs);
         }
         slabs.shrink(is_tick);
@@ -479,8 +480,8 @@ impl<P: Platform> RawCache<P> {
 
     /// The most objects that were live at once, since the start or [`reset_peak`](Self::reset_peak).
     ///
-    /// A slab's objects are counted as a CPU claims it, and its frees a quarter of a slab at a time. So this is
-    /// never below the true peak, and is above it by at most a slab for each CPU and a third of the other slots.
+    /// A slab's objects are counted as a CPU claims it, and its frees up to half a slab at a time. So this is
+    /// never below the true peak, and is above it by at most a slab for each CPU and half of the other slots.
     /// Takes constant time. An interrupt handler may call it.
     #[must_use]
     pub fn peak(&self) -> u64 {

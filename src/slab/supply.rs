@@ -53,7 +53,7 @@ impl<'a, P: Platform> Supply<'a, P> {
     /// # Safety
     /// As for `slab_at`.
     pub(crate) unsafe fn find(&self, address: usize) -> Result<Slab, MisuseKind> {
-        // SAFETY: the same contract, and the second address is in the same run.
+        // SAFETY: nobody releases a slab near the first address, and the second is in the same run.
         unsafe {
             self.slab_at(address).map_or_else(
                 || self.slab_at(self.run_start(address)?).ok_or(MisuseKind::Foreign),

@@ -6,7 +6,6 @@
 //!   | since a tick  | that tick   |              |
 //! ```
 
-use core::ops::Range;
 use core::ptr::NonNull;
 use core::slice;
 
@@ -50,14 +49,8 @@ impl<T: Copy> Magazine<T> {
     /// The oldest first.
     #[inline(always)]
     pub(crate) fn entries(&self) -> &[T] {
-        // SAFETY: the invariant of the type.
+        // SAFETY: those from `bottom` to `top` are written, and the table is the magazine's own.
         unsafe { slice::from_raw_parts(self.bottom.as_ptr(), self.len()) }
-    }
-
-    #[inline(always)]
-    pub(crate) fn entries_mut(&mut self) -> &mut [T] {
-        // SAFETY: the invariant of the type.
-        unsafe { slice::from_raw_parts_mut(self.bottom.as_ptr(), self.len()) }
     }
 
     #[inline(always)]
@@ -122,17 +115,13 @@ impl<T: Copy> Magazine<T> {
     /// Forgets the oldest `count` entries, or all if there are fewer. The caller has given them back.
     #[inline]
     pub(crate) fn remove_oldest(&mut self, count: usize) {
-        self.remove(0..count.min(self.len()));
-    }
-
-    /// Forgets some entries, and moves the newer ones down.
-    #[inline]
-    pub(crate) fn remove(&mut self, gone: Range<usize>) {
-        assert!(gone.start <= gone.end);
-        self.entries_mut().copy_within(gone.end.., gone.start);
-        let idle = self.height(self.idle).saturating_sub(gone.len());
-        // SAFETY: the copy has checked that the range is among the entries.
-        unsafe { (self.top, self.idle) = (self.top.sub(gone.len()), self.bottom.add(idle)) };
+        let (count, len) = (count.min(self.len()), self.len());
+        let idle = self.height(self.idle).saturating_sub(count);
+        // SAFETY: there are at least `count` entries, so all of these places are among them.
+        unsafe {
+            self.bottom.add(count).copy_to(self.bottom, len - count);
+            (self.top, self.idle) = (self.top.sub(count), self.bottom.add(idle));
+        }
     }
 
     /// Lets a tick pass. Returns how many of the oldest entries should be given back.

@@ -41,7 +41,7 @@ impl<T, P: Platform> PerCpu<T, P> {
         T: Blank,
     {
         const { assert!(!core::mem::needs_drop::<CpuSlot<T, P>>()) };
-        // SAFETY: the caller's promise, and an assignment has nothing to drop. `write` would take a copy.
+        // SAFETY: the places are this table's own, and an assignment has nothing to drop. `write` would take a copy.
         unsafe {
             for index in 0..table.len() {
                 *table.cast::<CpuSlot<T, P>>().as_ptr().add(index) =
@@ -71,7 +71,7 @@ impl<T, P: Platform> PerCpu<T, P> {
     }
 
     pub(crate) fn slots(&self) -> &[CpuSlot<T, P>] {
-        // SAFETY: promised to `attach`.
+        // SAFETY: `attach` was given that many written entries, which last as long as this.
         self.table()
             .map_or(&[], |it| unsafe { slice::from_raw_parts(it.cast().as_ptr(), it.len()) })
     }
@@ -87,7 +87,7 @@ impl<T, P: Platform> PerCpu<T, P> {
         let first = NonNull::new(self.first.load(Ordering::Acquire))?;
         // The test lets the optimiser drop the load where every caller is known to be CPU 0.
         let index = if cpu.get() == 0 { 0 } else { cpu.slot(self.mask.load(Ordering::Relaxed)) };
-        // SAFETY: promised to `attach`, and the index is at most the mask.
+        // SAFETY: `attach` was given written entries, and the index is at most the mask.
         Some((index, unsafe { &first.add(index).as_ref().0 }))
     }
 

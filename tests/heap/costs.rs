@@ -23,6 +23,31 @@ fn a_warm_block_takes_only_its_own_cpus_lock_and_a_small_free_none() {
 }
 
 #[test]
+fn a_warm_block_of_any_alignment_comes_from_the_cpus_bin() {
+    let memory = machine::<Counted>(256 * MIB, 2);
+    for (size, align) in [(1500, 256), (3000, 1024), (16 * KIB, 16 * KIB), (32 * KIB, 8 * KIB)] {
+        // Blocks of the same class with no such alignment lie in the bin.
+        free_all(
+            memory,
+            Vec::from_iter((0..5).map(|_| Block::new(memory, size.next_multiple_of(align)))),
+        );
+        let take = || Block::try_new(memory, size, align).unwrap();
+        let first = take();
+        let address = first.address();
+        first.free(memory);
+        let mut again = None;
+        let stretches = count(|| again = Some(take())).stretches;
+        assert_eq!(
+            (again.as_ref().unwrap().address(), stretches),
+            (address, 1),
+            "{size} at {align}"
+        );
+        free_all(memory, again);
+    }
+    assert_all_returned(memory);
+}
+
+#[test]
 fn a_resize_takes_a_lock_only_to_change_a_blocks_extent() {
     let memory = machine::<Counted>(256 * MIB, 1);
     // Within a slot; to another slot; within a chunk's class; a chunk that shrinks.
