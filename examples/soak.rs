@@ -143,7 +143,7 @@ fn word(frame: PhysAddr) -> NonNull<u64> {
 ///
 /// The frame is held, and no longer in `PAGES`.
 unsafe fn free_page(frame: PhysAddr) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller holds the frames, and gives them up.
     unsafe {
         assert_eq!(word(frame).read(), frame.get());
         MEMORY.frames().free(frame, 1).expect("the frame is held");

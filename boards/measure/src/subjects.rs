@@ -24,7 +24,7 @@ impl Subject for Framewright {
     const EMPTY: Self = Self::new();
 
     unsafe fn start(&self, start: *mut u8, size: usize) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: the range is this heap's alone, and outlasts it.
         self.init(unsafe { Bank::from_raw(start, size) }).is_ok()
     }
 }
@@ -37,7 +37,7 @@ impl Subject for TwoBanks {
 
     unsafe fn start(&self, start: *mut u8, size: usize) -> bool {
         let first = size - 256;
-        // SAFETY: the caller's promise.
+        // SAFETY: the range is this heap's alone, and outlasts it.
         unsafe {
             self.0.start(start, first) && self.0.add(Bank::from_raw(start.add(first), 256)).is_ok()
         }
@@ -68,7 +68,7 @@ macro_rules! embedded_alloc {
             const EMPTY: Self = Self::empty();
 
             unsafe fn start(&self, start: *mut u8, size: usize) -> bool {
-                // SAFETY: the caller's promise.
+                // SAFETY: the range is this heap's alone, and outlasts it.
                 unsafe { self.init(start.expose_provenance(), size) };
                 true
             }
@@ -87,7 +87,7 @@ impl Subject for Talc {
     const EMPTY: Self = Self(TalcCell::new(Manual));
 
     unsafe fn start(&self, start: *mut u8, size: usize) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: the range is this heap's alone, and outlasts it.
         critical_section::with(|_| unsafe { self.0.claim(start, size) }).is_some()
     }
 }

@@ -57,12 +57,12 @@ impl Machine for Firmware {
         old: Layout,
         new: Layout,
     ) -> Option<NonNull<u8>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is the caller's, who uses only the result if there is one.
         unsafe { self.arena.resize(block, old, new.size()) }.ok().map(NonNull::cast)
     }
 
     unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise. A refusal is counted, and `check` looks at the count.
+        // SAFETY: the block is from this heap, has that layout, and is not used again. A refusal is counted, and `check` looks at the count.
         let _ = unsafe { self.arena.free(block, layout) };
     }
 

@@ -77,7 +77,7 @@ impl Machine for Kernel {
     }
 
     unsafe fn give_frames(&mut self, start: PhysAddr, frames: u64) {
-        // SAFETY: the caller's promise. A refusal is counted, and `check` looks at the count.
+        // SAFETY: the caller holds the frames, and gives them up. A refusal is counted, and `check` looks at the count.
         let _ = unsafe { self.memory.frames().free(start, frames) };
     }
 
@@ -100,7 +100,7 @@ impl Machine for Kernel {
         old: Layout,
         new: Layout,
     ) -> Option<NonNull<u8>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is the caller's, who uses only the result if there is one.
         unsafe {
             if old.size() <= LONGEST_COPY {
                 return NonNull::new(self.memory.realloc(block.as_ptr(), old, new.size()));
@@ -113,7 +113,7 @@ impl Machine for Kernel {
     }
 
     unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is from this heap, has that layout, and is not used again.
         unsafe { self.memory.dealloc(block.as_ptr(), layout) }
     }
 

@@ -98,7 +98,7 @@ unsafe fn give_back(start: VirtAddr, length: u64, offset: usize) {
     for page in Page::range_inclusive(first, last) {
         mapper.unmap(page).unwrap().1.flush();
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the range is mapped RAM that nothing uses.
     unsafe { MEMORY.frames().add(&mut [Region::usable(range)]) }.unwrap();
 }
 

@@ -42,7 +42,7 @@ unsafe fn table<'a, T>(address: u64, count: u32) -> &'a [T] {
     if count == 0 {
         return &[];
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the loader put that table there, and nothing has written to it.
     unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), count as usize) }
 }
 
@@ -59,7 +59,7 @@ const LOW_MEMORY: [(u64, u64); 2] = [(0, 0x8000), (0x9000, 0x10_0000)];
 pub unsafe fn regions(info: &StartInfo, kernel: PhysRange) -> impl Iterator<Item = Region> {
     let has_map = info.magic == 0x336e_c578 && info.version >= 1 && info.map_entries != 0;
     assert!(has_map, "no PVH memory map");
-    // SAFETY: the caller's promise.
+    // SAFETY: the loader put that table there, and nothing has written to it.
     let (map, modules): (&[Entry], &[Module]) =
         unsafe { (table(info.map, info.map_entries), table(info.modules, info.module_count)) };
     let modules = modules.iter().map(|module| PhysRange::at(module.start, module.size));

@@ -79,7 +79,7 @@ impl Ring {
         }
         for (slot, &size) in self.bursts[number % self.bursts.len()].iter().zip(sizes) {
             let packet = NonNull::new(slot.load(Ordering::Relaxed))?;
-            // SAFETY: the caller's promise, and the producer has written the first byte.
+            // SAFETY: the block is this thread's now, and the producer has written the first byte.
             unsafe {
                 packet.read_volatile();
                 heap.free(packet, Packed::words(size).layout());

@@ -92,12 +92,12 @@ impl<const MOVABLE: bool> Pages for Ours<MOVABLE> {
     }
 
     unsafe fn free(&self, page: PhysAddr) {
-        // SAFETY: the caller's promise. A refusal is counted, and `check` looks at the count.
+        // SAFETY: the caller holds the frames, and gives them up. A refusal is counted, and `check` looks at the count.
         let _ = unsafe { self.frames.free(page, 1) };
     }
 
     unsafe fn free_batch(&self, pages: &[PhysAddr]) {
-        // SAFETY: the caller's promise. A refusal is counted, and `check` looks at the count.
+        // SAFETY: the caller holds the frames, and gives them up. A refusal is counted, and `check` looks at the count.
         let _ = unsafe { self.frames.free_batch(pages, 1) };
     }
 
@@ -106,12 +106,12 @@ impl<const MOVABLE: bool> Pages for Ours<MOVABLE> {
     }
 
     unsafe fn share(&self, page: PhysAddr) -> Option<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds a reference to the page.
         unsafe { self.frames.share(page) }.ok()
     }
 
     unsafe fn unshare(&self, page: PhysAddr) {
-        // SAFETY: the caller's promise. A refusal is counted, and `check` looks at the count.
+        // SAFETY: the caller holds the frames, and gives them up. A refusal is counted, and `check` looks at the count.
         let _ = unsafe { self.frames.free(page, 1) };
     }
 
@@ -146,13 +146,13 @@ impl<A: frames::Frames> Pages for Peer<A> {
     }
 
     unsafe fn free(&self, page: PhysAddr) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the frames, and gives them up.
         unsafe { self.frames.lock().free(Frame::at(page)) }
     }
 
     unsafe fn free_batch(&self, pages: &[PhysAddr]) {
         let mut frames = self.frames.lock();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the frames, and gives them up.
         pages.iter().for_each(|&page| unsafe { frames.free(Frame::at(page)) });
     }
 

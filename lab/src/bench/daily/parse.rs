@@ -32,7 +32,7 @@ unsafe impl Allocator for Client<'_> {
 
     #[inline]
     unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is from this heap, has that layout, and is not used again.
         unsafe { self.0.borrow_mut().free(block, layout) }
     }
 
@@ -46,7 +46,7 @@ unsafe impl Allocator for Client<'_> {
         if old.align() != new.align() {
             return Err(AllocError);
         }
-        // SAFETY: the caller's promise, and the alignments are the same.
+        // SAFETY: the block is the caller's, who uses only the result if there is one, and the alignments are the same.
         let block = unsafe { self.0.borrow_mut().resize(block, old, new) };
         Ok(NonNull::slice_from_raw_parts(block.ok_or(AllocError)?, new.size()))
     }

@@ -77,7 +77,7 @@ impl<A: Frames> Frames for Locked<A> {
     }
 
     unsafe fn free(&mut self, frame: Frame) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the frames, and gives them up.
         unsafe { self.0.lock().free(frame) }
     }
 
@@ -86,7 +86,7 @@ impl<A: Frames> Frames for Locked<A> {
     }
 
     unsafe fn free_run(&mut self, start: Frame, shape: Shape) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the frames, and gives them up.
         unsafe { self.0.lock().free_run(start, shape) }
     }
 }

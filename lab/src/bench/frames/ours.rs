@@ -47,7 +47,7 @@ impl<P: Platform> Ours<P> {
     /// The run is live, and nothing uses it any more.
     #[inline(always)]
     unsafe fn give(&self, start: Frame, frames: u16) {
-        // SAFETY: the caller's promise. A refusal is counted, and `check` looks at the count.
+        // SAFETY: the caller holds the frames, and gives them up. A refusal is counted, and `check` looks at the count.
         let _ = unsafe { self.frames.free(start.address(), u64::from(frames)) };
     }
 }
@@ -70,7 +70,7 @@ macro_rules! forms {
             }
 
             unsafe fn free(&mut self, frame: Frame) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller holds the frames, and gives them up.
                 unsafe { self.give(frame, 1) }
             }
 
@@ -79,7 +79,7 @@ macro_rules! forms {
             }
 
             unsafe fn free_run(&mut self, start: Frame, shape: Shape) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller holds the frames, and gives them up.
                 unsafe { self.give(start, shape.frames) }
             }
 

@@ -14,7 +14,7 @@ impl Heap for Arena<'static> {
     }
 
     unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise. A refusal is counted, and `check` looks at the count.
+        // SAFETY: the block is from this heap, has that layout, and is not used again. A refusal is counted, and `check` looks at the count.
         let _ = unsafe { Arena::free(self, block, layout) };
     }
 
@@ -24,7 +24,7 @@ impl Heap for Arena<'static> {
         old: Layout,
         new: Layout,
     ) -> Option<NonNull<u8>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is the caller's, who uses only the result if there is one.
         unsafe { Arena::resize(self, block, old, new.size()) }.ok().map(NonNull::cast)
     }
 
@@ -39,7 +39,7 @@ impl Heap for Arena<'static> {
 /// As for any [`Start`](super::Start).
 pub unsafe fn start(range: NonNull<[u8]>, _: usize) -> Result<Vec<Box<dyn Heap>>, Stop> {
     let range = less::<Arena<'_>>(range);
-    // SAFETY: the caller's promise.
+    // SAFETY: the range is this heap's alone, and outlasts it.
     let arena = unsafe { Arena::from_raw(range.as_ptr().cast(), range.len()) };
     Ok(vec![Box::new(arena.map_err(Stop::broken)?)])
 }

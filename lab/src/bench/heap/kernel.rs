@@ -22,7 +22,7 @@ macro_rules! forms {
             }
 
             unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the block is from this heap, has that layout, and is not used again.
                 unsafe { self.dealloc(block.as_ptr(), layout) }
             }
 
@@ -32,7 +32,7 @@ macro_rules! forms {
                 old: Layout,
                 new: Layout,
             ) -> Option<NonNull<u8>> {
-                // SAFETY: the caller's promise.
+                // SAFETY: the block is the caller's, who uses only the result if there is one.
                 NonNull::new(unsafe { self.realloc(block.as_ptr(), old, new.size()) })
             }
 
@@ -61,7 +61,7 @@ pub unsafe fn init<P: Platform>(
     let range = less::<Memory<P>>(range);
     let regions = &mut [Region::usable(PhysRange::at(0, range.len() as u64))];
     let config = Config::new(range.as_ptr().cast()).cpus(cpus);
-    // SAFETY: the caller's promise.
+    // SAFETY: the range is this heap's alone, and outlasts it.
     unsafe { memory.init(regions, config) }.map_err(Stop::broken)
 }
 
@@ -70,7 +70,7 @@ pub unsafe fn init<P: Platform>(
 /// As for any [`Start`](super::Start).
 pub unsafe fn single(range: NonNull<[u8]>, _: usize) -> Result<Vec<Box<dyn Heap>>, Stop> {
     let memory = Box::new(Memory::<Single>::new());
-    // SAFETY: the caller's promise.
+    // SAFETY: the range is this heap's alone, and outlasts it.
     unsafe { init(&memory, range, 1) }?;
     Ok(vec![memory])
 }
@@ -80,7 +80,7 @@ pub unsafe fn single(range: NonNull<[u8]>, _: usize) -> Result<Vec<Box<dyn Heap>
 /// As for any [`Start`](super::Start).
 pub unsafe fn shared(range: NonNull<[u8]>, threads: usize) -> Result<Vec<Box<dyn Heap>>, Stop> {
     let memory = Arc::new(Memory::<Shared>::new());
-    // SAFETY: the caller's promise.
+    // SAFETY: the range is this heap's alone, and outlasts it.
     unsafe { init(&memory, range, threads) }?;
     Ok((0..threads).map(|_| Box::new(Arc::clone(&memory)) as _).collect())
 }

@@ -36,7 +36,7 @@ pub trait Heap: Send {
         old: Layout,
         new: Layout,
     ) -> Option<NonNull<u8>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is the caller's, who uses only the result if there is one.
         unsafe { relocate(self, block, old, new) }
     }
 
@@ -98,7 +98,7 @@ impl<A: Heap> Heap for Locked<A> {
     }
 
     unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is from this heap, has that layout, and is not used again.
         unsafe { self.0.lock().free(block, layout) }
     }
 
@@ -108,7 +108,7 @@ impl<A: Heap> Heap for Locked<A> {
         old: Layout,
         new: Layout,
     ) -> Option<NonNull<u8>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is the caller's, who uses only the result if there is one.
         unsafe { self.0.lock().resize(block, old, new) }
     }
 }

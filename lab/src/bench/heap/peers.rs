@@ -40,7 +40,7 @@ struct Talc<B: Binning>(talc::base::Talc<Manual, B>);
 impl<B: Binning + 'static> Peer for Talc<B> {
     unsafe fn on(range: NonNull<[u8]>) -> Self {
         let mut talc = talc::base::Talc::new(Manual);
-        // SAFETY: the caller's promise. A range that is too small leaves the heap empty.
+        // SAFETY: the range is this heap's alone, and outlasts it. A range that is too small leaves the heap empty.
         unsafe { talc.claim(range.as_ptr().cast(), range.len()) };
         Self(talc)
     }
@@ -55,7 +55,7 @@ impl<B: Binning> Heap for Talc<B> {
 
     #[inline]
     unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is from this heap, has that layout, and is not used again.
         unsafe { self.0.deallocate(block.as_ptr(), layout) }
     }
 
@@ -66,7 +66,7 @@ impl<B: Binning> Heap for Talc<B> {
         old: Layout,
         new: Layout,
     ) -> Option<NonNull<u8>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is the caller's, who uses only the result if there is one.
         unsafe {
             let stayed = self.0.try_realloc_in_place(block.as_ptr(), old, new.size());
             if stayed { Some(block) } else { relocate(self, block, old, new) }
@@ -79,7 +79,7 @@ struct Rlsf<const LEVELS: usize, const STEPS: usize>(rlsf::Tlsf<'static, u32, u3
 impl<const LEVELS: usize, const STEPS: usize> Peer for Rlsf<LEVELS, STEPS> {
     unsafe fn on(range: NonNull<[u8]>) -> Self {
         let mut tlsf = rlsf::Tlsf::new();
-        // SAFETY: the caller's promise.
+        // SAFETY: the range is this heap's alone, and outlasts it.
         unsafe { tlsf.insert_free_block_ptr(range) };
         Self(tlsf)
     }
@@ -93,13 +93,13 @@ impl<const LEVELS: usize, const STEPS: usize> Heap for Rlsf<LEVELS, STEPS> {
 
     #[inline]
     unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is from this heap, has that layout, and is not used again.
         unsafe { self.0.deallocate(block, layout.align()) }
     }
 
     #[inline]
     unsafe fn resize(&mut self, block: NonNull<u8>, _: Layout, new: Layout) -> Option<NonNull<u8>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is the caller's, who uses only the result if there is one.
         unsafe { self.0.reallocate(block, new) }
     }
 }
@@ -108,7 +108,7 @@ struct LinkedList(linked_list_allocator::Heap);
 
 impl Peer for LinkedList {
     unsafe fn on(range: NonNull<[u8]>) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the range is this heap's alone, and outlasts it.
         Self(unsafe { linked_list_allocator::Heap::new(range.as_ptr().cast(), range.len()) })
     }
 }
@@ -121,7 +121,7 @@ impl Heap for LinkedList {
 
     #[inline]
     unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is from this heap, has that layout, and is not used again.
         unsafe { self.0.deallocate(block, layout) }
     }
 }
@@ -134,7 +134,7 @@ impl<const ORDERS: usize> Peer for Buddy<ORDERS> {
         // A large range ends in one free block of each small size, so that a lone object is not
         // split off and merged back at every call.
         let len = if range.len() > 1 << 20 { (range.len() & !4095) - 8 } else { range.len() };
-        // SAFETY: the caller's promise. This heap makes pointers from plain addresses.
+        // SAFETY: the range is this heap's alone, and outlasts it. This heap makes pointers from plain addresses.
         unsafe { buddy.init(range.as_ptr().expose_provenance(), len) };
         Self(buddy)
     }
@@ -148,7 +148,7 @@ impl<const ORDERS: usize> Heap for Buddy<ORDERS> {
 
     #[inline]
     unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is from this heap, has that layout, and is not used again.
         unsafe { self.0.dealloc(block, layout) }
     }
 }
@@ -213,7 +213,7 @@ impl Heap for Dlmalloc {
 
     #[inline]
     unsafe fn free(&mut self, block: NonNull<u8>, _: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is from this heap, has that layout, and is not used again.
         unsafe { self.0.c_free(block.as_ptr()) }
     }
 
@@ -224,7 +224,7 @@ impl Heap for Dlmalloc {
         old: Layout,
         new: Layout,
     ) -> Option<NonNull<u8>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is the caller's, who uses only the result if there is one.
         NonNull::new(unsafe { self.0.realloc(block.as_ptr(), old.size(), old.align(), new.size()) })
     }
 }
@@ -241,7 +241,7 @@ impl Heap for Mimalloc {
 
     #[inline]
     unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is from this heap, has that layout, and is not used again.
         unsafe { mimalloc::MiMalloc.dealloc(block.as_ptr(), layout) }
     }
 
@@ -252,7 +252,7 @@ impl Heap for Mimalloc {
         old: Layout,
         new: Layout,
     ) -> Option<NonNull<u8>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is the caller's, who uses only the result if there is one.
         NonNull::new(unsafe { mimalloc::MiMalloc.realloc(block.as_ptr(), old, new.size()) })
     }
 

@@ -35,12 +35,12 @@ struct Unmasked(SpinMutex<Talc>);
 // SAFETY: passes each call on to talc.
 unsafe impl GlobalAlloc for Unmasked {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout is not empty.
         unsafe { self.0.lock().allocate(layout) }.map_or(ptr::null_mut(), NonNull::as_ptr)
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is from this heap, has that layout, and is not used again.
         unsafe { self.0.lock().deallocate(block, layout) }
     }
 }
@@ -49,7 +49,7 @@ unsafe impl GlobalAlloc for Unmasked {
 ///
 /// Each call of `ram` gives `SIZE` bytes that nothing else will use.
 pub unsafe fn start(ram: impl Fn() -> *mut u8) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the range is this heap's alone, and outlasts it.
     unsafe {
         TALC.lock().claim(ram(), SIZE).unwrap();
         TREES.0.lock().claim(ram(), SIZE).unwrap();

@@ -48,6 +48,6 @@ pub(crate) unsafe fn start(address: u64, boot_cpu: usize) -> ! {
     let regions = recipes::device_tree::regions(tree, address, linked_image());
     let arguments = tree.find_node("/chosen").and_then(|chosen| text(chosen, "bootargs"));
     let command_line = arguments.unwrap_or_default();
-    // SAFETY: the only call, by the caller's promise.
+    // SAFETY: this runs once, at the kernel's entry.
     unsafe { Boot::new("a device tree", linked_image(), regions, command_line) }.run()
 }

@@ -14,7 +14,7 @@ use crate::{Machine, arch};
 /// If `address` is mapped, it is aligned and reading it disturbs nothing.
 pub unsafe fn try_read(address: u64) -> Option<u64> {
     let mut value = 0;
-    // SAFETY: the caller's promise.
+    // SAFETY: the access either faults or reaches memory that the caller may touch.
     unsafe { arch::load(address, &mut value) }.then_some(value)
 }
 
@@ -25,7 +25,7 @@ pub unsafe fn try_read(address: u64) -> Option<u64> {
 /// If `address` is mapped and writable, it is aligned and the caller's to write.
 #[must_use]
 pub unsafe fn try_write(address: u64, value: u64) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: the access either faults or reaches memory that the caller may touch.
     unsafe { arch::store(address, value) }
 }
 
@@ -37,7 +37,7 @@ pub unsafe fn try_write(address: u64, value: u64) -> bool {
 /// The stack is the caller's, and only CPU 0 calls this. `work` does not ask which CPU it runs on,
 /// and can be abandoned at any point.
 pub unsafe fn run_on_stack(top: *mut u8, work: fn()) -> Option<u64> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `top` ends a stack that nothing else uses.
     Some(Machine::masked(|| unsafe { arch::run_on_stack(top, &work) })).filter(|&it| it != 0)
 }
 

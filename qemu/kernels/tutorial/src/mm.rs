@@ -14,7 +14,7 @@ pub static MEMORY: Memory<RiscV64> = Memory::new();
 #[inline(never)]
 pub unsafe fn init(ekernel: u64, memory_end: u64) {
     let mut map = [Region::usable(PhysRange::new(ekernel, memory_end))];
-    // SAFETY: the caller's promise. `map` is on the boot stack, inside the image.
+    // SAFETY: the usable RAM is unused and mapped one to one. `map` is on the boot stack, inside the image.
     unsafe { MEMORY.init(&mut map, Config::at_offset(0)) }.unwrap();
 }
 

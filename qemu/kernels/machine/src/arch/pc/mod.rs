@@ -29,7 +29,7 @@ static ON_IPI: SpinMutex<fn()> = SpinMutex::new(|| {});
 ///
 /// The write breaks no assumption of other code.
 unsafe fn write_port(port: u16, value: u8) {
-    // SAFETY: the contracts are the same.
+    // SAFETY: the caller has chosen a write that disturbs no memory.
     unsafe { asm!("out dx, al", in("dx") port, in("al") value, options(nostack)) };
 }
 

@@ -36,7 +36,7 @@ pub(crate) fn decode(bits: u64, _level: u32) -> Entry {
 /// The tables map everything that is in use.
 pub(crate) unsafe fn activate(root: u64) {
     const SV48: u64 = 9 << 60;
-    // SAFETY: the caller's promise.
+    // SAFETY: the new tables map the running kernel where it is.
     unsafe { asm!("sfence.vma", "csrw satp, {}", "sfence.vma", in(reg) SV48 | root >> 12) };
 }
 

@@ -36,7 +36,7 @@ pub(crate) fn decode(bits: u64, level: u32) -> Entry {
 ///
 /// The tables map everything that is in use.
 pub(crate) unsafe fn activate(root: u64) {
-    // SAFETY: the caller's promise; the three features change no existing mapping.
+    // SAFETY: the new tables map the running kernel where it is; the three features change no existing mapping.
     unsafe {
         Cr3::write(PhysFrame::containing_address(PhysAddr::new(root)), Cr3Flags::empty());
         Cr0::update(|flags| flags.insert(Cr0Flags::WRITE_PROTECT));

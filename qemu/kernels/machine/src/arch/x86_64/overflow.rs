@@ -39,7 +39,7 @@ pub(crate) unsafe fn run_on_stack(top: *mut u8, work: &fn()) -> u64 {
         idt
     });
     idt.load();
-    // SAFETY: the caller's promise.
+    // SAFETY: `top` ends a stack that nothing else uses.
     let address = unsafe { switch(top, work) };
     traps::init();
     address

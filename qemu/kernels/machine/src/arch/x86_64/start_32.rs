@@ -40,7 +40,7 @@ unsafe extern "sysv64" fn start(magic: u32, info: u32) -> ! {
 /// PVH's start info lies at `info`, and no `Boot` has been made.
 unsafe fn through_pvh(info: usize) -> Boot {
     let kernel = linked_image();
-    // SAFETY: the caller's promise, and QEMU always passes a command line.
+    // SAFETY: the loader's information is at that address and untouched, and QEMU always passes a command line.
     unsafe {
         let info: &StartInfo = &*ptr::with_exposed_provenance(info);
         let text = CStr::from_ptr(ptr::with_exposed_provenance(info.command_line as usize));
@@ -55,11 +55,11 @@ unsafe fn through_pvh(info: usize) -> Boot {
 #[cfg(feature = "multiboot2")]
 unsafe fn through_multiboot2(address: usize) -> Boot {
     let kernel = linked_image();
-    // SAFETY: the caller's promise.
+    // SAFETY: the loader's information is at that address and untouched.
     let info = unsafe { multiboot2::BootInformation::load(ptr::with_exposed_provenance(address)) };
     let info = info.expect("valid Multiboot2 information");
     let command_line = info.command_line_tag().and_then(|tag| tag.cmdline().ok());
     let regions = recipes::multiboot2::regions(&info, address as u64, kernel);
-    // SAFETY: the caller's promise.
+    // SAFETY: the loader's information is at that address and untouched.
     unsafe { Boot::new("Multiboot2", kernel, regions, command_line.unwrap_or_default()) }
 }
