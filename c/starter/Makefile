@@ -33,6 +33,7 @@ CFLAGS = -std=c99 -O2 -g -Wall -Wextra -Werror -I. -I$(OUT) -MMD \
 LIBRARY = $(OUT)/libframewright.a
 
 # `make DEBUG=1` names overflows, uses after free and leaks.
+override DEBUG := $(filter-out 0,$(DEBUG))
 ifdef DEBUG
 CFLAGS += -fno-omit-frame-pointer -fno-optimize-sibling-calls
 BUILD := $(BUILD)/debug
@@ -46,8 +47,9 @@ all: $(BUILD)/kernel
 
 # The kernel ends QEMU with status 33. A reset, as on a triple fault, ends it with 0.
 run: $(BUILD)/kernel
-	$(QEMU) -m 256M -nic none -display none -serial stdio -no-reboot \
-	    -device isa-debug-exit,iobase=0xf4,iosize=4 -kernel $<; test $$? = 33
+	{ $(QEMU) -m 256M -nic none -display none -serial stdio -no-reboot \
+	    -device isa-debug-exit,iobase=0xf4,iosize=4 -kernel $<; echo $$? >$(BUILD)/status; } $(if $(DEBUG),| sh symbols $<)
+	@test $$(cat $(BUILD)/status) = 33
 
 $(BUILD)/kernel: kernel.ld $(OBJECTS) $(LIBRARY)
 	$(LD) $(ARCH_LDFLAGS) -T kernel.ld --gc-sections -z noexecstack -z max-page-size=4096 $(OBJECTS) $(LIBRARY) -o $@
@@ -57,6 +59,7 @@ $(BUILD)/%.o: % | $(LIBRARY)
 	$(CC) $(CFLAGS) -c $< -o $@
 
 library $(LIBRARY):
+	@test -d "$(FRAMEWRIGHT)/c/include" || { echo "set FRAMEWRIGHT to the path of the checkout or the unpacked package" >&2; exit 1; }
 ifeq ($(shell test -d "$(FRAMEWRIGHT)/qemu" && echo checkout),checkout)
 	cd "$(FRAMEWRIGHT)" && cargo qemu c-library $(ARCH) $(if $(DEBUG),--debug) --out "$(CURDIR)/$(OUT)"
 else

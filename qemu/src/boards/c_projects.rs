@@ -14,6 +14,7 @@ use tempfile::TempDir;
 use super::library::{Core, Library};
 use super::log;
 use crate::emulator::{self, End};
+use crate::kernels::copy_sources;
 use crate::process::{capture, cargo, checkout, unpack_package};
 use crate::setup::Tool;
 use crate::sites;
@@ -261,6 +262,17 @@ fn freertos_source() -> Result<PathBuf> {
     Ok(Path::new(manifest).with_file_name("FreeRTOS-Kernel"))
 }
 
+/// The project that the package gives a newcomer.
+fn freertos_starter() -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let project = Project::new(AN385, None, |_| {})?;
+    copy_sources(&unpack_package(scratch.path())?.join("c/board/starter"), &project.folder)?;
+    let mut make = Tool::Make.command();
+    make.current_dir(&project.folder).arg(format!("CC={}", Tool::ArmGcc.path().display()));
+    capture(make.arg(format!("FREERTOS={}", freertos_source()?.display())))?;
+    project.boot(&project.folder.join("firmware"), true, &["is done", "is done"]).map(drop)
+}
+
 /// The same checks and tasks with each of `flags`, on each of `peers`. The empty name is our heap.
 fn freertos(project: &Project, peers: &[&str], flags: &[&str]) -> Result<()> {
     let application = checkout().join("boards/freertos/src");
@@ -313,6 +325,7 @@ pub(super) fn tests() -> Vec<GuestTest> {
         test(AN385, "freertos", || {
             freertos(&Project::new(AN385, None, |it| it.libc = false)?, &["", "heap_4.c"], HEAP_4)
         }),
+        test(AN385, "freertos-starter", freertos_starter),
         test(AN385, "freertos-and-malloc", || {
             let flags = "-DconfigFRAMEWRIGHT_HEAP=4 -DWITH_MALLOC";
             freertos(&Project::new(AN385, None, |_| {})?, &[""], &[flags])

@@ -230,6 +230,8 @@ fn planted_bugs() -> Result<()> {
     let log =
         sites::named(&copy.join("build/debug/kernel"), &String::from_utf8_lossy(&run.output))?;
     ensure!(run.end == End::Exited(0), "the kernel failed:\n{log}{}", run.errors);
+    let own = String::from_utf8_lossy(&run.output);
+    ensure!(own.contains("my kernel/main.c:"), "the starter named no line by itself:\n{own}");
     sites::check(&log, "by task 7")
 }
 

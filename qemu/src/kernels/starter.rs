@@ -157,6 +157,7 @@ fn boot_a_copy(copy: &Path, (starter, source): &Source, faults: &[Fault]) -> Res
         0,
         &[
             "squares: 333338333350000",
+            "two CPUs add 45150 and 45150",
             "process 1 exits with 42",
             "process 2 exits with 40",
             "\ntask  ",

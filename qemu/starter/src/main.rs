@@ -1,5 +1,5 @@
 //! A kernel to start from: it boots, starts framewright, moves to a guarded stack, uses frames,
-//! a cache and the heap, and runs a process.
+//! a cache and the heap on two CPUs, and runs a process.
 
 #![no_std]
 #![no_main]
@@ -8,6 +8,7 @@ extern crate alloc;
 
 mod pvh;
 mod qemu;
+mod smp;
 mod traps;
 mod user;
 
@@ -16,16 +17,21 @@ use alloc::vec::Vec;
 use core::arch::{asm, global_asm};
 use core::error::Error;
 use core::panic::PanicInfo;
+use core::sync::atomic::{AtomicU64, Ordering};
 
+use framewright::platform::Native;
 use framewright::vm::{KernelSpace, Processes};
 use framewright::{Cache, Config, GIB, KIB, MIB, Memory, PhysRange, TIB};
 use x86_64::VirtAddr;
 
+/// With one CPU, `Memory`, `Cache<Task>` and the others need no such parameter.
+type Machine = Native<smp::Smp>;
+
 #[global_allocator]
-static MEMORY: Memory = Memory::new();
-static SPACE: KernelSpace = KernelSpace::new(MEMORY.frames());
-static PROCESSES: Processes = Processes::new(&SPACE);
-static TASKS: Cache<Task> = Cache::new("task", MEMORY.frames());
+static MEMORY: Memory<Machine> = Memory::new();
+static SPACE: KernelSpace<Machine> = KernelSpace::new(MEMORY.frames());
+static PROCESSES: Processes<Machine> = Processes::new(&SPACE);
+static TASKS: Cache<Task, Machine> = Cache::new("task", MEMORY.frames());
 
 struct Task {
     id: u32,
@@ -46,10 +52,11 @@ extern "sysv64" fn main(info: &pvh::StartInfo) -> ! {
     // SAFETY: `boot.s` passes the loader's information, which nothing has overwritten yet.
     let mut regions: Vec<_> = unsafe { pvh::regions(info, kernel) }.collect();
 
+    let config = Config::at_offset(0).mapped_below(4 * GIB).cpus(smp::CPUS);
     // SAFETY: the map is the machine's own, and `boot.s` identity-maps the first 4 GiB.
-    unsafe { MEMORY.init(&mut regions, Config::at_offset(0).mapped_below(4 * GIB)) }.unwrap();
+    unsafe { MEMORY.init(&mut regions, config) }.unwrap();
 
-    // SAFETY: nothing else changes the running tables, only the first 4 GiB are mapped, and there is one CPU.
+    // SAFETY: nothing else changes the running tables, and only the first 4 GiB are mapped.
     unsafe {
         SPACE.init_running(0xffff_c000_0000_0000, 512 * GIB).unwrap();
         // The identity map takes the first top-level entry, so programs get the rest of the lower half.
@@ -82,10 +89,32 @@ fn run() -> Result<(), Box<dyn Error>> {
     let squares: Vec<u64> = (1..=100_000).map(|n| n * n).collect();
     println!("task {} adds 100,000 squares: {}", task.id, squares.iter().sum::<u64>());
 
+    smp::start()?;
+    let own = churn()?;
+    while SECOND.load(Ordering::Acquire) == 0 {
+        core::hint::spin_loop();
+    }
+    println!("two CPUs add {own} and {}", SECOND.load(Ordering::Acquire));
+
     user::run()?;
 
     println!("\n{}", MEMORY.report());
     Ok(())
+}
+
+static SECOND: AtomicU64 = AtomicU64::new(0);
+
+fn run_second() {
+    SECOND.store(churn().unwrap(), Ordering::Release);
+}
+
+/// Both CPUs run this at once. A block's addresses are reused only when each has flushed its TLB.
+fn churn() -> Result<u64, Box<dyn Error>> {
+    (0..300).try_fold(0, |sum, id| {
+        let (task, mut block) = (TASKS.alloc(Task { id })?, SPACE.vmalloc(64 * KIB)?);
+        block[0] += 1;
+        Ok(sum + u64::from(task.id) + u64::from(block[0]))
+    })
 }
 
 #[panic_handler]

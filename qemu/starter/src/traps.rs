@@ -1,4 +1,4 @@
-//! What happens on an exception or a system call. An exception in the kernel is reported, and ends it.
+//! What happens on an exception, an interrupt or a system call. An exception in the kernel is reported, and ends it.
 
 use alloc::boxed::Box;
 use core::arch::naked_asm;
@@ -11,12 +11,13 @@ use x86_64::structures::idt::InterruptDescriptorTable;
 use x86_64::structures::tss::TaskStateSegment;
 use x86_64::{PrivilegeLevel, VirtAddr};
 
-use crate::{SPACE, user};
+use crate::{SPACE, smp, user};
 
 const INVALID_OPCODE: u8 = 6;
 const DOUBLE_FAULT: u8 = 8;
 const PROTECTION_FAULT: u8 = 13;
 pub const PAGE_FAULT: u8 = 14;
+pub const FLUSH: u8 = 0x40;
 pub const CALL: u8 = 0x80;
 
 /// What a trap leaves on the stack. The handler returns to whatever this then says.
@@ -36,14 +37,14 @@ pub struct Registers {
 }
 
 impl Registers {
-    /// For the start of a program, with interrupts masked. The segments are those of `init`.
+    /// For the start of a program, with interrupts open. The segments are those of `init`.
     pub fn user(instruction: u64, stack: u64) -> Self {
         Self {
             instruction,
             stack,
             code_segment: 0x13,
             stack_segment: 0x1b,
-            flags: 2,
+            flags: 0x202,
             ..Self::default()
         }
     }
@@ -78,6 +79,7 @@ pub unsafe fn init(stack_top: VirtAddr) {
         SS::set_reg(SegmentSelector::NULL);
         let call = idt[CALL].set_handler_addr(at(entry::<CALL>));
         call.set_privilege_level(PrivilegeLevel::Ring3).set_stack_index(0);
+        idt[FLUSH].set_handler_addr(at(entry::<FLUSH>)).set_stack_index(0);
         idt.invalid_opcode.set_handler_addr(at(entry::<INVALID_OPCODE>)).set_stack_index(0);
         idt.double_fault.set_handler_addr(at(entry::<DOUBLE_FAULT>)).set_stack_index(0);
         let protection_fault = &mut idt.general_protection_fault;
@@ -113,7 +115,9 @@ extern "sysv64" fn entry<const VECTOR: u8>() -> ! {
 
 extern "sysv64" fn dispatch(registers: &mut Registers) {
     let Registers { vector, error_code: code, instruction, .. } = *registers;
-    if registers.is_user() || vector as u8 == CALL {
+    if vector as u8 == FLUSH {
+        return smp::on_flush_interrupt();
+    } else if registers.is_user() || vector as u8 == CALL {
         return user::on_trap(registers);
     }
     let address = Cr2::read_raw();

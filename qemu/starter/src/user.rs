@@ -15,7 +15,7 @@ use x86_64::registers::control::Cr2;
 use x86_64::structures::idt::PageFaultErrorCode as Cause;
 
 use crate::traps::{CALL, PAGE_FAULT, Registers};
-use crate::{PROCESSES, println};
+use crate::{Machine, PROCESSES, println};
 
 const FORK: u64 = 1;
 const EXIT: u64 = 2;
@@ -44,7 +44,7 @@ unsafe extern "C" {
 
 struct Task {
     id: u64,
-    memory: Process,
+    memory: Process<Machine>,
     registers: Registers,
 }
 
@@ -76,7 +76,7 @@ pub fn run() -> Result<(), Box<dyn Error>> {
 
 /// For a trap from user mode, and for the call in `run`.
 pub fn on_trap(registers: &mut Registers) {
-    // SAFETY: `run` waits meanwhile, and there is one CPU.
+    // SAFETY: `run` waits meanwhile, and only its CPU runs programs.
     let scheduler = unsafe { &mut *SCHEDULER.load(Relaxed) };
     if !registers.is_user() {
         scheduler.kernel = *registers;
@@ -91,7 +91,7 @@ pub fn on_trap(registers: &mut Registers) {
 }
 
 impl Scheduler {
-    fn add(&mut self, memory: Process, registers: Registers) -> u64 {
+    fn add(&mut self, memory: Process<Machine>, registers: Registers) -> u64 {
         self.last_id += 1;
         self.tasks.push_back(Task { id: self.last_id, memory, registers });
         self.last_id
