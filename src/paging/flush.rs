@@ -29,6 +29,9 @@ pub enum Stale<'a> {
     Everything,
     /// As `Everything`, and the instructions that the CPU has fetched ahead or cached.
     Code,
+    /// As `Code`, and the data in the CPU's caches, which is written back first. Only a platform whose
+    /// [`flush_cache`](super::Mmu::flush_cache) can return `false` has to do more than for `Code`.
+    Caches,
 }
 
 /// Removes translations from the TLBs, on behalf of a [`Batch`](super::Batch).
@@ -51,6 +54,7 @@ pub(crate) struct StaleSet {
     full: bool,
     global: bool,
     code: bool,
+    caches: bool,
 }
 
 impl StaleSet {
@@ -60,6 +64,7 @@ impl StaleSet {
         full: false,
         global: false,
         code: false,
+        caches: false,
     };
 
     pub(crate) fn add_page(&mut self, page: VirtAddr, scope: Scope) {
@@ -84,18 +89,21 @@ impl StaleSet {
             // Any of the pages may be global, which matters if they do not fit.
             Stale::Pages(pages) => pages.iter().for_each(|&it| self.add_page(it, Scope::Global)),
             Stale::AddressSpace => self.add_all(Scope::AddressSpace),
-            Stale::Everything | Stale::Code => self.add_all(Scope::Global),
+            Stale::Everything | Stale::Code | Stale::Caches => self.add_all(Scope::Global),
         }
         self.code |= stale == Stale::Code;
+        self.caches |= stale == Stale::Caches;
     }
 
     pub(crate) fn clear(&mut self) {
-        (self.len, self.full, self.global, self.code) = (0, false, false, false);
+        self.len = 0;
+        [self.full, self.global, self.code, self.caches] = [false; 4];
     }
 
     /// `None` if there is nothing to flush.
     pub(crate) fn get(&self) -> Option<Stale<'_>> {
         match (self.full, self.global) {
+            (true, true) if self.caches => Some(Stale::Caches),
             (true, true) if self.code => Some(Stale::Code),
             (true, true) => Some(Stale::Everything),
             (true, false) => Some(Stale::AddressSpace),

@@ -139,7 +139,7 @@ impl<P: Mmu> Code<P> {
                 Span::at(self.start as u64, size as u64),
                 &mut |editor, part| {
                     let format = editor.walker.format();
-                    editor.change(part, &|entry, _, _| format.with_rights(entry, rights));
+                    editor.change(part, &|entry, _| format.with_rights(entry, rights));
                     Ok(())
                 },
             )

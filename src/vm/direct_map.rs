@@ -104,11 +104,29 @@ impl<P: Mmu> KernelSpace<P> {
         })
     }
 
-    /// From the first of the direct map's pages in `span` to the last. Not inlined, so that it has left the stack when those change.
+    /// From the first of the direct map's pages in `span` to the last. It is linear, so between those it has only more, or holes.
+    /// Not inlined, so that it has left the stack when those change.
     #[inline(never)]
     fn own_part(&self, span: Span) -> Option<Span> {
         let own = self.look_at(span).filter_map(|(part, page)| page.map(|_| part));
         own.reduce(|all, part| Span { last: part.last, ..all })
+    }
+
+    /// Empties every CPU's caches of the direct map's pages in `span`. The caller has the gate.
+    #[inline(never)]
+    fn flush_caches(&self, span: Span) {
+        let (origin, mut is_done) = (self.frames.pages().direct_map(), true);
+        for (Span { first, last }, _) in self.look_at(span).filter(|(_, page)| page.is_some()) {
+            let bytes = ptr::slice_from_raw_parts(
+                origin.with_addr(first as usize),
+                (last - first) as usize + 1,
+            );
+            // SAFETY: the page is mapped, and only a format with memory types is given another type.
+            is_done &= unsafe { P::flush_cache(bytes) };
+        }
+        if !is_done {
+            self.flush_all(Stale::Caches);
+        }
     }
 
     /// Whether the direct map does have all of `memory`, and can write it if `rights` can.
@@ -122,26 +140,21 @@ impl<P: Mmu> KernelSpace<P> {
     }
 
     /// Changes the pages of the direct map that hold `memory`, and returns whether there were any. Undoing a change needs
-    /// no memory.
+    /// no memory. Pages that get a type other than write-back leave the caches.
     ///
     /// # Safety
     ///
     /// `memory` is whole pages, which nothing uses through the direct map during the call, or against the change after it.
+    /// A type is changed only if the format has types.
     pub(super) unsafe fn change_alias(
         &self,
         memory: PhysRange,
         alias: Alias,
     ) -> Result<bool, VmError> {
         let Some(span) = self.alias_of(memory) else { return Ok(false) };
-        let (origin, mut has_changed) = (self.frames.pages().direct_map().addr(), false);
-        let new = |format: &Format, entry: u64, level: u32, address: u64| match alias {
-            _ if format.memory(entry, level).to_usize()
-                != (address as usize).wrapping_sub(origin) =>
-            {
-                None
-            }
-            Alias::Type(memory_type) => Some(format.with_type(entry, level, memory_type)),
-            Alias::Writable(may_write) => Some(format.with_write(entry, may_write)),
+        let new = |format: &Format, entry: u64, level: u32| match alias {
+            Alias::Type(memory_type) => format.with_type(entry, level, memory_type),
+            Alias::Writable(may_write) => format.with_write(entry, may_write),
         };
         let _turn = self.direct_map.long(self);
         let Some(span) = self.own_part(span) else { return Ok(false) };
@@ -160,22 +173,21 @@ impl<P: Mmu> KernelSpace<P> {
             self.edit_running(span, &mut |editor, part| {
                 let format = editor.walker.format();
                 if cut.is_ok() {
-                    let new = |entry, level, address| new(format, entry, level, address);
                     // No TLB may hold the page with two types at once.
                     if let Alias::Type(_) = alias {
-                        editor.change(part, &|old, level, at| {
-                            new(old, level, at).map_or(old, |_| Format::hidden(old))
-                        });
+                        editor.change(part, &|old, level| Format::hidden(new(format, old, level)));
                     }
-                    has_changed |= editor.change(part, &|old, level, at| {
-                        new(old, level, at).map_or(old, Format::shown)
-                    });
+                    editor.change(part, &|old, level| Format::shown(new(format, old, level)));
                 }
                 [part.first, part.last].into_iter().for_each(|end| merge(editor, end));
                 Ok(())
             })?;
-            cut.map(|()| has_changed)
+            cut?;
         }
+        if matches!(alias, Alias::Type(it) if it != MemoryType::WriteBack) {
+            self.flush_caches(span);
+        }
+        Ok(true)
     }
 
     /// Whether entries give the memory type. If not, the machine decides.
@@ -183,39 +195,6 @@ impl<P: Mmu> KernelSpace<P> {
         let direct_map = VirtAddr::new(self.frames.pages().direct_map().addr() as u64);
         self.started()?;
         Ok(P::tables(direct_map).ok_or(VmError::NotSupported)?.1.has_types())
-    }
-
-    /// Makes the direct map's view of a framebuffer write-combining, if it has one.
-    ///
-    /// # Safety
-    ///
-    /// As for [`map_framebuffer`](Self::map_framebuffer), and `pixels` is whole pages.
-    pub(super) unsafe fn combine_alias(&self, pixels: PhysRange) -> Result<(), VmError> {
-        // SAFETY: the caller has the framebuffer to itself. Its alias is there if it has changed.
-        unsafe {
-            if self.has_types()?
-                && self.change_alias(pixels, Alias::Type(MemoryType::WriteCombining))?
-            {
-                let page = Bytes::of(P::FRAME_SIZE);
-                let pages =
-                    (0..pixels.size().get() / page.get()).map(|it| pixels.start() + it * page);
-                let is_mapped = |it: &NonNull<u8>| {
-                    let mut is_mapped = false;
-                    let _ = self.edit_running(
-                        Span::at(it.addr().get() as u64, 1),
-                        &mut |editor, part| {
-                            is_mapped = editor.walker.first_page(part).is_some();
-                            Ok(())
-                        },
-                    );
-                    is_mapped
-                };
-                for page in pages.filter_map(|it| self.frames.to_virt(it)).filter(is_mapped) {
-                    P::flush_cache(ptr::slice_from_raw_parts(page.as_ptr(), P::FRAME_SIZE));
-                }
-            }
-        }
-        Ok(())
     }
 
     /// As [`map_device`](Self::map_device), but write-combining. If the direct map covers the framebuffer, its pages there
@@ -237,7 +216,10 @@ impl<P: Mmu> KernelSpace<P> {
         // SAFETY: the only other mapping gets the same type, before anything uses this one.
         unsafe {
             let (mapping, pages) = self.map_around(pixels, Access::WriteCombining)?;
-            self.combine_alias(pages).map(|()| mapping)
+            if self.has_types()? {
+                self.change_alias(pages, Alias::Type(MemoryType::WriteCombining))?;
+            }
+            Ok(mapping)
         }
     }
 
@@ -253,15 +235,11 @@ impl<P: Mmu> KernelSpace<P> {
     /// - [`VmError::InHugePage`] if the direct map cannot be split around the buffer: ask for a whole page of that size.
     /// - [`VmError::NotSupported`] if the page tables do not give the memory type, or the buffer is from other frames.
     pub fn uncached(&'static self, buffer: Dma<'static, P>) -> Result<Uncached<P>, VmError> {
-        let (bytes, run) = (buffer.as_ptr(), buffer.into_run());
-        (self.has_types()? && run.is_from(self.frames))
-            .then_some(())
-            .ok_or(VmError::NotSupported)?;
+        let (run, uncached) = (buffer.into_run(), Alias::Type(MemoryType::Uncached));
+        let is_possible = self.has_types()? && run.is_from(self.frames);
         // SAFETY: the run has one owner, and is mapped.
-        unsafe {
-            let is_changed = self.change_alias(run.range(), Alias::Type(MemoryType::Uncached))?;
-            is_changed.then_some(()).ok_or(VmError::NotSupported)?;
-            P::flush_cache(bytes.as_ptr());
+        if !(is_possible && unsafe { self.change_alias(run.range(), uncached) }?) {
+            return Err(VmError::NotSupported);
         }
         Ok(Uncached { space: self, run: ManuallyDrop::new(run) })
     }

@@ -43,6 +43,7 @@ pub struct Cpu {
     tlb: BTreeMap<u64, Translation>,
     pub flushes: usize,
     pub code_flushes: usize,
+    pub cache_flushes: usize,
 }
 
 /// It lies behind the RAM, and goes with that.
@@ -209,6 +210,7 @@ unsafe impl Tlb for Sim {
         let mut cpu = Model::here();
         cpu.flushes += 1;
         cpu.code_flushes += usize::from(stale == Stale::Code);
+        cpu.cache_flushes += usize::from(stale == Stale::Caches);
         match stale {
             Stale::Pages(pages) => cpu
                 .tlb
@@ -243,7 +245,10 @@ unsafe impl Mmu for Sim {
         Model::current().arch != Arch::RiscV
     }
 
-    unsafe fn flush_cache(_: *const [u8]) {}
+    /// This x86 has no `clflush`.
+    unsafe fn flush_cache(_: *const [u8]) -> bool {
+        Model::current().arch != Arch::X86
+    }
 }
 
 /// Everything in it is `'static` only until it is dropped.

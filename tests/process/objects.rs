@@ -204,3 +204,25 @@ fn a_framebuffer_leaves_alone_a_process_that_lies_where_the_direct_map_would_hav
     drop(unsafe { machine.model.space.map_framebuffer(PhysRange::at(page, MIB)) }.unwrap());
     assert_eq!((translation(), before.size), (before, HUGE));
 }
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_new_memory_type_empties_every_cpus_caches_once_if_lines_cannot_be_flushed() {
+    use framewright::TIB;
+    use framewright::paging::{Attributes, PageSizes, Plan};
+    use framewright::vm::{PageTables, RangeMapper};
+
+    // An identity map, which is given the framebuffer in small pages.
+    let machine = Machine::unstarted_at(Arch::X86, 16 * MIB, 256 * TIB, |host| host);
+    let (space, pixels) = (machine.model.space, PhysRange::at(9 * HUGE, MIB));
+    let plan = Plan::new(9 * HUGE, pixels, PageSizes::X86_64).unwrap();
+    // SAFETY: nothing is at that address, and nothing uses either mapping.
+    unsafe {
+        let tables = PageTables::running(machine.frames, 0).unwrap();
+        RangeMapper::new(tables, machine.frames, space)
+            .map_plan(&plan, Attributes::new(DATA))
+            .unwrap();
+        drop(space.map_framebuffer(pixels).unwrap());
+    }
+    assert_eq!([0, 1, 2, 3].map(|cpu| machine.model.cpu(cpu).cache_flushes), [1; 4]);
+}

@@ -135,7 +135,7 @@ unsafe impl<C: Cpus, const FRAME_SIZE: usize> Mmu for AArch64<C, FRAME_SIZE> {
         true
     }
 
-    unsafe fn flush_cache(bytes: *const [u8]) {
+    unsafe fn flush_cache(bytes: *const [u8]) -> bool {
         let lines = lines(bytes, data_line());
         // SAFETY: the bytes are mapped, and keep their values.
         unsafe {
@@ -144,5 +144,6 @@ unsafe impl<C: Cpus, const FRAME_SIZE: usize> Mmu for AArch64<C, FRAME_SIZE> {
                 .for_each(|it| asm!("dc civac, {}", in(reg) it, options(nostack, preserves_flags)));
             asm!("dsb sy", options(nostack, preserves_flags));
         }
+        true
     }
 }

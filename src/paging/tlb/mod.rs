@@ -90,12 +90,13 @@ pub unsafe trait Mmu: Tlb {
     /// The bytes are mapped.
     unsafe fn sync_code(bytes: *const [u8]) -> bool;
 
-    /// Writes back what any cache holds of `bytes`, and drops it.
+    /// Writes back what any cache holds of `bytes`, and drops it. Returns whether that is all; if not, a flush of
+    /// [`Stale::Caches`] follows on every CPU.
     ///
     /// # Safety
     ///
     /// The bytes are mapped, and the format has memory types.
-    unsafe fn flush_cache(bytes: *const [u8]);
+    unsafe fn flush_cache(bytes: *const [u8]) -> bool;
 }
 
 /// The first address of each cache line, of `line` bytes, that `bytes` touches.

@@ -28,5 +28,7 @@ unsafe impl<C: Cpus, const FRAME_SIZE: usize> Mmu for SingleCore<C, FRAME_SIZE> 
         false
     }
 
-    unsafe fn flush_cache(_: *const [u8]) {}
+    unsafe fn flush_cache(_: *const [u8]) -> bool {
+        false
+    }
 }

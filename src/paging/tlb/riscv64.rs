@@ -65,9 +65,8 @@ fn flush_all_harts(stale: Stale<'_>) {
         }
         _ => (0, ALL),
     };
-    for fence in
-        [REMOTE_SFENCE_VMA, REMOTE_FENCE_I].into_iter().take(1 + usize::from(stale == Stale::Code))
-    {
+    let has_code = matches!(stale, Stale::Code | Stale::Caches);
+    for fence in [REMOTE_SFENCE_VMA, REMOTE_FENCE_I].into_iter().take(1 + usize::from(has_code)) {
         // SAFETY: only drops cached translations or instructions.
         if let Err(error) = unsafe { sbi(RFENCE, fence, [0, ALL, start, size]) } {
             panic!("the firmware refused a remote fence, with SBI error {error}");
@@ -83,7 +82,7 @@ unsafe impl<C: Cpus> Tlb for RiscV64<C> {
     fn flush_here(stale: Stale<'_>) {
         // SAFETY: only drops cached translations or instructions.
         unsafe {
-            if stale == Stale::Code {
+            if matches!(stale, Stale::Code | Stale::Caches) {
                 asm!("fence.i", options(nostack));
             }
             let Stale::Pages(pages) = stale else { return asm!("sfence.vma", options(nostack)) };
@@ -107,7 +106,8 @@ unsafe impl<C: Cpus> Tlb for RiscV64<C> {
 
 impl<C: Cpus> RiscV64<C> {
     /// Says that entries give the memory type, which supervisor mode cannot find out by itself. `flush_cache` does as
-    /// [`Mmu::flush_cache`] says, with Zicbom's instructions or the vendor's. Call it once, before any page tables or
+    /// [`Mmu::flush_cache`] says, for every hart's caches, with Zicbom's instructions or the vendor's.
+    /// Call it once, before any page tables or
     /// processes are set up. Takes constant time.
     ///
     /// # Safety
@@ -151,8 +151,9 @@ unsafe impl<C: Cpus> Mmu for RiscV64<C> {
         false
     }
 
-    unsafe fn flush_cache(bytes: *const [u8]) {
-        // SAFETY: the contracts are the same.
+    unsafe fn flush_cache(bytes: *const [u8]) -> bool {
+        // SAFETY: the kernel's function needs only that the bytes are mapped, which they are.
         TYPES.get().inspect(|(_, flush)| unsafe { flush(bytes) });
+        true
     }
 }

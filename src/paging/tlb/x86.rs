@@ -117,6 +117,10 @@ unsafe impl<C: Cpus> Tlb for Pc<C> {
                     asm!("mov cr4, {}", "mov cr4, {}", in(reg) toggled, in(reg) cr4, options(nostack));
                 },
             }
+            if stale == Stale::Caches {
+                // SAFETY: writes back all that this CPU caches, which changes no value.
+                unsafe { asm!("wbinvd", options(nostack, preserves_flags)) };
+            }
         });
     }
 
@@ -164,10 +168,10 @@ unsafe impl<C: Cpus> Mmu for Pc<C> {
         true
     }
 
-    unsafe fn flush_cache(bytes: *const [u8]) {
+    /// `clflush` reaches every CPU's caches. Without it there is only `wbinvd`, which each CPU must run for itself.
+    unsafe fn flush_cache(bytes: *const [u8]) -> bool {
         if !has(Feature::LineFlush) {
-            // SAFETY: writes back all that this CPU caches, which changes no value.
-            return unsafe { asm!("wbinvd", options(nostack, preserves_flags)) };
+            return false;
         }
         // SAFETY: the bytes are mapped, and keep their values. No CPU with `clflush` has shorter lines.
         unsafe {
@@ -176,5 +180,6 @@ unsafe impl<C: Cpus> Mmu for Pc<C> {
                 .for_each(|it| asm!("clflush [{}]", in(reg) it, options(nostack, preserves_flags)));
             asm!("mfence", options(nostack, preserves_flags));
         }
+        true
     }
 }

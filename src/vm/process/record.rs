@@ -202,12 +202,8 @@ impl<P: Mmu> Record<P> {
         if rights.contains(Rights::EXECUTE) {
             self.sync_data(&mut state.areas, range.clone());
         }
-        let new = |old, _, _| {
-            format.with_rights(
-                old,
-                if format.is_writable(old) { rights } else { rights - Rights::WRITE },
-            )
-        };
+        let kept = |old| if format.is_writable(old) { rights } else { rights - Rights::WRITE };
+        let new = |old, _| format.with_rights(old, kept(old));
         // SAFETY: each page keeps its memory, and gains only what its object allows.
         self.edit(|editor| unsafe { editor.change(span(&range), &new) });
         state.areas.protect(range, rights, prepared);

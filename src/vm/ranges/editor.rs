@@ -218,20 +218,16 @@ impl<'a, P: Platform> Editor<'a, P> {
         self.tally.count(format, whole, level - 1, format.entries() as isize);
     }
 
-    /// Replaces each page's entry by what `new` makes of it, its level and its address. Returns whether any changed.
+    /// Replaces each page's entry by what `new` makes of it and its level.
     ///
     /// # Safety
     ///
     /// The span has been cut, each new entry holds the same memory, and its rights break no assumption of other code.
     #[inline(never)]
-    pub(in crate::vm) unsafe fn change(
-        &mut self,
-        span: Span,
-        new: &dyn Fn(u64, u32, u64) -> u64,
-    ) -> bool {
+    pub(in crate::vm) unsafe fn change(&mut self, span: Span, new: &dyn Fn(u64, u32) -> u64) {
         let (mut stale, scope) = (StaleSet::EMPTY, self.scope());
         self.walker.each_page(span, &mut |slot, old, address| {
-            let new = new(old, slot.level, address);
+            let new = new(old, slot.level);
             if new != old {
                 // SAFETY: the slot is the editor's, and the caller vouches for the entry.
                 unsafe { slot.set(new) };
@@ -239,7 +235,7 @@ impl<'a, P: Platform> Editor<'a, P> {
             }
         });
         publish();
-        stale.get().map(&mut *self.flush).is_some()
+        stale.get().map(&mut *self.flush);
     }
 
     /// Lets the pages in `span` have the rights of `page`, in the links above them.
@@ -276,7 +272,7 @@ impl<'a, P: Platform> Editor<'a, P> {
     pub(in crate::vm) unsafe fn unmap(&mut self, span: Span, prune: Prune<'_>) {
         // SAFETY: after the flush of `change`, no CPU reaches the pages.
         unsafe {
-            self.change(span, &|entry, _, _| Format::hidden(entry));
+            self.change(span, &|entry, _| Format::hidden(entry));
             self.discard(span, prune);
         }
     }

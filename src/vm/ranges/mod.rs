@@ -180,13 +180,13 @@ impl<'a, P: Platform, F: Flush> RangeMapper<'a, P, F> {
         attributes: Attributes,
     ) -> Result<(), VmError> {
         let format = self.tables.format();
-        let new = |old, level, _| {
+        let new = |old, level| {
             format.page(format.memory(old, level), level, attributes) | old & format.owned
         };
         // SAFETY: each page keeps its memory, and the caller vouches for the rest.
         let protect = |editor: &mut Editor<'_, P>, span| unsafe {
             editor.cut(span)?;
-            editor.widen(span, new(0, 0, 0));
+            editor.widen(span, new(0, 0));
             editor.change(span, &new);
             Ok(())
         };
