@@ -114,7 +114,7 @@ struct State {
     waiting: Option<(usize, usize)>,
     transit: Transit,
     latest: Generation,
-    count: u64,
+
     reserved: usize,
     unflushed: usize,
     flushes: u64,
@@ -135,20 +135,20 @@ impl State {
                 self.rover = at + size;
                 return Some(at);
             }
-            self.rover = self.tree.next(at).map_or(0, |taken| taken.end);
+            self.rover = self.tree.first_in(at..usize::MAX).map_or(0, |(taken, _)| taken.end);
         }
         self.tree.first_gap(size)
     }
 
     fn insert(&mut self, node: &'static mut Node<Entry>, range: Range<usize>) {
-        (self.count, self.reserved) = (self.count + 1, self.reserved + range.len());
+        self.reserved += range.len();
         node.range = range;
         self.tree.insert(node);
     }
 
     fn remove(&mut self, key: usize) -> Option<&'static mut Node<Entry>> {
         let node = self.tree.remove(key)?;
-        (self.count, self.reserved) = (self.count - 1, self.reserved - node.range.len());
+        self.reserved -= node.range.len();
         Some(node)
     }
 
@@ -182,7 +182,7 @@ impl<P: Platform> Areas<P> {
             waiting: None,
             transit: Transit::default(),
             latest: Generation::PAST,
-            count: 0,
+
             reserved: 0,
             unflushed: 0,
             flushes: 0,
@@ -332,7 +332,7 @@ impl<P: Platform> Areas<P> {
 
     pub(super) fn stats(&self) -> SpaceStats {
         self.state.with(|state| SpaceStats {
-            mappings: state.count,
+            mappings: state.tree.count() as u64,
             reserved: Bytes::of(state.reserved),
             largest_free: Bytes::of(state.tree.widest_gap()),
             awaiting_flush: frames_in::<P>(Bytes::of(state.unflushed)),

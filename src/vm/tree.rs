@@ -4,6 +4,7 @@
 //! subtree that has room. The tree allocates nothing: the caller lends it the nodes.
 #![forbid(unsafe_code)]
 
+use core::iter;
 use core::ops::Range;
 
 #[cfg(all(test, not(loom)))]
@@ -114,11 +115,16 @@ impl<V> Node<V> {
 pub(super) struct RangeTree<V: 'static> {
     bounds: Range<usize>,
     root: Link<V>,
+    count: usize,
 }
 
 impl<V> RangeTree<V> {
     pub(super) const fn new(bounds: Range<usize>) -> Self {
-        Self { bounds, root: None }
+        Self { bounds, root: None, count: 0 }
+    }
+
+    pub(super) const fn count(&self) -> usize {
+        self.count
     }
 
     pub(super) fn bounds(&self) -> Range<usize> {
@@ -130,12 +136,14 @@ impl<V> RangeTree<V> {
         debug_assert!(!node.range.is_empty());
         debug_assert!(self.bounds.start <= node.range.start && node.range.end <= self.bounds.end);
         self.root = Some(node.insert_into(self.root.take()));
+        self.count += 1;
     }
 
     /// Takes out the node whose range holds `address`.
     pub(super) fn remove(&mut self, address: usize) -> Option<&'static mut Node<V>> {
         let (rest, removed) = Node::remove(self.root.take(), address);
         self.root = rest;
+        self.count -= usize::from(removed.is_some());
         removed
     }
 
@@ -149,15 +157,24 @@ impl<V> RangeTree<V> {
         Some((node.range.clone(), &mut node.value))
     }
 
-    /// The lowest range that ends above `address`.
-    pub(super) fn next(&self, address: usize) -> Option<Range<usize>> {
+    /// The lowest range that has an address in `within`, and its value.
+    pub(super) fn first_in(&self, within: Range<usize>) -> Option<(Range<usize>, &V)> {
         let (mut found, mut next) = (None, self.root.as_deref());
         while let Some(node) = next {
-            let is_above = node.range.end > address;
-            found = is_above.then(|| node.range.clone()).or(found);
+            let is_above = node.range.end > within.start;
+            found = is_above.then_some(node).or(found);
             next = node.children[usize::from(!is_above)].as_deref();
         }
-        found
+        let node = found.filter(|it| it.range.start.max(within.start) < within.end)?;
+        Some((node.range.clone(), &node.value))
+    }
+
+    /// Each such range, from the lowest. Each step takes logarithmic time.
+    pub(super) fn all_in(
+        &self,
+        mut within: Range<usize>,
+    ) -> impl Iterator<Item = (Range<usize>, &V)> {
+        iter::from_fn(move || self.first_in(within.clone()).inspect(|it| within.start = it.0.end))
     }
 
     /// From the first address that is taken to the last.

@@ -130,11 +130,8 @@ impl<P: Mmu> Processes<P> {
             let mapped = PhysRange::new(it.start(), it.end().min(frames.pages().mapped_end()));
             Some(start..start.saturating_add(size_in_usize(mapped.size())))
         });
-        let own = [
-            ptr::from_ref(self).addr(),
-            ptr::from_ref(&reach).addr(),
-            P::load as *const () as usize,
-        ];
+        let code = P::load as *const () as usize;
+        let own = [ptr::from_ref(self).addr(), ptr::from_ref(&reach).addr(), code];
         let mut used = own.map(point).into_iter().chain([mapped]).chain(ram);
         if let Some(it) =
             used.find(|it| it.start as u64 <= entries.last && it.end as u64 > entries.first)
@@ -194,7 +191,7 @@ impl<P: Mmu> Processes<P> {
         &'static self,
         handle: NonNull<u8>,
     ) -> Result<Process<P>, Misuse> {
-        // SAFETY: the contracts are the same.
+        // SAFETY: a process that has not ended keeps the reference that `into_raw` gave up, and only one owner drops that.
         unsafe { Counted::from_checked(&self.records, handle, |it| !it.has_ended.load(Relaxed)) }
             .map(Process)
     }
@@ -243,7 +240,7 @@ impl<P: Mmu> Setup<P> {
             // SAFETY: the CPU has a reference to its current process.
             let last = unsafe { current.as_ref() };
             assert!(
-                last.is_none_or(|it| it.root == P::loaded()),
+                last.is_none_or(|it| it.root.start() == P::loaded()),
                 "other page tables have been loaded, or two CPUs have the same id"
             );
             if current == record || !leaves(current) {
@@ -252,8 +249,9 @@ impl<P: Mmu> Setup<P> {
             next.inspect(|it| _ = it.active.fetch_add(1, Relaxed));
             cpu.entering.store(record, Release);
             fence(SeqCst);
+            let kernel = self.kernel.root();
             // SAFETY: both map all that the kernel uses, as the caller of `init` has promised.
-            unsafe { P::load(next.map_or(self.kernel.root(), |it| it.root), self.kernel.root()) };
+            unsafe { P::load(next.map_or(kernel, |it| it.root.start()), kernel) };
             if self.hides_pages && next.is_some() {
                 P::flush_here(Stale::Everything);
             }

@@ -3,14 +3,15 @@
 //! Neighbours that are alike are one area. A change first takes the records that it needs, and then cannot fail.
 #![forbid(unsafe_code)]
 
-use core::convert::Infallible;
 use core::num::NonZero;
 use core::ops::Range;
 
 use super::counted::{Ranges, Spare};
 use super::object::Viewed;
+use crate::Bytes;
 use crate::paging::{Mmu, Rights};
 use crate::vm::VmError;
+use crate::vm::block::size_in_usize;
 use crate::vm::tables::virt;
 
 /// An area's part of a memory object.
@@ -73,36 +74,18 @@ impl<P: Mmu> Areas<P> {
         self.get(address).filter(|(range, _)| range.start < address)
     }
 
-    /// Checks that every address of `range` has an area, and that `check` accepts them all.
-    pub(super) fn cover(
-        &mut self,
-        range: Range<usize>,
-        check: impl Fn(&Area<P>) -> bool,
-    ) -> Result<(), VmError> {
-        let mut next = range.start;
-        while next < range.end {
-            let (found, area) = self.get(next).ok_or(VmError::NotMapped(virt(next)))?;
-            next = check(area).then_some(found.end).ok_or(VmError::Forbidden)?;
-        }
-        Ok(())
-    }
-
     /// Refuses to grow past `limit` by `added` areas, once those that lie wholly in `gone` have left.
-    fn make_room(&mut self, added: usize, gone: Range<usize>, limit: usize) -> Result<(), VmError> {
-        let mut excess = (self.count() + added).saturating_sub(limit).min(added);
-        let _ = self.try_each(if excess > 0 { gone.clone() } else { 0..0 }, |it, _| {
-            excess -= usize::from(gone.start <= it.start && it.end <= gone.end);
-            (excess > 0).then_some(()).ok_or(())
-        });
-        (excess == 0).then_some(()).ok_or(VmError::TooManyAreas)
+    fn check_limit(&self, added: usize, gone: Range<usize>, limit: usize) -> Result<(), VmError> {
+        let excess = (self.count() + added).saturating_sub(limit).min(added);
+        let leaving = self
+            .all_in(gone.clone())
+            .filter(|(it, _)| gone.start <= it.start && it.end <= gone.end);
+        if leaving.take(excess).count() == excess { Ok(()) } else { Err(VmError::TooManyAreas) }
     }
 
-    /// Whether `area`, at `range`, would become one with the area on that side of it.
-    fn joins(&mut self, range: &Range<usize>, area: &Area<P>) -> bool {
-        let beside = [range.start.wrapping_sub(1), range.end];
-        beside
-            .into_iter()
-            .any(|it| self.get(it).is_some_and(|(_, other)| other.key() == area.key()))
+    /// Whether the area at `address` is like `key`, and so would become one with such a neighbour.
+    fn is_like(&mut self, address: usize, key: Key) -> bool {
+        self.get(address).is_some_and(|(_, area)| area.key() == key)
     }
 
     /// Prepares to [`replace`](Self::replace) what is in `range` by `new`.
@@ -114,8 +97,10 @@ impl<P: Mmu> Areas<P> {
     ) -> Result<Prepared<P>, VmError> {
         let around =
             self.across(range.start).filter(|it| it.0.end > range.end).map(|it| it.1.clone());
-        let is_new = new.as_ref().is_some_and(|it| !self.joins(&range, it));
-        self.make_room(usize::from(around.is_some()) + usize::from(is_new), range, limit)?;
+        let beside = [range.start.wrapping_sub(1), range.end];
+        let is_new =
+            new.as_ref().is_some_and(|it| !beside.iter().any(|&at| self.is_like(at, it.key())));
+        self.check_limit(usize::from(around.is_some()) + usize::from(is_new), range, limit)?;
         let spare = |area: Option<_>| area.map(|it| self.spare(it)).transpose();
         Ok(Prepared([spare(around)?, spare(new)?]))
     }
@@ -127,10 +112,8 @@ impl<P: Mmu> Areas<P> {
         while let Some((found, _)) = self.first_in(range.clone())
             && let Some(node) = self.remove(found.start)
         {
-            match [found.start..range.start, range.end..found.end]
-                .into_iter()
-                .find(|it| !it.is_empty())
-            {
+            let outside = [found.start..range.start, range.end..found.end];
+            match outside.into_iter().find(|it| !it.is_empty()) {
                 Some(rest) => self.insert(node, rest),
                 None => gone.insert(node, found),
             }
@@ -150,10 +133,14 @@ impl<P: Mmu> Areas<P> {
         rights: Rights,
         limit: usize,
     ) -> Result<Prepared<P>, VmError> {
-        self.cover(range.clone(), |it| it.may_have(rights))?;
+        let mut next = range.start;
+        while next < range.end {
+            let (found, area) = self.get(next).ok_or(VmError::NotMapped(virt(next)))?;
+            next = area.may_have(rights).then_some(found.end).ok_or(VmError::Forbidden)?;
+        }
         let [lower, upper] = [range.start, range.end]
             .map(|end| self.across(end).filter(|it| it.1.rights != rights).map(|it| it.1.clone()));
-        self.make_room(lower.iter().chain(&upper).count(), 0..0, limit)?;
+        self.check_limit(lower.iter().chain(&upper).count(), 0..0, limit)?;
         let spare = |area: Option<_>| area.map(|it| self.spare(it)).transpose();
         Ok(Prepared([spare(lower)?, spare(upper)?]))
     }
@@ -188,7 +175,7 @@ impl<P: Mmu> Areas<P> {
         let upper =
             self.get(address).filter(|it| it.0.start == address).map(|(it, area)| (it, area.key()));
         if let Some((upper, key)) = upper
-            && self.get(address.wrapping_sub(1)).is_some_and(|(_, lower)| lower.key() == key)
+            && self.is_like(address.wrapping_sub(1), key)
             && let Some(lower) = self.remove(address - 1)
         {
             self.remove(address);
@@ -197,18 +184,23 @@ impl<P: Mmu> Areas<P> {
         }
     }
 
-    pub(super) fn each(&mut self, mut visit: impl FnMut(Range<usize>, &mut Area<P>)) {
-        let Ok(()) = self.try_each::<Infallible>(self.bounds(), |range, area| {
-            visit(range, area);
-            Ok(())
-        });
-    }
-
     /// The highest free range of `size` bytes, which starts at a multiple of `align` if there is room for that.
-    pub(super) fn find_place(&self, size: usize, align: usize) -> Option<usize> {
+    pub(super) fn find_place(&self, asked: Bytes, align: usize) -> Result<Range<usize>, VmError> {
+        let size = size_in_usize(asked);
         let padded = size.checked_add(align - P::FRAME_SIZE).filter(|_| size >= align);
         let aligned =
             padded.and_then(|it| self.last_gap(it)).map(|end| (end - size) & !(align - 1));
-        aligned.or_else(|| Some(self.last_gap(size)? - size))
+        match aligned.or_else(|| Some(self.last_gap(size)? - size)) {
+            Some(start) => Ok(start..start + size),
+            None => Err(VmError::NoAddresses { asked, largest: Bytes::of(self.widest_gap()) }),
+        }
+    }
+
+    /// Refuses a range in which there is an area.
+    pub(super) fn vacant(&self, range: Range<usize>) -> Result<Range<usize>, VmError> {
+        match self.first_in(range.clone()) {
+            Some((found, _)) => Err(VmError::Occupied(virt(found.start.max(range.start)))),
+            None => Ok(range),
+        }
     }
 }

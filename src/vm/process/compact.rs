@@ -45,12 +45,12 @@ impl<P: Mmu> Processes<P> {
         work(&|from, to| {
             let Some(place) = places.get(from).map(Cell::get) else { return Move::Declined };
             // SAFETY: compaction has chosen `from`, and lends `to`.
-            let is_moved = unsafe { setup.move_page(place, from, to) };
-            if is_moved {
-                // A later pass may empty its new block too.
-                let _ = places.get_or_insert(to).map(|it| it.set(place));
+            if !unsafe { setup.move_page(place, from, to) } {
+                return Move::Declined;
             }
-            if is_moved { Move::Moved } else { Move::Declined }
+            // A later pass may empty its new block too.
+            let _ = places.get_or_insert(to).map(|it| it.set(place));
+            Move::Moved
         })
     }
 }

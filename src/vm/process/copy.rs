@@ -103,12 +103,9 @@ impl<P: Mmu> Process<P> {
             self.0.each_part(address, bytes.len(), Rights::WRITE, None)?;
         }
         let write = &mut |part: NonNull<[u8]>, done: usize| {
+            let source = &bytes[done..][..part.len()];
             // SAFETY: the part is a process's to write, and stays.
-            unsafe {
-                part.cast::<u8>()
-                    .as_ptr()
-                    .copy_from(bytes[done..][..part.len()].as_ptr(), part.len())
-            };
+            unsafe { part.cast::<u8>().as_ptr().copy_from(source.as_ptr(), source.len()) };
             ControlFlow::Continue(())
         };
         self.0.each_part(address, bytes.len(), Rights::WRITE, Some(write))

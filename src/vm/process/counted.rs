@@ -35,7 +35,7 @@ impl<T, P: Platform> Store<T, P> {
     ///
     /// As for [`Cache::object_from_raw`], of an object of this store.
     unsafe fn take_back(&'static self, pointer: NonNull<T>) -> Object<T, P> {
-        // SAFETY: the contracts are the same.
+        // SAFETY: the object is from this cache, and has had no owner since its `into_raw`.
         unsafe { self.cache.object_from_raw(pointer) }.expect("the record is live")
     }
 }
@@ -92,9 +92,8 @@ impl<T, P: Platform> Counted<T, P> {
         has_handle: fn(&T) -> bool,
     ) -> Result<Self, Misuse> {
         // SAFETY: the object is given up again at once, unread.
-        let found = ManuallyDrop::new(Self(Object::into_raw(unsafe {
-            store.cache.object_from_raw(pointer.cast())
-        }?)));
+        let object = unsafe { store.cache.object_from_raw(pointer.cast()) }?;
+        let found = ManuallyDrop::new(Self(Object::into_raw(object)));
         if has_handle(&found) {
             return Ok(ManuallyDrop::into_inner(found));
         }
@@ -142,22 +141,18 @@ pub(super) type Spare<V, P> = Object<Node<V>, P>;
 /// A [`RangeTree`] that owns its nodes, which are all from one store.
 pub(super) struct Ranges<V: 'static, P: Platform> {
     tree: RangeTree<V>,
-    count: usize,
+
     store: &'static Store<Node<V>, P>,
 }
 
 impl<V, P: Platform> Ranges<V, P> {
     pub(super) const fn new(bounds: Range<usize>, store: &'static Store<Node<V>, P>) -> Self {
-        Self { tree: RangeTree::new(bounds), count: 0, store }
+        Self { tree: RangeTree::new(bounds), store }
     }
 
     /// One with no ranges, and the same bounds and store.
     pub(super) fn empty(&self) -> Self {
         Self::new(self.tree.bounds(), self.store)
-    }
-
-    pub(super) const fn count(&self) -> usize {
-        self.count
     }
 
     pub(super) fn spare(&self, value: V) -> Result<Spare<V, P>, VmError> {
@@ -168,13 +163,12 @@ impl<V, P: Platform> Ranges<V, P> {
     pub(super) fn insert(&mut self, spare: Spare<V, P>, range: Range<usize>) {
         // SAFETY: the object is given up, and only `remove` takes it back, out of the tree.
         let node = unsafe { Object::into_raw(spare).as_mut() };
-        (node.range, self.count) = (range, self.count + 1);
+        node.range = range;
         self.tree.insert(node);
     }
 
     pub(super) fn remove(&mut self, address: usize) -> Option<Spare<V, P>> {
         let node = NonNull::from(self.tree.remove(address)?);
-        self.count -= 1;
         // SAFETY: `insert` lent it to the tree, which has let it go.
         Some(unsafe { self.store.take_back(node) })
     }
@@ -182,26 +176,6 @@ impl<V, P: Platform> Ranges<V, P> {
     #[inline]
     pub(super) fn get(&mut self, address: usize) -> Option<(Range<usize>, &mut V)> {
         self.tree.get(address)
-    }
-
-    /// The lowest range that has an address in `within`.
-    pub(super) fn first_in(&mut self, within: Range<usize>) -> Option<(Range<usize>, &mut V)> {
-        let found =
-            self.tree.next(within.start).filter(|it| it.start.max(within.start) < within.end)?;
-        self.tree.get(found.start)
-    }
-
-    /// Shows `visit` each range that has an address in `within`, from the lowest, until it fails.
-    pub(super) fn try_each<E>(
-        &mut self,
-        mut within: Range<usize>,
-        mut visit: impl FnMut(Range<usize>, &mut V) -> Result<(), E>,
-    ) -> Result<(), E> {
-        while let Some((range, value)) = self.first_in(within.clone()) {
-            within.start = range.end;
-            visit(range, value)?;
-        }
-        Ok(())
     }
 }
 

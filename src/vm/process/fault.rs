@@ -242,11 +242,8 @@ impl<P: Mmu> Record<P> {
             Some(memory) => (memory, 1),
             None => (self.setup.private_zeroes()?, 0),
         };
-        self.enter(
-            &found,
-            address,
-            self.page(memory, level, Attributes::new(found.area.rights), true),
-        )
+        let page = self.page(memory, level, Attributes::new(found.area.rights), true);
+        self.enter(&found, address, page)
     }
 
     #[inline(never)]
@@ -257,15 +254,12 @@ impl<P: Mmu> Record<P> {
         address: u64,
         access: Rights,
     ) -> Result<bool, Fault> {
-        let writes = access.contains(Rights::WRITE);
+        let (writes, rights) = (access.contains(Rights::WRITE), found.area.rights);
         match need {
             Need::Fetch { object, offset, is_shared, may_be_huge } => {
                 let may_write = is_shared && (writes || !object.is_paged());
-                let attributes = Attributes::new(if may_write {
-                    found.area.rights
-                } else {
-                    found.area.rights - Rights::WRITE
-                });
+                let attributes =
+                    Attributes::new(if may_write { rights } else { rights - Rights::WRITE });
                 let page = match object.page(offset, is_shared && writes)? {
                     Supplied::Counted(run) => self.page(run.into_raw(), 0, attributes, true),
                     Supplied::Given(memory, memory_type) => {
@@ -295,13 +289,8 @@ impl<P: Mmu> Record<P> {
                 Ok(false)
             }
             _ => {
-                let memory = self.setup.private_frame()?;
-                Ok(self.exchange(
-                    found,
-                    address,
-                    self.page(memory, 0, Attributes::new(found.area.rights), true),
-                    true,
-                ))
+                let page = self.page(self.setup.private_frame()?, 0, Attributes::new(rights), true);
+                Ok(self.exchange(found, address, page, true))
             }
         }
     }

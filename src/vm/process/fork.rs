@@ -6,7 +6,7 @@ use super::all::Held;
 use super::record::{Record, span};
 use crate::paging::{Mmu, Rights, Stale};
 use crate::vm::VmError;
-use crate::vm::tables::{Spares, table_request};
+use crate::vm::tables::table_request;
 use crate::vm::walker::{Slot, Span, Table, publish};
 use crate::{AllocError, Bytes};
 
@@ -28,9 +28,9 @@ impl<P: Mmu> Record<P> {
     }
 
     fn copy_into(&self, child: &Self) -> Result<(), VmError> {
-        let (mut from, mut to) = (self.change(), child.change());
+        let (from, mut to) = (self.change(), child.change());
         let mut fork = Fork { parent: self, child, rights: Rights::empty(), is_stale: false };
-        let outcome = from.areas.try_each(self.setup.user.clone(), |range, area| {
+        let outcome = from.areas.all_in(self.setup.user.clone()).try_for_each(|(range, area)| {
             let copy = to.areas.spare(area.clone())?;
             to.areas.insert(copy, range.clone());
             fork.rights = area.rights;
@@ -156,17 +156,9 @@ impl<P: Mmu> Fork<'_, P> {
             let mut counts = frames.recounter();
             if let Some(refused) = (0..count).find(|&it| !counts.share(frame(it))) {
                 (0..refused).for_each(|it| counts.free(frame(it)));
-                let mut spare = Spares::new(frames);
-                spare.fill(1)?;
-                spare
-                    .tables
-                    .take()
-                    .inspect(|&it| self.parent.edit(|editor| editor.split(slot, span.first, it)));
-                return self
-                    .parent
-                    .walker()
-                    .below(slot)
-                    .map_or(Ok(()), |parts| self.table(parts, span));
+                let table = table_request(frames).alloc_raw()?;
+                self.parent.edit(|editor| editor.split(slot, span.first, table));
+                return self.table(self.parent.walker().table_at(table, slot.level - 1), span);
             }
             let entry = format.with_write(old, false);
             self.is_stale |= entry != old;

@@ -22,11 +22,12 @@ use core::ptr::NonNull;
 
 use self::all::Held;
 pub use self::all::Processes;
-use self::areas::{Area, Areas, View};
+use self::areas::{Area, Areas};
 pub use self::fault::Fault;
 pub use self::object::{MemoryObject, Pager};
-use self::record::vacant;
+use self::record::whole_pages;
 use super::VmError;
+
 use super::tables::virt;
 use crate::paging::{Mmu, Page, Rights, VirtAddr};
 use crate::platform::Native;
@@ -145,45 +146,18 @@ impl<P: Mmu> Process<P> {
         rights: Rights,
         source: Source<'_, P>,
     ) -> Result<VirtAddr, VmError> {
-        let (record, page) = (&self.0, P::FRAME_SIZE as u64);
-        let size = size
-            .into()
-            .get()
-            .checked_next_multiple_of(page)
-            .filter(|&it| it > 0)
-            .ok_or(VmError::BadSize)?;
-        let view = |object: &MemoryObject<P>, offset: Bytes, is_shared| {
-            let is_inside =
-                offset.get().checked_add(size).is_some_and(|end| end <= object.size().get());
-            let end = object.0.given(offset.get().saturating_add(size));
-            let is_valid = end.is_none_or(|it| record.setup.format().reaches(it))
-                && is_inside
-                && offset.get().is_multiple_of(page)
-                && object.0.is_of(record.owner);
-            is_valid
-                .then(|| Some(View { object: object.0.clone(), bias: offset.get(), is_shared }))
-                .ok_or(VmError::BadRange)
-        };
+        let (record, size) = (&self.0, whole_pages::<P>(size.into())?);
         let view = match source {
             Source::Anonymous => None,
-            Source::Shared(object, offset) => view(object, offset, true)?,
-            Source::Private(object, offset) => view(object, offset, false)?,
+            Source::Shared(object, offset) => Some(object.view(record, offset, size, true)?),
+            Source::Private(object, offset) => Some(object.view(record, offset, size, false)?),
         };
-        let (area, size) = (Area { rights: rights.granted(), view }, Bytes::new(size));
+        let area = Area { rights: rights.granted(), view };
         area.may_have(area.rights).then_some(()).ok_or(VmError::Forbidden)?;
-        let find = |areas: &mut Areas<P>| match place {
+        let find = |areas: &Areas<P>| match place {
             Place::Over(start) => record.pages(start.get(), size),
-            Place::At(start) => vacant(areas, record.pages(start.get(), size)?),
-            Place::Anywhere => {
-                let (length, huge) =
-                    (super::block::size_in_usize(size), record.setup.format().size(1) as usize);
-                let refusal =
-                    || VmError::NoAddresses { asked: size, largest: Bytes::of(areas.widest_gap()) };
-                areas
-                    .find_place(length, huge)
-                    .map(|start| start..start + length)
-                    .ok_or_else(refusal)
-            }
+            Place::At(start) => areas.vacant(record.pages(start.get(), size)?),
+            Place::Anywhere => areas.find_place(size, record.setup.format().size(1) as usize),
         };
         record.replace(&find, Some(area)).map(virt)
     }
@@ -226,15 +200,11 @@ impl<P: Mmu> Process<P> {
             it.get().checked_next_multiple_of(P::FRAME_SIZE as u64).ok_or(VmError::BadRange)
         };
         let (old, new) = (on_a_page(old.into())?, on_a_page(new.into())?);
+        let (start, size) = (VirtAddr::new(old.min(new)), Bytes::new(old.abs_diff(new)));
         if new > old {
-            self.map(
-                Place::At(VirtAddr::new(old)),
-                Bytes::new(new - old),
-                Rights::READ_WRITE,
-                Source::Anonymous,
-            )?;
+            self.map(Place::At(start), size, Rights::READ_WRITE, Source::Anonymous)?;
         } else if new < old {
-            self.unmap(VirtAddr::new(new), Bytes::new(old - new))?;
+            self.unmap(start, size)?;
         }
         Ok(())
     }
@@ -284,11 +254,8 @@ impl<P: Mmu> Process<P> {
         state.areas.get(usize::try_from(address).ok()?)?;
         let slot = Some(record.walker().descend(address, 0)).filter(|it| it.get() != 0)?;
         let phys = record.setup.format().memory(slot.get(), slot.level);
-        Some(Page {
-            virt: VirtAddr::new(address & !(slot.size() - 1)),
-            phys,
-            size: Bytes::new(slot.size()),
-        })
+        let virt = VirtAddr::new(address & !(slot.size() - 1));
+        Some(Page { virt, phys, size: Bytes::new(slot.size()) })
     }
 
     /// [`ProcessStats::resident`], in constant time and in any context: for choosing a process to kill.
@@ -306,7 +273,7 @@ impl<P: Mmu> Process<P> {
     /// Its top-level table, in any context.
     #[must_use]
     pub fn root(&self) -> PhysAddr {
-        self.0.root
+        self.0.root.start()
     }
 
     /// Keeps it as a plain address, for [`Processes::process_from_raw`].

@@ -8,7 +8,9 @@ use core::sync::atomic::{AtomicBool, AtomicUsize};
 
 use spin::Once;
 
+use super::areas::View;
 use super::counted::Counted;
+use super::record::{Record, whole_pages};
 use super::{Fault, Processes};
 use crate::paging::{MemoryType, Mmu, Rights};
 use crate::platform::Native;
@@ -64,7 +66,7 @@ pub(super) struct Body<P: Mmu> {
 /// the last handle and the last area have gone, and whatever gives up the last takes time in its pages. A clone takes constant
 /// time, in any context.
 #[must_use = "the object ends with its last handle and area"]
-pub struct MemoryObject<P: Mmu = Native>(pub(super) Viewed<P>);
+pub struct MemoryObject<P: Mmu = Native>(Viewed<P>);
 
 pub(super) type Viewed<P> = Counted<Body<P>, P>;
 
@@ -83,16 +85,9 @@ impl<P: Mmu> Processes<P> {
         rights: Rights,
         kind: Kind<P>,
     ) -> Result<MemoryObject<P>, VmError> {
-        let whole = size.get().checked_next_multiple_of(P::FRAME_SIZE as u64);
-        let size = whole.filter(|&it| it > 0).ok_or(VmError::BadSize)?;
-        let body = Body {
-            owner: self,
-            size,
-            rights: rights.granted(),
-            kind,
-            is_live: false.into(),
-            handles: 1.into(),
-        };
+        let (size, rights) = (whole_pages::<P>(size)?.get(), rights.granted());
+        let body =
+            Body { owner: self, size, rights, kind, is_live: false.into(), handles: 1.into() };
         let object = Counted::new(&self.objects, body)?;
         object.is_live.store(true, Relaxed);
         Ok(MemoryObject(object))
@@ -123,17 +118,9 @@ impl<P: Mmu> Processes<P> {
     ) -> Result<MemoryObject<P>, VmError> {
         let (range, memory_type) = (run.range(), MemoryType::WriteBack);
         run.is_from(self.frames()).then_some(()).ok_or(VmError::BadRange)?;
-        self.object(
-            range.size(),
-            rights,
-            Kind::Given {
-                start: range.start(),
-                memory_type,
-                is_reachable: run.as_ptr().is_some()
-                    || self.setup().is_ok_and(|it| it.has_windows()),
-                _run: Some(run),
-            },
-        )
+        let is_reachable = run.as_ptr().is_some() || self.setup().is_ok_and(|it| it.has_windows());
+        let kind = Kind::Given { start: range.start(), memory_type, is_reachable, _run: Some(run) };
+        self.object(range.size(), rights, kind)
     }
 
     /// Whole pages that the kernel holds in any other way, such as a device's registers, a framebuffer, or a program in the
@@ -166,11 +153,8 @@ impl<P: Mmu> Processes<P> {
         let is_high = setup.has_windows() && memory.start() >= self.frames().pages().mapped_end();
         let is_reachable = memory_type == MemoryType::WriteBack
             && (is_high || setup.space.has_alias(memory, rights));
-        self.object(
-            memory.size(),
-            rights,
-            Kind::Given { start: memory.start(), memory_type, is_reachable, _run: None },
-        )
+        let kind = Kind::Given { start: memory.start(), memory_type, is_reachable, _run: None };
+        self.object(memory.size(), rights, kind)
     }
 
     /// Gives an owner back to a handle from [`MemoryObject::into_raw`], in any context. It refuses and reports an address
@@ -183,7 +167,7 @@ impl<P: Mmu> Processes<P> {
         &'static self,
         handle: NonNull<u8>,
     ) -> Result<MemoryObject<P>, Misuse> {
-        // SAFETY: the contracts are the same.
+        // SAFETY: `into_raw` gave up a reference with the handle, and the caller passes that on once.
         unsafe { Counted::from_checked(&self.objects, handle, |it| it.handles.load(Relaxed) > 0) }
             .map(MemoryObject)
     }
@@ -196,6 +180,22 @@ impl<P: Mmu> MemoryObject<P> {
         Bytes::new(self.0.size)
     }
 
+    /// Its `size` bytes from `offset`, for an area of `process`.
+    pub(super) fn view(
+        &self,
+        process: &Record<P>,
+        offset: Bytes,
+        size: Bytes,
+        is_shared: bool,
+    ) -> Result<View<P>, VmError> {
+        let (bias, end) = (offset.get(), offset.get().saturating_add(size.get()));
+        let is_valid = end <= self.0.size
+            && self.0.given(end).is_none_or(|it| process.setup.format().reaches(it))
+            && bias.is_multiple_of(P::FRAME_SIZE as u64)
+            && core::ptr::eq(self.0.owner, process.owner);
+        is_valid.then(|| View { object: self.0.clone(), bias, is_shared }).ok_or(VmError::BadRange)
+    }
+
     /// Keeps the handle as a plain address, for [`Processes::object_from_raw`].
     #[must_use = "the object leaks without its handle"]
     pub fn into_raw(self) -> NonNull<u8> {
@@ -204,10 +204,6 @@ impl<P: Mmu> MemoryObject<P> {
 }
 
 impl<P: Mmu> Body<P> {
-    pub(super) fn is_of(&self, owner: &Processes<P>) -> bool {
-        core::ptr::eq(self.owner, owner)
-    }
-
     /// Whether the kernel can reach its pages, as ordinary memory.
     pub(super) fn is_reachable(&self) -> bool {
         !matches!(self.kind, Kind::Given { is_reachable: false, .. })

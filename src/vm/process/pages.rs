@@ -4,8 +4,7 @@
 //! that to the processes first, and reaches it through *windows*: two pages of the kernel's space for each CPU. A window is
 //! open only while its CPU has interrupts masked, and no other CPU looks through it, so closing it needs no shootdown.
 
-use core::iter;
-use core::ptr::{self, NonNull};
+use core::{iter, ptr};
 
 use super::all::Setup;
 use crate::paging::{Attributes, Mmu, Rights, Stale};
@@ -86,11 +85,8 @@ impl<P: Mmu> Setup<P> {
         P::masked(|| {
             let page = windows.get() + (2 * self.cpu_index() + window as usize) * P::FRAME_SIZE;
             let (offset, format) = (memory.get() % P::FRAME_SIZE as u64, self.format());
-            let entry = format.page(
-                PhysAddr::new(memory.get() - offset),
-                0,
-                Attributes::new(Rights::READ_WRITE),
-            );
+            let frame = PhysAddr::new(memory.get() - offset);
+            let entry = format.page(frame, 0, Attributes::new(Rights::READ_WRITE));
             // SAFETY: the window is this CPU's and is closed, and the frame stays until it is closed again.
             unsafe {
                 self.set_window(page, entry);
@@ -139,20 +135,17 @@ impl<P: Mmu> Setup<P> {
 
     /// As [`Mmu::sync_code`], of a page of ordinary memory that stays meanwhile. One out of reach is passed over.
     pub(super) fn sync_page(&self, page: PhysRange) -> bool {
-        let sync = |start: *mut u8, size: Bytes| {
-            // SAFETY: both callers give bytes that are mapped.
-            unsafe { P::sync_code(ptr::slice_from_raw_parts(start, size.to_usize())) }
-        };
+        // SAFETY: both callers give bytes that are mapped.
+        let sync =
+            |start: *mut u8, size| unsafe { P::sync_code(ptr::slice_from_raw_parts(start, size)) };
         if !self.has_windows() {
-            let start = self.frames.to_virt(page.start()).map(NonNull::as_ptr);
-            return start.is_none_or(|it| sync(it, page.size()));
+            let start = self.frames.to_virt(page.start());
+            return start.is_none_or(|it| sync(it.as_ptr(), page.size().to_usize()));
         }
         Self::frames_of(page).filter(|&it| self.reaches(it)).fold(true, |is_done, frame| {
             // SAFETY: the kernel reaches the frame.
             is_done
-                & unsafe {
-                    self.with_memory(frame, Window::First, |it| sync(it, Bytes::of(P::FRAME_SIZE)))
-                }
+                & unsafe { self.with_memory(frame, Window::First, |it| sync(it, P::FRAME_SIZE)) }
         })
     }
 

@@ -18,7 +18,7 @@ use crate::paging::{Mmu, Rights, Stale};
 use crate::vm::VmError;
 use crate::vm::gate::{Gate, LongHold};
 use crate::vm::ranges::editor::{Editor, Prune, Tally};
-use crate::vm::tables::{table_request, virt};
+use crate::vm::tables::table_request;
 use crate::vm::tree::Node;
 use crate::vm::walker::{Span, Walker};
 use crate::{Bytes, FrameCount, PhysAddr, PhysRange, Purpose, Run};
@@ -36,8 +36,7 @@ pub(super) struct State<P: Mmu> {
 pub(super) struct Record<P: Mmu> {
     pub(super) owner: &'static Processes<P>,
     pub(super) setup: &'static Setup<P>,
-    pub(super) root: PhysAddr,
-    _root: Run<'static, P>,
+    pub(super) root: Run<'static, P>,
     /// Where a CPU reads the top level only as it loads it, that never changes: these hang from it from the start.
     _directories: [Option<Run<'static, P>>; DIRECTORIES],
     /// The CPUs that have it loaded.
@@ -47,10 +46,16 @@ pub(super) struct Record<P: Mmu> {
     pub(super) gate: Gate<State<P>>,
 }
 
-type Find<'a, P> = &'a dyn Fn(&mut Areas<P>) -> Result<Range<usize>, VmError>;
+type Find<'a, P> = &'a dyn Fn(&Areas<P>) -> Result<Range<usize>, VmError>;
 
 pub(super) fn span(range: &Range<usize>) -> Span {
     Span { first: range.start as u64, last: range.end as u64 - 1 }
+}
+
+/// `size` rounded up to pages, of which there must be some.
+pub(super) fn whole_pages<P: Mmu>(size: Bytes) -> Result<Bytes, VmError> {
+    let whole = size.get().checked_next_multiple_of(P::FRAME_SIZE as u64);
+    whole.filter(|&it| it > 0).map(Bytes::new).ok_or(VmError::BadSize)
 }
 
 impl<P: Mmu> Record<P> {
@@ -76,15 +81,14 @@ impl<P: Mmu> Record<P> {
         }
         let state =
             State { areas: Areas::new(setup.user.clone(), &owner.areas), limits, version: 0 };
-        let (root, active) = (table.start(), AtomicUsize::new(0));
+
         tally.tables.add(1);
         let record = Self {
             owner,
             setup,
-            root,
-            _root: table,
+            root: table,
             _directories: directories,
-            active,
+            active: 0.into(),
             has_ended: false.into(),
             tally,
             gate: Gate::new(state),
@@ -125,20 +129,14 @@ impl<P: Mmu> Record<P> {
     pub(super) fn walker(&self) -> Walker<'static> {
         let kernel = self.setup.kernel.walker();
         // SAFETY: the root is the record's, and has the kernel's format.
-        kernel.under(unsafe { kernel.table_at(self.root, kernel.root.level) })
+        kernel.under(unsafe { kernel.table_at(self.root.start(), kernel.root.level) })
     }
 
     /// For the holder of the gate.
     pub(super) fn edit<R>(&self, work: impl FnOnce(&mut Editor<'_, P>) -> R) -> R {
-        let (frames, flush) =
-            (self.setup.frames, &mut |stale: Stale<'_>| self.setup.flush(self, stale));
-        work(&mut Editor {
-            walker: self.walker(),
-            frames,
-            flush,
-            tally: &self.tally,
-            is_process: true,
-        })
+        let (walker, frames, tally) = (self.walker(), self.setup.frames, &self.tally);
+        let flush = &mut |stale: Stale<'_>| self.setup.flush(self, stale);
+        work(&mut Editor { walker, frames, flush, tally, is_process: true })
     }
 
     pub(super) fn change(&self) -> LongHold<'_, State<P>, P> {
@@ -175,18 +173,15 @@ impl<P: Mmu> Record<P> {
         mut new: Option<Area<P>>,
     ) -> Result<usize, VmError> {
         let mut state = self.change();
-        let (range, limit) = (find(&mut state.areas)?, state.limits.areas);
+        let (range, limit) = (find(&state.areas)?, state.limits.areas);
         if let Some(view) = new.as_mut().and_then(|it| it.view.as_mut()) {
             view.bias = view.bias.wrapping_sub(range.start as u64);
         }
         let prepared = state.areas.prepare_to_replace(range.clone(), new, limit)?;
         if state.areas.first_in(range.clone()).is_some() {
+            let (span, prune) = (span(&range), Prune::Empty(&|_| false));
             // SAFETY: the gate is held, so an access to a hidden page waits. A huge page that is one run has one holder.
-            self.edit(|editor| unsafe {
-                editor
-                    .cut(span(&range))
-                    .map(|()| editor.unmap(span(&range), Prune::Empty(&|_| false)))
-            })?;
+            self.edit(|editor| unsafe { editor.cut(span).map(|()| editor.unmap(span, prune)) })?;
         }
         let gone = state.areas.replace(range.clone(), prepared);
         drop((state, gone));
@@ -200,7 +195,7 @@ impl<P: Mmu> Record<P> {
         // SAFETY: as in `replace`.
         self.edit(|editor| unsafe { editor.cut(span(&range)) })?;
         if rights.contains(Rights::EXECUTE) {
-            self.sync_data(&mut state.areas, range.clone());
+            self.sync_data(&state.areas, range.clone());
         }
         let kept = |old| if format.is_writable(old) { rights } else { rights - Rights::WRITE };
         let new = |old, _| format.with_rights(old, kept(old));
@@ -211,38 +206,33 @@ impl<P: Mmu> Record<P> {
     }
 
     /// Makes the pages in `range` fit to be executed. A program may have written to any of them.
-    fn sync_data(&self, areas: &mut Areas<P>, range: Range<usize>) {
+    fn sync_data(&self, areas: &Areas<P>, range: Range<usize>) {
         let (format, mut is_done) = (self.setup.format(), true);
-        let _ = areas.try_each::<()>(range.clone(), |found, area| {
-            if area.is_reachable() {
-                let part = found.start.max(range.start)..found.end.min(range.end);
-                self.walker().each_page(span(&part), &mut |slot, entry, _| {
-                    is_done &= self
-                        .setup
-                        .sync_page(PhysRange::at(format.memory(entry, slot.level), slot.size()));
-                });
-            }
-            Ok(())
-        });
+        for (found, _) in areas.all_in(range.clone()).filter(|(_, area)| area.is_reachable()) {
+            let part = found.start.max(range.start)..found.end.min(range.end);
+            self.walker().each_page(span(&part), &mut |slot, entry, _| {
+                let page = PhysRange::at(format.memory(entry, slot.level), slot.size());
+                is_done &= self.setup.sync_page(page);
+            });
+        }
         if !is_done {
             self.setup.flush(self, Stale::Code);
         }
     }
 
     pub(super) fn stats(&self) -> ProcessStats {
-        let (mut state, format) = (self.gate.long(self.setup.space), self.setup.format());
+        let (state, format) = (self.gate.long(self.setup.space), self.setup.format());
         let (mut mapped, mut shared) = (0, 0);
-        state.areas.each(|range, area| {
+        for (range, area) in state.areas.all_in(self.setup.user.clone()) {
             mapped += range.len();
-            self.walker().each_page(
-                span(&range),
-                &mut |slot, entry, _| match entry & format.owned {
-                    0 => {}
-                    _ if area.is_shared() => shared += format.frames(slot.level),
-                    _ => shared += self.shared_frames(entry, slot.level).count() as u64,
-                },
-            );
-        });
+            self.walker().each_page(span(&range), &mut |slot, entry, _| {
+                shared += match entry & format.owned {
+                    0 => 0,
+                    _ if area.is_shared() => format.frames(slot.level),
+                    _ => self.shared_frames(entry, slot.level).count() as u64,
+                };
+            });
+        }
         ProcessStats {
             areas: state.areas.count() as u64,
             mapped: Bytes::of(mapped),
@@ -265,28 +255,9 @@ impl<P: Mmu> Record<P> {
 
     /// `size` bytes at `start`, rounded up to pages, if they lie in the process's addresses.
     pub(super) fn pages(&self, start: u64, size: Bytes) -> Result<Range<usize>, VmError> {
-        let (user, page) = (&self.setup.user, P::FRAME_SIZE as u64);
-        let size = size
-            .get()
-            .checked_next_multiple_of(page)
-            .filter(|&it| it > 0)
-            .ok_or(VmError::BadSize)?;
-        let end = start
-            .checked_add(size)
-            .filter(|&end| start >= user.start as u64 && end <= user.end as u64);
-        end.filter(|_| start.is_multiple_of(page))
-            .map(|end| start as usize..end as usize)
-            .ok_or(VmError::BadRange)
-    }
-}
-
-/// Refuses a range in which there is an area.
-pub(super) fn vacant<P: Mmu>(
-    areas: &mut Areas<P>,
-    range: Range<usize>,
-) -> Result<Range<usize>, VmError> {
-    match areas.first_in(range.clone()) {
-        Some((found, _)) => Err(VmError::Occupied(virt(found.start.max(range.start)))),
-        None => Ok(range),
+        let (user, end) = (&self.setup.user, start.saturating_add(whole_pages::<P>(size)?.get()));
+        let is_inside = user.start as u64 <= start && end <= user.end as u64;
+        let is_valid = is_inside && start.is_multiple_of(P::FRAME_SIZE as u64);
+        is_valid.then_some(start as usize..end as usize).ok_or(VmError::BadRange)
     }
 }
