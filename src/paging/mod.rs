@@ -40,5 +40,5 @@ pub use virt::VirtAddr;
 pub(crate) use {
     batch::Adjacent,
     flush::StaleSet,
-    shootdown::{FlushWith, Generation, Patience},
+    shootdown::{Generation, Patience},
 };

@@ -206,23 +206,15 @@ impl<P: Tlb> Shootdown<P> {
         self.advance(false);
     }
 
-    /// A flush that interrupts only the CPUs for which `may_cache` is true, such as those that are
+    /// Flushes `stale` and waits, but interrupts only the CPUs for which `may_cache` is true, such as those that are
     /// running one address space. The running CPU always flushes.
     ///
     /// `may_cache` runs with interrupts masked, after a full fence that follows the changes to the
     /// page tables. A CPU therefore announces itself, fences, and then loads the tables.
     ///
-    /// # Safety
-    ///
-    /// `may_cache` is true for every CPU that may hold a translation that is flushed through it.
-    #[must_use]
-    pub unsafe fn among(&self, mut may_cache: impl FnMut(CpuId) -> bool) -> impl Flush {
-        // SAFETY: it waits for every CPU but those that the caller vouches for.
-        unsafe {
-            FlushWith::new(move |stale| {
-                self.wait(self.begin_among(stale, Some(&mut may_cache)), Patience::Spinning);
-            })
-        }
+    /// A [`Flush`] that calls this must leave out no CPU that may hold the translation.
+    pub fn flush_among(&self, stale: Stale<'_>, mut may_cache: impl FnMut(CpuId) -> bool) {
+        self.wait(self.begin_among(stale, Some(&mut may_cache)), Patience::Spinning);
     }
 
     /// Whether a flush takes other CPUs' interrupts. If not, it is done when `begin` returns.
@@ -361,25 +353,6 @@ impl<P: Tlb> Shootdown<P> {
 unsafe impl<P: Tlb> Flush for &Shootdown<P> {
     fn flush(&mut self, stale: Stale<'_>) {
         self.wait(self.begin(stale), Patience::Spinning);
-    }
-}
-
-/// A function as a [`Flush`].
-pub(crate) struct FlushWith<F>(F);
-
-impl<F: FnMut(Stale<'_>)> FlushWith<F> {
-    /// # Safety
-    ///
-    /// The function keeps the contract of [`Flush`].
-    pub(crate) const unsafe fn new(flush: F) -> Self {
-        Self(flush)
-    }
-}
-
-// SAFETY: promised to `new`.
-unsafe impl<F: FnMut(Stale<'_>)> Flush for FlushWith<F> {
-    fn flush(&mut self, stale: Stale<'_>) {
-        self.0(stale);
     }
 }
 

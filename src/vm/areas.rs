@@ -20,7 +20,7 @@ use super::tree::{Node, RangeTree};
 use super::{SpaceStats, VmError};
 use crate::paging::{Generation, PageSizes};
 use crate::platform::Platform;
-use crate::{Bytes, Cache, MisuseKind, Object};
+use crate::{Bytes, Cache, Misuse, MisuseKind, Object};
 
 /// The largest frame.
 #[cfg(feature = "debug")]
@@ -156,6 +156,18 @@ impl State {
         self.tree.get(key).expect("whoever has an area's key keeps it in the tree").1
     }
 
+    fn owned_at(&mut self, pointer: usize, suits: fn(Owner) -> bool) -> Result<&mut Area, Misuse> {
+        let is_inside = self.tree.bounds().contains(&pointer);
+        let kind = match self.tree.get(pointer).map(|(_, it)| &mut it.area) {
+            None if !is_inside => MisuseKind::Foreign,
+            None | Some(Area { owner: Owner::Nobody, .. }) => MisuseKind::Double,
+            Some(area) if !suits(area.owner) => MisuseKind::Foreign,
+            Some(area) if area.given.start != pointer => MisuseKind::Interior,
+            Some(area) => return Ok(area),
+        };
+        Err(kind.at(pointer as u64))
+    }
+
     /// Moves the end of an area's addresses.
     fn set_end(&mut self, key: usize, end: usize) {
         if let Some(node) = self.remove(key) {
@@ -273,22 +285,29 @@ impl<P: Platform> Areas<P> {
         self.state.try_with(|state| state.tree.get(address).map(|(_, it)| it.area.clone()))?
     }
 
-    /// Runs `work` on the area whose owner was given `pointer`, if `suits` accepts that owner.
-    ///
-    /// # Safety
-    ///
-    /// `work` changes the record only if the caller has the area.
-    pub(super) unsafe fn with_owned<R>(
+    /// The record of the area whose owner was given `pointer`, if `suits` accepts that owner.
+    #[inline(never)]
+    pub(super) fn owned_at(
         &self,
         pointer: usize,
         suits: fn(Owner) -> bool,
-        work: impl FnOnce(&mut Area) -> R,
-    ) -> Result<R, MisuseKind> {
-        self.state.with(|state| match state.tree.get(pointer).map(|(_, it)| &mut it.area) {
-            None | Some(Area { owner: Owner::Nobody, .. }) => Err(MisuseKind::Double),
-            Some(area) if !suits(area.owner) => Err(MisuseKind::Foreign),
-            Some(area) if area.given.start != pointer => Err(MisuseKind::Interior),
-            Some(area) => Ok(work(area)),
+    ) -> Result<Area, Misuse> {
+        self.state.with(|state| state.owned_at(pointer, suits).cloned())
+    }
+
+    /// As `owned_at`, and takes the area from that owner.
+    ///
+    /// # Safety
+    ///
+    /// If there is such an area, the caller is its owner.
+    pub(super) unsafe fn disown(
+        &self,
+        pointer: usize,
+        suits: fn(Owner) -> bool,
+    ) -> Result<Area, Misuse> {
+        self.state.with(|state| {
+            let area = state.owned_at(pointer, suits)?;
+            Ok(Area { owner: mem::take(&mut area.owner), ..area.clone() })
         })
     }
 

@@ -6,7 +6,8 @@ use core::{fmt, iter, slice};
 
 use super::areas::Owner;
 use super::block::{pointer, size_in_usize};
-use super::direct_map::Alias;
+use super::direct_map::{Alias, Work};
+use super::ranges::editor::Editor;
 use super::space::AnySpace;
 use super::tables::virt;
 use super::walker::Span;
@@ -51,21 +52,15 @@ impl<P: Mmu> KernelSpace<P> {
     /// The caller holds the block as a plain address.
     pub unsafe fn code_from_raw(&'static self, start: NonNull<u8>) -> Result<Code<P>, Misuse> {
         self.checked(start, |space, start| {
-            let area = space.owned_at(start, |owner| owner == Owner::Code)?;
-            let mut sealed = 0;
-            // SAFETY: it only reads the block's entries. If the tables are not known, nothing has been sealed.
-            let _ = unsafe {
-                self.edit_running(
-                    Span::at(start as u64, area.mapped.len() as u64),
-                    &mut |editor, part| {
-                        let is_sealed = |entry| !editor.walker.format().is_writable(entry);
-                        editor.walker.each_page(part, &mut |_, entry, _| {
-                            sealed += usize::from(is_sealed(entry))
-                        });
-                        Ok(())
-                    },
-                )
+            let area = space.areas.owned_at(start, |owner| owner == Owner::Code)?;
+            let (span, mut sealed) = (Span::at(start as u64, area.mapped.len() as u64), 0);
+            let count: Work<'_, P> = &mut |Editor { walker, .. }, part| {
+                let is_sealed = |entry| !walker.format().is_writable(entry);
+                walker.each_page(part, &mut |_, entry, _| sealed += usize::from(is_sealed(entry)));
+                Ok(())
             };
+            // SAFETY: it only reads the block's entries. If the tables are not known, nothing has been sealed.
+            let _ = unsafe { self.edit_running(span, count) };
             Ok(Code { space: self, start, size: area.given.len(), sealed: sealed * P::FRAME_SIZE })
         })
     }
@@ -133,16 +128,14 @@ impl<P: Mmu> Code<P> {
 
     /// Sets the rights of the first `size` bytes. If it has worked once, it does not fail.
     fn protect(&self, size: usize, rights: Rights) -> Result<(), VmError> {
+        let span = Span::at(self.start as u64, size as u64);
         // SAFETY: the entries are the block's, which is borrowed, and are all of small pages.
         unsafe {
-            self.space.edit_running(
-                Span::at(self.start as u64, size as u64),
-                &mut |editor, part| {
-                    let format = editor.walker.format();
-                    editor.change(part, &|entry, _| format.with_rights(entry, rights));
-                    Ok(())
-                },
-            )
+            self.space.edit_running(span, &mut |editor, part| {
+                let format = editor.walker.format();
+                editor.change(part, &|entry, _| format.with_rights(entry, rights));
+                Ok(())
+            })
         }
     }
 

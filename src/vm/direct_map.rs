@@ -20,7 +20,7 @@ pub(super) enum Alias {
     Writable(bool),
 }
 
-type Work<'a, P> = &'a mut dyn FnMut(&mut Editor<'_, P>, Span) -> Result<(), VmError>;
+pub(super) type Work<'a, P> = &'a mut dyn FnMut(&mut Editor<'_, P>, Span) -> Result<(), VmError>;
 
 impl<P: Mmu> KernelSpace<P> {
     /// Runs `work` on each part of `span` that has a table under the top level. Those tables are the same in every address

@@ -108,12 +108,18 @@ impl<P: Tlb> Scattered for KernelSpace<P> {
 
     fn size_of(&self, address: usize) -> Option<Result<usize, MisuseKind>> {
         let space = self.started().ok().filter(|space| space.contains(address))?;
-        Some(space.owned_at(address, is_heap).map(|area| area.given.len()).map_err(|it| it.kind))
+        Some(
+            space
+                .areas
+                .owned_at(address, is_heap)
+                .map(|area| area.given.len())
+                .map_err(|it| it.kind),
+        )
     }
 
     unsafe fn resize(&self, address: usize, new: Layout, may_move: bool) -> Option<NonNull<[u8]>> {
         let (space, size) = (self.started().ok()?, new.size());
-        let area = space.owned_at(address, is_heap).ok()?;
+        let area = space.areas.owned_at(address, is_heap).ok()?;
         // SAFETY: the block is the caller's, a failed attempt leaves its record true, and it grows only
         // outside the page-table lock.
         let resize = |patience| unsafe {

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 use core::hint::spin_loop;
+use core::marker::PhantomData;
 use core::ops::{Deref, DerefMut};
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
@@ -24,7 +25,7 @@ pub(super) struct Gate<T> {
 pub(super) struct LongHold<'a, T, P: Tlb> {
     value: Option<SpinMutexGuard<'a, T>>,
     is_long: &'a AtomicBool,
-    platform: core::marker::PhantomData<P>,
+    platform: PhantomData<P>,
 }
 
 /// Lets a holder get on: serves its flush, and lets it run if the caller may block.
@@ -64,11 +65,7 @@ impl<T> Gate<T> {
             let value =
                 P::masked(|| self.value.try_lock().inspect(|_| self.is_long.store(true, Relaxed)));
             if value.is_some() {
-                return LongHold {
-                    value,
-                    is_long: &self.is_long,
-                    platform: core::marker::PhantomData,
-                };
+                return LongHold { value, is_long: &self.is_long, platform: PhantomData };
             }
             pause(space);
         }

@@ -1,5 +1,6 @@
 //! [`KernelSpace`], the public face.
 
+use core::any::Any;
 use core::fmt;
 use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
@@ -14,7 +15,7 @@ use super::space::Space;
 use super::tables::virt;
 use super::{Access, Block, Guard, Mapping, PageMapper, PageTables, SpaceStats, Stack, VmError};
 use crate::frames::{PageSource, ShrinkRequest, Shrinker, ShrinkerKind};
-use crate::paging::{Flush, FlushWith, Mmu, Patience, Shootdown, Stale, Tlb, VirtAddr};
+use crate::paging::{Flush, Mmu, Patience, Shootdown, Stale, Tlb, VirtAddr};
 use crate::platform::Native;
 use crate::{
     AllocError, Bytes, Cache, CpuId, FrameCount, Frames, Misuse, MisuseKind, PhysAddr, PhysRange,
@@ -98,7 +99,7 @@ impl<P: Tlb> KernelSpace<P> {
         tables: T,
     ) -> Result<(), VmError> {
         let mut tables = ManuallyDrop::new(tables);
-        // SAFETY: the contracts are the same, and the tables are taken once.
+        // SAFETY: the range is unused, every CPU translates it through these tables, and they are taken once.
         unsafe { self.start(start.into(), size.into(), || Ok(ManuallyDrop::take(&mut tables))) }
     }
 
@@ -120,7 +121,7 @@ impl<P: Tlb> KernelSpace<P> {
         P: Mmu,
     {
         let start = start.into();
-        // SAFETY: the contracts are the same.
+        // SAFETY: the range is unused, and the running tables are the kernel's, which every CPU uses and which stay.
         unsafe { self.start(start, size.into(), || PageTables::running(self.frames, start)) }
     }
 
@@ -162,15 +163,12 @@ impl<P: Tlb> KernelSpace<P> {
         // the space that refers to it.
         unsafe {
             let levels = place.as_ref().levels();
-            (levels.base() == Bytes::of(P::FRAME_SIZE) && levels.iter().count() > 1)
-                .then_some(())
-                .ok_or(VmError::BadRange)?;
+            if levels.base() != Bytes::of(P::FRAME_SIZE) || levels.iter().count() < 2 {
+                return Err(VmError::BadRange);
+            }
             self.tlbs.init(self.frames)?;
-            let supply = Supply {
-                frames: self.frames,
-                pieces: &self.pieces,
-                end: place.as_ref().physical_end(),
-            };
+            let (frames, pieces) = (self.frames, &self.pieces);
+            let supply = Supply { frames, pieces, end: place.as_ref().physical_end() };
             let space = Space::new(start..end, supply, &self.records, place.as_mut(), &self.tlbs);
             space.prepare()?;
             self.space.call_once(|| space);
@@ -207,21 +205,10 @@ impl<P: Tlb> KernelSpace<P> {
         self.settle();
     }
 
-    /// As [`Shootdown::among`]: a [`Flush`] that interrupts only the CPUs that `may_cache` a translation.
-    ///
-    /// # Safety
-    ///
-    /// `may_cache` is true for every CPU that may hold a translation that is flushed through it.
-    #[must_use]
-    pub unsafe fn among(&self, may_cache: impl FnMut(CpuId) -> bool) -> impl Flush {
-        // SAFETY: the contracts are the same, and the function makes that flush.
-        unsafe {
-            let mut tlbs = self.tlbs.among(may_cache);
-            FlushWith::new(move |stale| {
-                tlbs.flush(stale);
-                self.settle();
-            })
-        }
+    /// As [`Shootdown::flush_among`]: flushes `stale`, and interrupts only the CPUs that `may_cache` it.
+    pub fn flush_among(&self, stale: Stale<'_>, may_cache: impl FnMut(CpuId) -> bool) {
+        self.tlbs.flush_among(stale, may_cache);
+        self.settle();
     }
 
     /// A block of `size` bytes from whatever frames are free: huge pages while some are at hand, then
@@ -274,7 +261,8 @@ impl<P: Tlb> KernelSpace<P> {
     #[must_use]
     pub fn guard_at(&self, address: impl Into<VirtAddr>) -> Option<Guard> {
         let address = usize::try_from(address.into().get()).ok()?;
-        let area = self.space.get()?.find(address).filter(|it| address < it.mapped.start)?;
+        let space = self.space.get().filter(|space| space.contains(address))?;
+        let area = space.areas.find(address).filter(|it| address < it.mapped.start)?;
         let Owner::Stack { name, id } = area.owner else { return None };
         let (bottom, size) = (virt(area.mapped.start), Bytes::of(area.mapped.len()));
         Some(Guard { name, id, bottom, size })
@@ -295,7 +283,7 @@ impl<P: Tlb> KernelSpace<P> {
         &'static self,
         registers: PhysRange,
     ) -> Result<Mapping<'static>, VmError> {
-        // SAFETY: the contracts are the same.
+        // SAFETY: no mapping caches these pages, so none differs in type.
         unsafe { self.map_around(registers, Access::Device) }.map(|(mapping, _)| mapping)
     }
 
@@ -390,23 +378,6 @@ impl<P: Tlb> KernelSpace<P> {
         self.checked(start, |space, at| unsafe { space.free(at, suits) })
     }
 
-    /// Gives an owner back to a block from [`Block::into_raw`], in any context.
-    ///
-    /// # Errors
-    ///
-    /// As for [`free`](Self::free), to which a stack or a mapping is foreign here.
-    ///
-    /// # Safety
-    ///
-    /// The caller holds the block as a plain address, and all its bytes are initialised.
-    pub unsafe fn block_from_raw(&'static self, start: NonNull<u8>) -> Result<Block, Misuse> {
-        self.checked(start, |space, at| {
-            let size = space.owned_at(at, |owner| owner == Owner::Block)?.given.len();
-            // SAFETY: such a block starts there, and the caller gives it up.
-            Ok(unsafe { Block::new(space, at, size) })
-        })
-    }
-
     /// Runs a call on a plain address, and reports its refusal.
     pub(super) fn checked<'a, R>(
         &'a self,
@@ -454,7 +425,8 @@ impl<P: Tlb> KernelSpace<P> {
         &self,
         work: impl FnOnce(&mut T) -> R,
     ) -> Option<R> {
-        let result = self.space.get()?.tables.with_mapper_as(work);
+        let tables = &self.space.get()?.tables;
+        let result = tables.with_mapper(|it| (it as &mut dyn Any).downcast_mut().map(work));
         self.settle();
         Some(result.expect("the space was started with page tables of another type"))
     }
@@ -462,7 +434,7 @@ impl<P: Tlb> KernelSpace<P> {
     /// The figures. Takes bounded time.
     #[must_use]
     pub fn stats(&self) -> SpaceStats {
-        self.space.get().map(Space::stats).unwrap_or_default()
+        self.space.get().map(|space| space.areas.stats()).unwrap_or_default()
     }
 }
 

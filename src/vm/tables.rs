@@ -2,7 +2,6 @@
 //!
 //! Nothing here flushes. Each change adds to a [`StaleSet`] of the caller's.
 
-use core::any::Any;
 use core::ops::Range;
 
 use super::lock::TrackedLock;
@@ -83,6 +82,13 @@ impl<'a, P: Platform> Spares<'a, P> {
         Self { tables: SpareTables::new(), frames }
     }
 
+    /// Takes one more, if a frame is at hand.
+    #[inline(never)]
+    pub(super) fn add_at_hand(&mut self) -> Result<(), AllocError> {
+        self.tables.push(table_request(self.frames).at_hand().alloc_raw()?);
+        Ok(())
+    }
+
     /// Takes frames until it has `count`, or is full.
     #[inline(never)]
     pub(super) fn fill(&mut self, count: usize) -> Result<(), AllocError> {
@@ -118,11 +124,6 @@ impl<P: Platform> Tables<P> {
         self.mapper.with(|mapper| work(*mapper))
     }
 
-    /// `None` if the mapper is not a `T`.
-    pub(super) fn with_mapper_as<T: Any, R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        self.with_mapper(|mapper| (mapper as &mut dyn Any).downcast_mut().map(work))
-    }
-
     /// Also true while another CPU with the same id has the lock.
     pub(super) fn may_be_locked_here(&self) -> bool {
         (self.holds_own_lock)() || self.mapper.may_be_held_here()
@@ -137,41 +138,24 @@ impl<P: Platform> Tables<P> {
         self.with_mapper(|mapper| mapper.translate(virt(address)))
     }
 
-    #[inline(never)]
-    fn add_spare(&self, spare: &mut SpareTables) -> Result<(), VmError> {
-        spare.push(table_request(self.frames).at_hand().alloc_raw()?);
-        Ok(())
-    }
-
-    /// Runs `work` with `count` spare tables to begin with, and frees those that it leaves.
-    pub(super) fn with_spares<R>(
-        &self,
-        count: usize,
-        work: impl FnOnce(&mut SpareTables) -> Result<R, VmError>,
-    ) -> Result<R, VmError> {
-        let mut spare = Spares::new(self.frames);
-        (0..count).try_for_each(|_| self.add_spare(&mut spare.tables))?;
-        work(&mut spare.tables)
-    }
-
     /// Takes missing tables from the frames that are at hand, with no lock held.
     ///
     /// # Safety
     ///
     /// The caller has reserved the page's addresses, and may use its memory in this way.
     pub(super) unsafe fn map(&self, page: Page, access: Access) -> Result<(), VmError> {
-        self.with_spares(0, |spare| {
-            loop {
-                // SAFETY: nothing else is at these addresses, and the memory may be mapped.
-                match self.with_mapper(|mapper| unsafe { mapper.map(page, access, spare) }) {
-                    Ok(()) => return Ok(()),
-                    Err(MapFailure::NeedsTable) if !spare.is_full() => self.add_spare(spare)?,
-                    Err(MapFailure::NeedsTable) => return Err(VmError::NoTable),
-                    Err(MapFailure::Occupied) => return Err(VmError::Occupied(page.virt)),
-                    Err(MapFailure::BadAddress) => return Err(VmError::BadRange),
-                }
+        let mut spare = Spares::new(self.frames);
+        loop {
+            // SAFETY: nothing else is at these addresses, and the memory may be mapped.
+            match self.with_mapper(|mapper| unsafe { mapper.map(page, access, &mut spare.tables) })
+            {
+                Ok(()) => return Ok(()),
+                Err(MapFailure::NeedsTable) if !spare.tables.is_full() => spare.add_at_hand()?,
+                Err(MapFailure::NeedsTable) => return Err(VmError::NoTable),
+                Err(MapFailure::Occupied) => return Err(VmError::Occupied(page.virt)),
+                Err(MapFailure::BadAddress) => return Err(VmError::BadRange),
             }
-        })
+        }
     }
 
     /// # Safety
@@ -208,7 +192,7 @@ impl<P: Platform> Tables<P> {
         stale: &mut StaleSet,
         unlinked: &mut Unlinked,
     ) {
-        // SAFETY: the contracts are the same.
+        // SAFETY: `size` is the reach of a table, which has no page or table left under it.
         let table = self.with_mapper(|it| unsafe { it.unlink_table(virt(start), Bytes::of(size)) });
         let Some(table) = table else { return };
         // Flushing a page need not reach the cached entries of the tables above it.

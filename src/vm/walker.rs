@@ -142,14 +142,10 @@ impl<'a> Table<'a> {
     /// As `used`, for a table of level 0.
     #[inline]
     pub(super) fn small_pages(self, span: Span) -> impl Iterator<Item = (Slot<'a>, u64)> {
-        let (first, count) = (
-            self.slot(span.first),
-            (span.last - span.first) as usize / self.format.size(0) as usize + 1,
-        );
-        let slots = (0..count).map(move |it| Slot {
-            place: first.place.wrapping_add(it * self.format.entry_size()),
-            ..first
-        });
+        let count = (span.last - span.first) as usize / self.format.size(0) as usize + 1;
+        let (first, step) = (self.slot(span.first), self.format.entry_size());
+        let slots =
+            (0..count).map(move |it| Slot { place: first.place.wrapping_add(it * step), ..first });
         slots.map(|slot| (slot, slot.get())).filter(|it| it.1 != 0)
     }
 

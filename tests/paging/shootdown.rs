@@ -115,8 +115,7 @@ fn every_cpu_performs_each_kind_of_flush() {
 #[test]
 fn only_the_cpus_that_may_cache_a_translation_are_interrupted() {
     let flushed = with_two_others(|shootdown| {
-        // SAFETY: no CPU caches anything here.
-        unsafe { shootdown.among(|cpu| cpu.get() == 2) }.flush(Stale::AddressSpace);
+        shootdown.flush_among(Stale::AddressSpace, |cpu| cpu.get() == 2);
     });
     assert_eq!(flushed, [vec![], vec!["AddressSpace"]]);
     assert!(FLUSHED.take().len() == 1 && !INTERRUPTED.take().contains(&1));
@@ -184,8 +183,7 @@ fn a_flush_reaches_the_chosen_few_of_130_cpus() {
                     serve_until(shootdown, || !FLUSHED.take().is_empty());
                 }
             });
-            // SAFETY: no CPU caches anything here.
-            unsafe { shootdown.among(|cpu| cpus.contains(&cpu.get())) }.flush(Stale::Everything);
+            shootdown.flush_among(Stale::Everything, |cpu| cpus.contains(&cpu.get()));
         });
     });
     assert!(INTERRUPTED.take().iter().all(|cpu| cpus.contains(cpu)));

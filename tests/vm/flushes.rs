@@ -151,7 +151,6 @@ fn a_batch_flushes_through_the_space_and_ends_the_flushes_before_it() {
 
     machine.mmu.mask(2);
     let before = machine.mmu.state().flushes;
-    // SAFETY: nothing is mapped.
-    unsafe { machine.space.among(|cpu| cpu.get() == 0) }.flush(Stale::Everything);
+    machine.space.flush_among(Stale::Everything, |cpu| cpu.get() == 0);
     assert_eq!(machine.mmu.state().flushes, before + 1);
 }

@@ -11,26 +11,9 @@ use crate::{Bytes, FrameCount, PhysAddr};
 const ADDRESS_LIMIT: u64 = 1 << 52;
 
 /// The frames in a page of `size` bytes.
-pub(super) const fn frames_in<P: Platform>(size: u64) -> FrameCount {
+const fn frames_in<P: Platform>(size: u64) -> FrameCount {
     const { assert!(P::FRAME_SIZE == 4096, "x86-64 page tables need a platform with 4 KiB frames") };
     FrameCount::new(size / 4096)
-}
-
-/// Turns a run into a frame of the `x86_64` crate, or frees it if no entry could name it.
-///
-/// # Safety
-///
-/// The caller owns a naturally aligned run of `S::SIZE` bytes at `start`, and gives it up.
-pub(super) unsafe fn into_frame<P: Platform, S: PageSize>(
-    frames: &Frames<P>,
-    start: PhysAddr,
-) -> Option<PhysFrame<S>> {
-    if start.get() >= ADDRESS_LIMIT {
-        // SAFETY: the caller gave the run up, and nothing else has seen it.
-        let _ = unsafe { frames.free(start, frames_in::<P>(S::SIZE)) };
-        return None;
-    }
-    Some(PhysFrame::containing_address(x86_64::PhysAddr::new_truncate(start.get())))
 }
 
 /// Gives unmovable frames. A 4 KiB frame is zeroed and lies below the mapped ceiling, since it may
@@ -46,8 +29,12 @@ unsafe impl<P: Platform, S: PageSize> FrameAllocator<S> for &Frames<P> {
             self.request_page(Bytes::new(S::SIZE))
         };
         let start = request.alloc_raw().ok()?;
-        // SAFETY: the run is new, and has the size and alignment of the page.
-        unsafe { into_frame(self, start) }
+        if start.get() >= ADDRESS_LIMIT {
+            // SAFETY: the run is new, and nothing else has seen it.
+            let _ = unsafe { self.free(start, frames_in::<P>(S::SIZE)) };
+            return None;
+        }
+        Some(PhysFrame::containing_address(x86_64::PhysAddr::new_truncate(start.get())))
     }
 }
 

@@ -23,7 +23,7 @@ use super::object::Body;
 use super::pages::reserve_windows;
 use super::record::Record;
 use super::{Limits, Process};
-use crate::paging::{Flush, Format, Mmu, Stale, VirtAddr};
+use crate::paging::{Format, Mmu, Stale, VirtAddr};
 use crate::platform::{Cpus, Native};
 use crate::sync::Lock;
 use crate::vm::block::size_in_usize;
@@ -31,7 +31,7 @@ use crate::vm::tables::virt;
 use crate::vm::tree::Node;
 use crate::vm::walker::Span;
 use crate::vm::{KernelSpace, PageTables, VmError};
-use crate::{AllocError, Bytes, CpuId, FrameCount, Frames, Misuse, PhysRange};
+use crate::{AllocError, Bytes, FrameCount, Frames, Misuse, PhysRange};
 
 pub(super) type Held<P> = Counted<Record<P>, P>;
 
@@ -276,8 +276,8 @@ impl<P: Mmu> Setup<P> {
             active > usize::from(is_here)
         });
         if is_elsewhere {
-            // SAFETY: a CPU holds translations of a process only from its `entering` until it has loaded the next.
-            unsafe { self.space.among(|cpu: CpuId| self.cpus[cpu.get()].has(record)) }.flush(stale);
+            // A CPU holds translations of a process only from its `entering` until it has loaded the next.
+            self.space.flush_among(stale, |cpu| self.cpus[cpu.get()].has(record));
         }
     }
 }

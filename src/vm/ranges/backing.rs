@@ -6,7 +6,7 @@ use core::fmt;
 use crate::paging::{Attributes, PageSizes};
 use crate::platform::Platform;
 use crate::vm::tables::frames_in;
-use crate::{AllocError, Bytes, Frames, Lifetime, NodeId, PhysAddr};
+use crate::{AllocError, Bytes, Frames, Lifetime, PhysAddr};
 
 /// How [`RangeMapper::map`](super::RangeMapper::map) finds and maps a range's memory.
 ///
@@ -19,7 +19,6 @@ pub struct Backing {
     pub(super) or_smaller: bool,
     zeroed: bool,
     lifetime: Lifetime,
-    node: Option<NodeId>,
 }
 
 impl Backing {
@@ -27,7 +26,7 @@ impl Backing {
     /// [`Format::page_sizes`](crate::paging::Format::page_sizes).
     pub const fn new(attributes: Attributes, sizes: PageSizes) -> Self {
         let lifetime = Lifetime::Unmovable;
-        Self { attributes, sizes, or_smaller: false, zeroed: true, lifetime, node: None }
+        Self { attributes, sizes, or_smaller: false, zeroed: true, lifetime }
     }
 
     /// Goes on with smaller pages when none of a size is at hand or in a reserve, instead of failing.
@@ -47,11 +46,6 @@ impl Backing {
         Self { lifetime, ..self }
     }
 
-    /// Takes the memory from `node` while it has any, rather than from the running CPU's node.
-    pub const fn prefer_node(self, node: NodeId) -> Self {
-        Self { node: Some(node), ..self }
-    }
-
     /// Takes the run for one page, which an entry can hold if it lies below `end`.
     pub(super) fn take<P: Platform>(
         &self,
@@ -65,9 +59,7 @@ impl Backing {
         if !self.zeroed && frames.pages().ram_end() > end {
             request = request.below(end);
         }
-        if let Some(node) = self.node {
-            request = request.prefer_node(node);
-        }
+
         if !self.or_smaller || size == self.sizes.base() {
             return request.alloc_raw();
         }

@@ -156,12 +156,10 @@ impl<'a, P: Platform> Editor<'a, P> {
             tables += (1..=slot.level)
                 .filter(|&it| is_cut(end, it) && !(index > 0 && is_shared(it)))
                 .count();
-            let entry = slot.get();
-            let is_held_twice = || self.frames.holders(format.memory(entry, slot.level)) != Ok(1);
-            let is_whole = || {
-                self.frames.is_one_run(format.memory(entry, slot.level), format.frames(slot.level))
-            };
-            if entry & format.owned != 0 && is_whole() && is_held_twice() {
+            let (is_owned, memory) =
+                (slot.get() & format.owned != 0, format.memory(slot.get(), slot.level));
+            let is_whole = is_owned && self.frames.is_one_run(memory, format.frames(slot.level));
+            if is_whole && self.frames.holders(memory) != Ok(1) {
                 return Err(VmError::Shared(VirtAddr::new(end & !(slot.size() - 1))));
             }
         }
@@ -259,7 +257,7 @@ impl<'a, P: Platform> Editor<'a, P> {
                 }
             })
         }
-        // SAFETY: the contracts are the same.
+        // SAFETY: the links above the span are the editor's, and they gain only the rights that its pages may have.
         if unsafe { widen(self.walker, span, page) } {
             self.flush_all();
         }
@@ -316,11 +314,8 @@ impl<'a, P: Platform> Editor<'a, P> {
                     slot.set(0);
                     self.tally.count(format, entry, slot.level, -1);
                     if entry & format.owned != 0 {
-                        free_page(
-                            self.frames,
-                            format.memory(entry, slot.level),
-                            format.frames(slot.level),
-                        );
+                        let memory = format.memory(entry, slot.level);
+                        free_page(self.frames, memory, format.frames(slot.level));
                     }
                     continue;
                 };

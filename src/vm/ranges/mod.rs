@@ -52,11 +52,9 @@ impl<'a, P: Platform, F: Flush> RangeMapper<'a, P, F> {
     ) -> Result<PageCounts, VmError> {
         let (walker, tally) = (self.tables.walker(), &Tally::default());
         let flush = &mut |stale: Stale<'_>| self.tlbs.flush(stale);
+        let mut editor = Editor { walker, frames: self.frames, flush, tally, is_process: false };
         if let Some(span) = Span::checked(walker.format(), start, size)? {
-            work(
-                &mut Editor { walker, frames: self.frames, flush, tally, is_process: false },
-                span,
-            )?;
+            work(&mut editor, span)?;
         }
         let [pages_4k, huge, pages_1g, ..] = tally.pages.each_ref().map(|it| it.get());
         let (pages_4m, pages_2m) =
@@ -153,9 +151,9 @@ impl<'a, P: Platform, F: Flush> RangeMapper<'a, P, F> {
         let format = self.tables.format();
         // SAFETY: the caller vouches for the pages, and the caller of `new` for the tables.
         let unmap = |editor: &mut Editor<'_, P>, span| unsafe {
-            editor
-                .cut(span)
-                .map(|()| editor.unmap(span, Prune::Empty(&|at| format.is_in_upper_half(at))))
+            editor.cut(span)?;
+            editor.unmap(span, Prune::Empty(&|at| format.is_in_upper_half(at)));
+            Ok(())
         };
         self.edit((start.into(), size.into()), unmap).map(drop)
     }
@@ -256,35 +254,31 @@ unsafe fn fill<P: Platform>(
     }
     // A failure leaves the top level as it was.
     let mut was_linked = [0_u64; 16];
-    let bit = |address| {
-        (format.index(address, format.top) / 64, 1 << (format.index(address, format.top) % 64))
-    };
-    walker
-        .root
-        .used(span)
-        .map(|(_, _, part)| bit(part.first))
-        .for_each(|(word, bit)| was_linked[word] |= bit);
+    let top = |address| format.index(address, format.top);
+    for index in walker.root.used(span).map(|(_, _, part)| top(part.first)) {
+        was_linked[index / 64] |= 1 << (index % 64);
+    }
+    let is_kept = |address| was_linked[top(address) / 64] >> (top(address) % 64) & 1 != 0;
 
     let (mut spare, owned) = (Spares::new(editor.frames), if is_owned { format.owned } else { 0 });
     let mut map_next = |editor: &mut Editor<'_, P>, address| {
         let (memory, level) = next_page(editor, Span { first: address, ..span })?;
         let (slot, size) = (editor.walker.descend(address, level), format.size(level));
-        let is_ready =
-            spare.fill((slot.level - level) as usize).map_err(VmError::from).and_then(|()| {
-                format.reaches(memory + Bytes::new(size)).then_some(()).ok_or(VmError::BadRange)
-            });
+        let page = format.page(memory, level, attributes) | owned;
         // SAFETY: the page is as the caller says. One that is not entered was never mapped.
         unsafe {
-            let page = format.page(memory, level, attributes) | owned;
-            let entered = is_ready.and_then(|()| {
-                editor
-                    .enter(slot, (address, level), page, &mut spare.tables)
-                    .map_err(|_| VmError::BadRange)
-            });
-            if entered.is_err() && is_owned {
+            let error = match spare.fill((slot.level - level) as usize) {
+                Err(error) => error.into(),
+                Ok(()) if !format.reaches(memory + Bytes::new(size)) => VmError::BadRange,
+                Ok(()) => match editor.enter(slot, (address, level), page, &mut spare.tables) {
+                    Ok(()) => return Ok(address + (size - 1)),
+                    Err(_) => VmError::BadRange,
+                },
+            };
+            if is_owned {
                 free_page(editor.frames, memory, format.frames(level));
             }
-            entered.map(|()| address + (size - 1))
+            Err(error)
         }
     };
     let mut done = map_next(editor, span.first);
@@ -297,9 +291,7 @@ unsafe fn fill<P: Platform>(
     unsafe {
         match done {
             Ok(_) => editor.widen(span, format.page(PhysAddr::new(0), 0, attributes)),
-            Err(_) => {
-                editor.unmap(span, Prune::Empty(&|at| was_linked[bit(at).0] & bit(at).1 != 0))
-            }
+            Err(_) => editor.unmap(span, Prune::Empty(&is_kept)),
         }
     }
     if format.caches_absence || format.caches_top() {

@@ -163,11 +163,8 @@ impl<P: Tlb> Space<P> {
 
     /// Refuses at once what taking frames would only find out at the end.
     pub(super) fn check_free(&self, size: usize) -> Result<(), VmError> {
-        if self.supply.has_free(frames_in::<P>(Bytes::of(size))) {
-            Ok(())
-        } else {
-            Err(NOT_AT_HAND)
-        }
+        let is_free = self.supply.has_free(frames_in::<P>(Bytes::of(size)));
+        if is_free { Ok(()) } else { Err(NOT_AT_HAND) }
     }
 
     /// Frames for pages that are to lie at `range`.
@@ -230,12 +227,8 @@ impl<P: Tlb> Space<P> {
         // SAFETY: `build` lends the area that it has reserved, and the owner gets mapped bytes.
         let area = unsafe {
             self.build((guard, whole), needed, patience, |area, runs| {
-                *runs = self.supply.take(
-                    area.mapped.end..area.used.end,
-                    sizes,
-                    self.levels,
-                    purpose,
-                )?;
+                let pages = area.mapped.end..area.used.end;
+                *runs = self.supply.take(pages, sizes, self.levels, purpose)?;
                 self.append_all(area, runs)?;
                 #[cfg(feature = "debug")]
                 if owner == Owner::Heap {

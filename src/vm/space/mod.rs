@@ -19,15 +19,15 @@ mod retire;
 use core::ops::Range;
 use core::sync::atomic::AtomicUsize;
 
-use super::areas::{Area, Areas, Owner, Records};
+use super::areas::{Areas, Owner, Records};
 use super::runs::{NOT_AT_HAND, Supply};
 use super::stack::StackCache;
 use super::tables::{Tables, frames_in};
-use super::{PageMapper, SpaceStats, VmError};
+use super::{PageMapper, VmError};
 use crate::base::unwind::without_unwinding;
 use crate::frames::ShrinkRequest;
 use crate::paging::{PageSizes, Patience, Shootdown, Tlb};
-use crate::{Bytes, FrameCount, Frames, Misuse, MisuseKind};
+use crate::{Bytes, FrameCount, Frames};
 
 /// A [`Space`] without its platform, so that its owners need no type parameter.
 pub(super) trait AnySpace: Sync {
@@ -49,7 +49,7 @@ pub(super) struct Space<P: Tlb> {
     levels: PageSizes,
     page_sizes: PageSizes,
     pub(super) supply: Supply<P>,
-    areas: Areas<P>,
+    pub(super) areas: Areas<P>,
     pub(super) tables: Tables<P>,
     tlbs: &'static Shootdown<P>,
     stacks: StackCache<P>,
@@ -91,10 +91,6 @@ impl<P: Tlb> Space<P> {
         self.range.contains(&address)
     }
 
-    pub(super) fn find(&self, address: usize) -> Option<Area> {
-        self.contains(address).then(|| self.areas.find(address)).flatten()
-    }
-
     /// Whether the running CPU holds a page-table lock, and so must keep off the tables.
     pub(super) fn is_locked_here(&self) -> bool {
         self.tables.may_be_locked_here()
@@ -104,38 +100,6 @@ impl<P: Tlb> Space<P> {
     /// For a wait that the caller did not ask for.
     pub(super) fn patience() -> Patience {
         if P::may_block() { Patience::Yielding } else { Patience::Bounded }
-    }
-
-    /// Runs `work` on the area whose owner was given `pointer`, if `suits` accepts that owner.
-    ///
-    /// # Safety
-    ///
-    /// `work` changes the record only if the caller owns the area.
-    unsafe fn with_owned<R>(
-        &self,
-        pointer: usize,
-        suits: fn(Owner) -> bool,
-        work: impl FnOnce(&mut Area) -> R,
-    ) -> Result<R, Misuse> {
-        // SAFETY: the contracts are the same.
-        let found = || unsafe { self.areas.with_owned(pointer, suits, work) };
-        let outcome = if self.contains(pointer) { found() } else { Err(MisuseKind::Foreign) };
-        outcome.map_err(|kind| kind.at(pointer as u64))
-    }
-
-    /// The record of the area whose owner was given `pointer`, if `suits` accepts that owner.
-    #[inline(never)]
-    pub(super) fn owned_at(
-        &self,
-        pointer: usize,
-        suits: fn(Owner) -> bool,
-    ) -> Result<Area, Misuse> {
-        // SAFETY: the record is only read.
-        unsafe { self.with_owned(pointer, suits, |area| area.clone()) }
-    }
-
-    pub(super) fn stats(&self) -> SpaceStats {
-        self.areas.stats()
     }
 
     /// `size` in whole pages, if a mapping can be that long.
@@ -272,7 +236,7 @@ impl<P: Tlb> AnySpace for Space<P> {
 
     unsafe fn resize_owned(&self, pointer: usize, size: usize) -> Result<usize, VmError> {
         let area =
-            self.owned_at(pointer, |it| it == Owner::Block).map_err(|_| VmError::BadRange)?;
+            self.areas.owned_at(pointer, |it| it == Owner::Block).map_err(|_| VmError::BadRange)?;
         // Unwinding would leave the owner with the address and size of pages that have changed.
         let start = without_unwinding(|| {
             self.insist(size.saturating_sub(area.mapped.len()), true, || {

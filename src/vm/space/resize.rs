@@ -4,7 +4,7 @@ use super::Space;
 use crate::paging::{Patience, Plan, Stale, Tlb};
 use crate::vm::areas::{Alignment, Area};
 use crate::vm::runs::{Runs, Supply};
-use crate::vm::tables::{page, virt};
+use crate::vm::tables::{Spares, page, virt};
 use crate::vm::{Access, VmError};
 use crate::{Bytes, PhysRange};
 
@@ -79,7 +79,7 @@ impl<P: Tlb> Space<P> {
             }
         }
         let no_room = VmError::NoAddresses { asked: Bytes::of(whole), largest: Bytes::new(0) };
-        // SAFETY: the contracts are the same.
+        // SAFETY: the area and its runs are as they came, and nothing uses the block meanwhile.
         unsafe { self.grow_elsewhere(area, runs, whole, move_to.ok_or(no_room)?, patience) }
     }
 
@@ -169,23 +169,20 @@ impl<P: Tlb> Space<P> {
         let sizes = self.page_sizes.up_to(memory.size() - Bytes::new(1));
         let plan = Plan::new(virt(start), memory, sizes).map_err(|_| VmError::BadRange)?;
         let piece = self.supply.spare_piece()?;
-        self.tables.with_spares(1, |spare| {
-            // Unmapped and flushed first: no TLB may hold pages of both sizes for one address.
-            // SAFETY: nothing uses the page.
-            self.tables.with_mapper(|mapper| unsafe { mapper.unmap(page(start, memory)) });
-            self.flush_now(Stale::Pages(&[virt(start)]), Patience::Spinning);
-            for part in plan.pages() {
-                // SAFETY: the same memory goes back to the same addresses.
-                let mapped =
-                    self.tables.with_mapper(|it| unsafe { it.map(part, Access::ReadWrite, spare) });
-                // Going on would leave the owner with a hole in its block.
-                assert!(
-                    mapped.is_ok(),
-                    "the page mapper refused a page with a spare table at hand"
-                );
-            }
-            Ok(())
-        })?;
+        let mut spare = Spares::new(self.frames());
+        spare.add_at_hand()?;
+        // Unmapped and flushed first: no TLB may hold pages of both sizes for one address.
+        // SAFETY: nothing uses the page.
+        self.tables.with_mapper(|mapper| unsafe { mapper.unmap(page(start, memory)) });
+        self.flush_now(Stale::Pages(&[virt(start)]), Patience::Spinning);
+        for part in plan.pages() {
+            // SAFETY: the same memory goes back to the same addresses.
+            let mapped = self
+                .tables
+                .with_mapper(|it| unsafe { it.map(part, Access::ReadWrite, &mut spare.tables) });
+            // Going on would leave the owner with a hole in its block.
+            assert!(mapped.is_ok(), "the page mapper refused a page with a spare table at hand");
+        }
         self.supply.split_last(runs, sizes.iter().next().unwrap_or_default(), piece);
         self.announce(Patience::Spinning)
     }

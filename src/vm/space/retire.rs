@@ -23,18 +23,15 @@ impl<P: Tlb> Space<P> {
         pointer: usize,
         suits: fn(Owner) -> bool,
     ) -> Result<(), Misuse> {
-        let disown =
-            |area: &mut Area| Area { owner: core::mem::take(&mut area.owner), ..area.clone() };
         // SAFETY: the caller gives the area up, and each arm passes it on.
         unsafe {
-            let area = self.with_owned(pointer, suits, disown)?;
+            let area = self.areas.disown(pointer, suits)?;
             match area.owner {
                 Owner::Stack { .. } if self.stacks.push(area.key(), area.mapped.len()) => {
                     return Ok(());
                 }
-                Owner::Mapping => self.discard(&area),
-                _ if self.tables.may_be_locked_here() => {
-                    self.areas.put_off(self.areas.retire(area.key()))
+                owner if owner != Owner::Mapping && self.tables.may_be_locked_here() => {
+                    self.areas.put_off(self.areas.retire(area.key()));
                 }
                 _ => self.discard(&area),
             }
@@ -51,7 +48,7 @@ impl<P: Tlb> Space<P> {
     /// The caller has the area and gives it up. Its record is true, and nothing uses its pages.
     #[inline(never)]
     pub(super) unsafe fn discard(&self, area: &Area) {
-        // SAFETY: the contracts are the same, and the area is unmapped at once.
+        // SAFETY: the area has been given up, so nothing uses its pages, and it is unmapped at once.
         let flush = self.take_down(unsafe { self.areas.retire(area.key()) });
         if area.owner == Owner::Mapping {
             self.tlbs.wait(flush, Patience::Spinning);
