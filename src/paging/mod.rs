@@ -7,7 +7,7 @@
 //! | flush on every CPU | the kernel's `vm::KernelSpace`, or without one a `Shootdown` |
 //! | teach those the TLB of a platform of your own | [`Tlb`]; for processes and memory types also [`Mmu`] |
 //! | say what a page allows, on any architecture | [`Attributes`], [`Format`] |
-//! | give frames to the `x86_64` crate's mapper | `x86_64_0_15`, with the feature `x86_64-0_15` |
+//! | give frames to the `x86_64` crate's mapper | `&Frames` and [`Batch`], which have its allocator traits with the feature `x86_64-0_15` |
 
 mod attributes;
 mod batch;
@@ -22,7 +22,7 @@ mod sizes;
 mod tlb;
 mod virt;
 #[cfg(feature = "x86_64-0_15")]
-pub mod x86_64_0_15;
+mod x86_64_0_15;
 
 pub use attributes::{Attributes, MemoryType, Rights};
 pub use batch::Batch;

@@ -3,7 +3,6 @@
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-use framewright::paging::x86_64_0_15::page_sizes;
 use framewright::vm::Backing;
 use framewright::{Bytes, CompactGoal, FrameData, KIB, Lifetime, MIB, Move, PhysAddr};
 use machine::paging::{SCRATCH, to_virt};
@@ -11,7 +10,7 @@ use machine::{Machine, println};
 use x86_64::VirtAddr;
 use x86_64::instructions::tlb;
 
-use super::{DATA, assert_no_tables, map, map_with, page_at, read, unmap, walk, write};
+use super::{page_sizes, DATA, assert_no_tables, map, map_with, page_at, read, unmap, walk, write};
 use crate::FRAMES;
 use crate::harness::free_frames;
 use crate::pattern::FRAME;

@@ -25,13 +25,6 @@ use crate::FRAMES;
 
 const DATA: Attributes = Attributes::new(Rights::READ_WRITE);
 
-#[cfg(target_arch = "x86_64")]
-fn local_tlb() -> framewright::paging::x86_64_0_15::LocalTlb {
-    // SAFETY: this is ring 0, and the scenarios that share pages between CPUs use a shootdown.
-    unsafe { framewright::paging::x86_64_0_15::LocalTlb::new() }
-}
-
-#[cfg(target_arch = "x86")]
 fn local_tlb() -> impl Flush {
     struct LocalTlb;
     // SAFETY: the scenarios that share pages between CPUs use a shootdown.
@@ -44,10 +37,7 @@ fn local_tlb() -> impl Flush {
 }
 
 fn page_sizes() -> PageSizes {
-    #[cfg(target_arch = "x86")]
-    return if machine::arch::has_pae() { PageSizes::I686_PAE } else { PageSizes::I686 };
-    #[cfg(target_arch = "x86_64")]
-    framewright::paging::x86_64_0_15::page_sizes()
+    <Machine as framewright::paging::Mmu>::tables(0.into()).unwrap().1.page_sizes()
 }
 
 /// Runs a check just before the first flush.

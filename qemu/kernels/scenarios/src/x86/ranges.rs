@@ -3,13 +3,12 @@
 use alloc::vec::Vec;
 use core::iter;
 
-use framewright::paging::x86_64_0_15::page_sizes;
 use framewright::paging::{Attributes, Rights};
 use framewright::vm::{Backing, PageCounts, VmError};
 use framewright::{Bytes, GIB, KIB, MIB, PhysAddr};
 use machine::paging::{SCRATCH, to_virt};
 
-use super::{
+use super::{page_sizes, 
     DATA, Watched, assert_no_tables, local_tlb, map, map_with, mapper, page_at, read, unmap,
     unmap_with, write,
 };

@@ -1,4 +1,4 @@
-//! The `x86_64` crate's allocator traits.
+//! The allocator traits of version 0.15 of the `x86_64` crate.
 
 use x86_64::structures::paging::{FrameAllocator, FrameDeallocator, PageSize, PhysFrame, Size4KiB};
 
@@ -18,7 +18,8 @@ const fn frames_in<P: Platform>(size: u64) -> FrameCount {
 
 /// Gives unmovable frames. A 4 KiB frame is zeroed and lies below the mapped ceiling, since it may
 /// become a page table, which `Mapper` links before it clears it. Huge pages hold whatever they last
-/// did. Time and contexts are those of any request.
+/// did. Time and contexts are those of any request. It never compacts, since the caller may hold the page-table lock
+/// that a move needs. The platform's frames must be 4 KiB.
 // SAFETY: each frame is a run that the allocator has just handed out and still counts as held.
 unsafe impl<P: Platform, S: PageSize> FrameAllocator<S> for &Frames<P> {
     #[inline]
@@ -44,7 +45,7 @@ impl<P: Platform, S: PageSize> FrameDeallocator<S> for &Frames<P> {
     #[inline]
     unsafe fn deallocate_frame(&mut self, frame: PhysFrame<S>) {
         let start = PhysAddr::new(frame.start_address().as_u64());
-        // SAFETY: the caller says that the frame is unused.
+        // SAFETY: the trait takes only a frame that is unused, so no table or TLB reaches it.
         let _ = unsafe { self.give_up(start, frames_in::<P>(S::SIZE).get(), true) };
     }
 }
@@ -54,7 +55,7 @@ impl<P: Platform, S: PageSize> FrameDeallocator<S> for &Frames<P> {
 impl<P: Platform, F: Flush> FrameDeallocator<Size4KiB> for Batch<'_, P, F> {
     unsafe fn deallocate_frame(&mut self, frame: PhysFrame) {
         let start = PhysAddr::new(frame.start_address().as_u64());
-        // SAFETY: the caller says that the table is unused. Cached table entries are never global.
+        // SAFETY: the trait takes only a table that has been unlinked. Cached table entries are never global.
         unsafe { self.free_table(Scope::AddressSpace, start, frames_in::<P>(Size4KiB::SIZE)) };
     }
 }
