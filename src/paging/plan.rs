@@ -29,6 +29,7 @@ use crate::{Bytes, PhysAddr, PhysRange};
 /// # Ok::<(), framewright::paging::PlanError>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
 #[must_use]
 pub struct Plan {
     virt: VirtAddr,
@@ -162,14 +163,6 @@ impl fmt::Display for Plan {
             separator = ", ";
         }
         write!(f, "); {} with {} pages only", self.base_entries(), self.sizes.base())
-    }
-}
-
-#[cfg(feature = "defmt-1")]
-impl defmt::Format for Plan {
-    fn format(&self, f: defmt::Formatter<'_>) {
-        let (entries, base) = (self.entries(), self.base_entries());
-        defmt::write!(f, "{=u64} TLB entries; {=u64} with base pages only", entries, base);
     }
 }
 

@@ -306,7 +306,7 @@ impl<P: Tlb> KernelSpace<P> {
         if given.is_empty() {
             return Err(VmError::BadSize);
         }
-        self.refuse_ram([pages].into_iter(), access)?;
+
         // SAFETY: no other mapping caches these pages. The mapping has no other owner.
         unsafe {
             let given = space.map_borrowed([pages].into_iter(), access, Some(given))?;
@@ -347,19 +347,9 @@ impl<P: Tlb> KernelSpace<P> {
         access: Access,
     ) -> Result<Mapping<'static>, VmError> {
         let (space, ranges) = (self.started()?, ranges.into_iter());
-        self.refuse_ram(ranges.clone(), access)?;
+
         // SAFETY: the caller holds the memory for as long as the mapping, which has no other owner.
         unsafe { Ok(Mapping::new(space, space.map_borrowed(ranges, access, None)?)) }
-    }
-
-    /// Two mappings of one frame that disagree on caching can lose writes.
-    fn refuse_ram(
-        &self,
-        mut ranges: impl Iterator<Item = PhysRange>,
-        access: Access,
-    ) -> Result<(), VmError> {
-        let is_ram = access.is_device() && ranges.any(|range| self.frames.manages(range));
-        if is_ram { Err(VmError::IsRam) } else { Ok(()) }
     }
 
     /// Frees a block, a stack or a mapping by the address from its `into_raw`, as its drop would.

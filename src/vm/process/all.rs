@@ -250,7 +250,7 @@ impl<P: Mmu> Setup<P> {
             cpu.entering.store(record, Release);
             fence(SeqCst);
             let kernel = self.kernel.root();
-            // SAFETY: both map all that the kernel uses, as the caller of `init` has promised.
+            // SAFETY: interrupts are masked, and both roots have the kernel's top-level entries, which never change.
             unsafe { P::load(next.map_or(kernel, |it| it.root.start()), kernel) };
             if self.hides_pages && next.is_some() {
                 P::flush_here(Stale::Everything);

@@ -66,7 +66,7 @@ impl<P: Mmu> Clone for Area<P> {
 pub(super) type Areas<P> = Ranges<Area<P>, P>;
 
 /// The records for one change.
-pub(super) struct Prepared<P: Mmu>([Option<Spare<Area<P>, P>>; 2]);
+type Prepared<P> = [Option<Spare<Area<P>, P>>; 2];
 
 impl<P: Mmu> Areas<P> {
     /// The area that holds both `address` and the byte before it.
@@ -102,12 +102,12 @@ impl<P: Mmu> Areas<P> {
             new.as_ref().is_some_and(|it| !beside.iter().any(|&at| self.is_like(at, it.key())));
         self.check_limit(usize::from(around.is_some()) + usize::from(is_new), range, limit)?;
         let spare = |area: Option<_>| area.map(|it| self.spare(it)).transpose();
-        Ok(Prepared([spare(around)?, spare(new)?]))
+        Ok([spare(around)?, spare(new)?])
     }
 
     /// Returns the areas that have gone. Dropping those may end a memory object.
-    pub(super) fn replace(&mut self, range: Range<usize>, prepared: Prepared<P>) -> Self {
-        let (Prepared([around, new]), mut gone) = (prepared, self.empty());
+    pub(super) fn replace(&mut self, range: Range<usize>, [around, new]: Prepared<P>) -> Self {
+        let mut gone = self.empty();
         self.split(range.end, around);
         while let Some((found, _)) = self.first_in(range.clone())
             && let Some(node) = self.remove(found.start)
@@ -142,11 +142,11 @@ impl<P: Mmu> Areas<P> {
             .map(|end| self.across(end).filter(|it| it.1.rights != rights).map(|it| it.1.clone()));
         self.check_limit(lower.iter().chain(&upper).count(), 0..0, limit)?;
         let spare = |area: Option<_>| area.map(|it| self.spare(it)).transpose();
-        Ok(Prepared([spare(lower)?, spare(upper)?]))
+        Ok([spare(lower)?, spare(upper)?])
     }
 
     pub(super) fn protect(&mut self, range: Range<usize>, rights: Rights, prepared: Prepared<P>) {
-        let Prepared([lower, upper]) = prepared;
+        let [lower, upper] = prepared;
         self.split(range.start, lower);
         self.split(range.end, upper);
         let mut next = range.start;

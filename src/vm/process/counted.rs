@@ -51,7 +51,7 @@ pub(super) struct Counted<T: 'static, P: Platform>(NonNull<WithCount<T, P>>);
 
 // SAFETY: as for `Arc`. Any CPU may free to a cache of such a platform.
 unsafe impl<T: Send + Sync, P: Platform + Sync> Send for Counted<T, P> {}
-// SAFETY: as above.
+// SAFETY: a shared one lends only `&T`, and its count is atomic.
 unsafe impl<T: Send + Sync, P: Platform + Sync> Sync for Counted<T, P> {}
 
 impl<T, P: Platform> Counted<T, P> {

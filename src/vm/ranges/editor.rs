@@ -167,7 +167,7 @@ impl<'a, P: Platform> Editor<'a, P> {
         for end in ends {
             while let Some(slot) = self.page_across(end) {
                 let table = spare.tables.take().ok_or(VmError::BadRange)?;
-                // SAFETY: the table is spare, and the caller vouches for the page.
+                // SAFETY: the table is spare, the page has been found to have one holder if it is one run, and an access to it can wait.
                 unsafe { self.split(slot, end, table) };
             }
         }

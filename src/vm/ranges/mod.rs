@@ -205,7 +205,7 @@ impl<'a, P: Platform, F: Flush> RangeMapper<'a, P, F> {
         let page = page.into();
         let split = |editor: &mut Editor<'_, P>, span| {
             editor.walker.first_page(span).ok_or(VmError::NotMapped(page))?;
-            // SAFETY: the caller vouches for the page.
+            // SAFETY: where a split hides the page, nothing uses that during the call.
             unsafe { editor.cut(span) }
         };
         self.edit((page, Bytes::of(P::FRAME_SIZE)), split).map(drop)

@@ -278,6 +278,10 @@ impl<P: Tlb> Space<P> {
         access: Access,
         given: Option<Range<usize>>,
     ) -> Result<Range<usize>, VmError> {
+        // Two mappings of one frame that disagree on caching can lose writes.
+        if access.is_device() && ranges.clone().any(|range| self.frames().manages(range)) {
+            return Err(VmError::IsRam);
+        }
         let (count, total) = ranges
             .clone()
             .fold((0, Bytes::new(0)), |(count, sum), it| (count + 1, sum + it.size()));
