@@ -1,6 +1,6 @@
 //! Freed memory comes back when the last CPU has flushed, and nobody waits for that.
 
-use framewright::paging::{Batch, Flush, Scope, Stale};
+use framewright::paging::{Batch, Scope, Stale};
 use framewright::vm::{Block, VmError};
 use framewright::{KIB, MIB};
 

@@ -10,7 +10,7 @@ use machine::{Machine, println};
 use x86_64::VirtAddr;
 use x86_64::instructions::tlb;
 
-use super::{page_sizes, DATA, assert_no_tables, map, map_with, page_at, read, unmap, walk, write};
+use super::{DATA, assert_no_tables, map, map_with, page_at, page_sizes, read, unmap, walk, write};
 use crate::FRAMES;
 use crate::harness::free_frames;
 use crate::pattern::FRAME;

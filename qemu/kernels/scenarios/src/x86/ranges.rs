@@ -8,9 +8,9 @@ use framewright::vm::{Backing, PageCounts, VmError};
 use framewright::{Bytes, GIB, KIB, MIB, PhysAddr};
 use machine::paging::{SCRATCH, to_virt};
 
-use super::{page_sizes, 
-    DATA, Watched, assert_no_tables, local_tlb, map, map_with, mapper, page_at, read, unmap,
-    unmap_with, write,
+use super::{
+    DATA, Watched, assert_no_tables, local_tlb, map, map_with, mapper, page_at, page_sizes, read,
+    unmap, unmap_with, write,
 };
 use crate::FRAMES;
 use crate::harness::free_frames;
