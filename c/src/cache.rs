@@ -48,7 +48,7 @@ unsafe fn objects(cache: *const fw_cache) -> Result<&'static RawCache<Machine>> 
 /// `cache` can be written, and stays until it is destroyed.
 #[inline(never)]
 unsafe fn build(cache: *mut fw_cache, name: &str, layout: Layout) {
-    // SAFETY: the caller's promise. The copy of the name lasts as long as the cache beside it.
+    // SAFETY: the block can be written, and stays until it is destroyed. The copy of the name lasts as long as the cache beside it.
     unsafe {
         (&raw mut (*cache).name).write([0; FW_MAX_NAME]);
         let copy = &mut (&mut (*cache).name)[..name.len()];
@@ -143,9 +143,9 @@ pub unsafe extern "C" fn fw_cache_get_stats(
 /// Handler: no.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_cache_destroy(cache: *mut fw_cache) -> fw_status {
-    // SAFETY: the caller's promise. The heap's check refuses a cache that has been destroyed before.
+    // SAFETY: no other CPU uses the cache, and its block is freed once it has no object. The heap's check refuses a cache that has been destroyed before.
     status(|| unsafe {
-        MEMORY.usable_size(NonNull::new(cache.cast()).ok_or(FW_BAD_ARGUMENT)?)?;
+        MEMORY.usable_size(non_null(cache)?)?;
         objects(cache)?.destroy().map_err(|_| FW_BUSY)?;
         MEMORY.c_free(cache.cast());
         Ok(())

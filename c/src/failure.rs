@@ -41,6 +41,6 @@ pub(crate) fn count_call() -> Result<()> {
 /// As for `answer`.
 #[inline(always)]
 pub(crate) unsafe fn allocate<T>(out: *mut T, work: impl FnOnce() -> Result<T>) -> fw_status {
-    // SAFETY: the contracts are the same.
+    // SAFETY: `out` can be written unless it is null or misaligned, which `answer` checks.
     unsafe { answer(out, || count_call().and_then(|()| work())) }
 }

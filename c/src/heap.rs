@@ -1,7 +1,7 @@
 //! `malloc` and its family.
 
 use core::ffi::c_void;
-use core::ptr::{self, NonNull};
+use core::ptr;
 
 use crate::MEMORY;
 use crate::failure::count_call;
@@ -51,7 +51,7 @@ pub unsafe extern "C" fn fw_realloc(block: *mut c_void, size: usize) -> *mut c_v
     if (size != 0 || block.is_null()) && count_call().is_err() {
         return ptr::null_mut();
     }
-    // SAFETY: the caller's promise, as for C's `realloc`.
+    // SAFETY: a live block is the kernel's, which uses only the result afterwards; anything else is refused.
     unsafe { MEMORY.c_realloc(block, size) }
 }
 
@@ -60,7 +60,7 @@ pub unsafe extern "C" fn fw_realloc(block: *mut c_void, size: usize) -> *mut c_v
 /// Handler: yes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_free(block: *mut c_void) -> fw_status {
-    // SAFETY: the caller's promise, as for C's `free`.
+    // SAFETY: a live block is the kernel's, which has finished with it; anything else is refused.
     status(|| Ok(unsafe { MEMORY.c_try_free(block) }?))
 }
 
@@ -70,7 +70,6 @@ pub unsafe extern "C" fn fw_free(block: *mut c_void) -> fw_status {
 #[must_use]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_usable_size(block: *const c_void, size: *mut usize) -> fw_status {
-    let block = NonNull::new(block.cast_mut().cast()).ok_or(FW_BAD_ARGUMENT);
     // SAFETY: the header's rule on pointers, and nothing frees the block meanwhile.
-    unsafe { answer(size, || Ok(MEMORY.usable_size(block?)?)) }
+    unsafe { answer(size, || Ok(MEMORY.usable_size(non_null(block.cast_mut())?)?)) }
 }

@@ -1,10 +1,10 @@
 //! Memory that processes share, and that the kernel gives them.
 
 use core::mem::ManuallyDrop;
-use core::ptr::{self, NonNull};
+use core::ptr;
 
 use framewright::paging::MemoryType;
-use framewright::vm::{Fault, MemoryObject, Pager};
+use framewright::vm::{Fault, MemoryObject, Pager, VmError};
 use framewright::{Bytes, PhysAddr, PhysRange, SharedRun};
 
 use crate::failure::allocate;
@@ -49,7 +49,7 @@ impl Pager<Machine> for Callbacks {
         key: usize,
         offset: Bytes,
         writes: bool,
-    ) -> core::result::Result<SharedRun<'static, Machine>, Fault> {
+    ) -> Result<SharedRun<'static, Machine>, Fault> {
         let (pager, mut frame) = (ptr::with_exposed_provenance_mut::<fw_pager>(key), 0);
         // SAFETY: the structure lasts until its release.
         let page = unsafe { (*pager).page }.ok_or(Fault::Unavailable)?;
@@ -83,14 +83,11 @@ impl Pager<Machine> for Callbacks {
 pub(crate) unsafe fn borrow_object(
     object: *mut fw_object,
 ) -> Result<ManuallyDrop<MemoryObject<Machine>>> {
-    let handle = NonNull::new(object.cast()).ok_or(FW_BAD_ARGUMENT)?;
     // SAFETY: this owner is not dropped.
-    Ok(ManuallyDrop::new(unsafe { PROCESSES.object_from_raw(handle) }?))
+    Ok(ManuallyDrop::new(unsafe { PROCESSES.object_from_raw(non_null(object)?) }?))
 }
 
-fn handle(
-    made: core::result::Result<MemoryObject<Machine>, framewright::vm::VmError>,
-) -> Result<*mut fw_object> {
+fn handle(made: Result<MemoryObject<Machine>, VmError>) -> Result<*mut fw_object> {
     Ok(made.map_err(refusal)?.into_raw().as_ptr().cast())
 }
 
@@ -116,18 +113,13 @@ pub unsafe extern "C" fn fw_object_paged(
     most_rights: u32,
     object: *mut *mut fw_object,
 ) -> fw_status {
+    let make = || {
+        // SAFETY: the header's rule on pointers.
+        require(unsafe { argument(pager) }?.page.is_some())?;
+        handle(PROCESSES.paged(&Callbacks, pager.expose_provenance(), size, rights(most_rights)?))
+    };
     // SAFETY: the header's rule on pointers.
-    unsafe {
-        allocate(object, || {
-            require(argument(pager)?.page.is_some())?;
-            handle(PROCESSES.paged(
-                &Callbacks,
-                pager.expose_provenance(),
-                size,
-                rights(most_rights)?,
-            ))
-        })
-    }
+    unsafe { allocate(object, make) }
 }
 
 /// Makes an object of whole pages that the kernel holds until no process maps them, such as a run, a device
@@ -154,10 +146,9 @@ pub unsafe extern "C" fn fw_object_physical(
             _ => return Err(FW_BAD_ARGUMENT),
         };
         require(address.checked_add(size).is_some())?;
-        // SAFETY: the promises above.
-        handle(unsafe {
-            PROCESSES.physical(PhysRange::at(address, size), memory_type, rights(most_rights)?)
-        })
+        let (memory, rights) = (PhysRange::at(address, size), rights(most_rights)?);
+        // SAFETY: the kernel holds the pages while a process maps them, and maps them with no other type.
+        handle(unsafe { PROCESSES.physical(memory, memory_type, rights) })
     };
     // SAFETY: the header's rule on pointers.
     unsafe { allocate(object, make) }

@@ -90,11 +90,8 @@ pub unsafe extern "C" fn fw_run_alloc_compacting(
     // SAFETY: the header's rule on pointers, and the mover does what its type says.
     unsafe {
         allocate(address, || {
-            Ok(argument(request)?
-                .whole()?
-                .compacting(&callback(mover, context)?)
-                .alloc_raw()?
-                .get())
+            let (request, mover) = (argument(request)?.whole()?, callback(mover, context)?);
+            Ok(request.compacting(&mover).alloc_raw()?.get())
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use core::ffi::{c_char, c_void};
 use core::mem::ManuallyDrop;
-use core::ptr::NonNull;
+
 use core::slice;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -83,9 +83,8 @@ pub(crate) fn rights(bits: u32) -> Result<Rights> {
 ///
 /// If it is a process, nothing destroys it while the result is in use.
 unsafe fn borrow(process: *mut fw_process) -> Result<ManuallyDrop<Process<Machine>>> {
-    let handle = NonNull::new(process.cast()).ok_or(FW_BAD_ARGUMENT)?;
     // SAFETY: this owner is not dropped.
-    Ok(ManuallyDrop::new(unsafe { PROCESSES.process_from_raw(handle) }?))
+    Ok(ManuallyDrop::new(unsafe { PROCESSES.process_from_raw(non_null(process)?) }?))
 }
 
 /// # Safety
@@ -110,7 +109,7 @@ unsafe fn bytes<'a>(start: *mut u8, size: usize) -> Result<&'a mut [u8]> {
 pub unsafe extern "C" fn fw_processes_init(start: usize, size: usize) -> fw_status {
     status(|| {
         require(Current::has_ids() || CPUS.load(Relaxed) <= 1)?;
-        // SAFETY: the promises above.
+        // SAFETY: the running tables are the kernel's, only `fw_process_activate` loads others, and each CPU has its own id.
         unsafe { PROCESSES.init(start as u64, size as u64) }.map_err(refusal)
     })
 }
@@ -187,7 +186,7 @@ pub unsafe extern "C" fn fw_process_map(
     let map = || {
         // SAFETY: the header's rule on pointers.
         let (process, area) = unsafe { (borrow(process)?, argument(area)?) };
-        // SAFETY: as above.
+        // SAFETY: the kernel keeps its handle during the call.
         let object =
             (!area.object.is_null()).then(|| unsafe { borrow_object(area.object) }).transpose()?;
         let place = match area.flags & !FW_MAP_SHARED {
@@ -201,10 +200,8 @@ pub unsafe extern "C" fn fw_process_map(
             (Some(object), false) => Source::Private(object, Bytes::new(area.offset)),
             (None, is_shared) => require(!is_shared).map(|()| Source::Anonymous)?,
         };
-        Ok(process
-            .map(place, area.size as u64, rights(area.rights)?, source)
-            .map_err(refusal)?
-            .get() as usize)
+        let start = process.map(place, area.size as u64, rights(area.rights)?, source);
+        Ok(start.map_err(refusal)?.get() as usize)
     };
     // SAFETY: the header's rule on pointers.
     unsafe { allocate(address, map) }
@@ -238,9 +235,8 @@ pub unsafe extern "C" fn fw_process_protect(
 ) -> fw_status {
     status(|| {
         // SAFETY: the header's rule on pointers.
-        unsafe { borrow(process) }?
-            .protect(address as u64, size as u64, rights(new_rights)?)
-            .map_err(refusal)
+        let process = unsafe { borrow(process) }?;
+        process.protect(address as u64, size as u64, rights(new_rights)?).map_err(refusal)
     })
 }
 
@@ -311,10 +307,8 @@ pub unsafe extern "C" fn fw_process_copy_string(
 ) -> fw_status {
     // SAFETY: the header's rule on pointers.
     status(|| unsafe {
-        borrow(process)?
-            .copy_string(address as u64, bytes(buffer.cast(), size)?)?
-            .map(drop)
-            .ok_or(FW_TOO_MANY)
+        let string = borrow(process)?.copy_string(address as u64, bytes(buffer.cast(), size)?)?;
+        string.map(drop).ok_or(FW_TOO_MANY)
     })
 }
 
@@ -333,10 +327,9 @@ pub unsafe extern "C" fn fw_process_copy_to(
     status(|| {
         require(!buffer.is_null() && size <= isize::MAX as usize)?;
         // SAFETY: the header's rule on pointers.
-        unsafe {
-            Ok(borrow(process)?
-                .copy_to(address as u64, slice::from_raw_parts(buffer.cast(), size))?)
-        }
+        let (process, bytes) =
+            unsafe { (borrow(process)?, slice::from_raw_parts(buffer.cast(), size)) };
+        Ok(process.copy_to(address as u64, bytes)?)
     })
 }
 

@@ -142,7 +142,7 @@ pub unsafe extern "C" fn fw_init(
         if copy.is_null() {
             return Err(FW_NO_MEMORY);
         }
-        // SAFETY: the RAM is as the caller says, and `copy` is a new block with room for `count` regions.
+        // SAFETY: nothing else uses the usable RAM, and `copy` is a new block with room for `count` regions.
         unsafe {
             let outcome = start(regions, count, copy, config, |map, it| MEMORY.init(map, it));
             MEMORY.c_free(copy.cast());
@@ -163,13 +163,9 @@ pub unsafe extern "C" fn fw_init_frames(
     count: usize,
     config: *const fw_config,
 ) -> fw_status {
-    const {
-        assert!(
-            size_of::<Region>() <= size_of::<fw_region>()
-                && align_of::<Region>() <= align_of::<fw_region>()
-        )
-    };
-    // SAFETY: the header's rule on pointers, and the RAM is as the caller says. The frames take a map from anywhere.
+    const { assert!(size_of::<Region>() <= size_of::<fw_region>()) };
+    const { assert!(align_of::<Region>() <= align_of::<fw_region>()) };
+    // SAFETY: the header's rule on pointers, and nothing else uses the usable RAM. The frames take a map from anywhere.
     status(|| unsafe {
         let config = check(regions, count, config)?;
         start(regions, count, regions.cast(), config, |map, it| MEMORY.frames().init(map, it))
@@ -184,7 +180,7 @@ unsafe fn check(
     count: usize,
     config: *const fw_config,
 ) -> Result<fw_config> {
-    // SAFETY: the contracts are the same.
+    // SAFETY: each is null, misaligned, or points to its type, and neither borrow outlives this call.
     let (_, &config) = unsafe { (argument(regions)?, argument(config)?) };
     match started() {
         Ok(()) => Err(FW_ALREADY_STARTED),
@@ -203,7 +199,7 @@ unsafe fn start(
     count: usize,
     copy: *mut Region,
     config: fw_config,
-    init: impl FnOnce(&mut [Region], Config) -> core::result::Result<(), InitError>,
+    init: impl FnOnce(&mut [Region], Config) -> Result<(), InitError>,
 ) -> Result<()> {
     let mut end = 0;
     for index in 0..count {
@@ -238,7 +234,7 @@ pub unsafe extern "C" fn fw_reclaim(region_kind: u32, frames: *mut u64) -> fw_st
     let reclaim = || {
         require([FW_BOOTLOADER_RECLAIMABLE, FW_ACPI_RECLAIMABLE].contains(&region_kind))?;
         started()?;
-        // SAFETY: the caller's promise that nothing uses the memory.
+        // SAFETY: the kernel has left the loader's stack and tables, or read the ACPI tables, so nothing uses the memory.
         Ok(unsafe { MEMORY.frames().reclaim(kind(region_kind)?) }.get())
     };
     // SAFETY: the header's rule on pointers.
@@ -256,7 +252,7 @@ pub unsafe extern "C" fn fw_add_ram(region: *const fw_region, frames: *mut u64) 
         let region = unsafe { argument(region) }?.convert()?;
         require(region.kind() == RegionKind::Usable)?;
         started()?;
-        // SAFETY: the caller's promise that this is unused RAM.
+        // SAFETY: the region is RAM that nothing uses, and frames that the allocator has already are passed over.
         let gained = unsafe { MEMORY.frames().add(&mut [region]) }?;
         MAP_END.fetch_max(region.range().end().get(), Release);
         Ok(gained.get())

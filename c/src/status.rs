@@ -1,6 +1,7 @@
 //! Error codes, and the checks on the pointers that C passes.
 
 use core::ffi::{CStr, c_char, c_int};
+use core::ptr::NonNull;
 
 use framewright::vm::Fault;
 use framewright::{AllocError, ClaimError, HoldError, InitError, Misuse, MisuseKind};
@@ -44,7 +45,7 @@ pub enum fw_status {
     FW_NOT_SUPPORTED = 16,
 }
 
-pub(crate) type Result<T> = core::result::Result<T, fw_status>;
+pub(crate) type Result<T, E = fw_status> = core::result::Result<T, E>;
 
 /// A few words for a status, such as "double free". Never NULL.
 ///
@@ -155,6 +156,11 @@ impl From<Fault> for fw_status {
 /// [`FW_BAD_ARGUMENT`] unless `condition` holds.
 pub(crate) fn require(condition: bool) -> Result<()> {
     if condition { Ok(()) } else { Err(FW_BAD_ARGUMENT) }
+}
+
+/// A block or a handle, which the library checks itself unless it is null.
+pub(crate) fn non_null<T>(pointer: *mut T) -> Result<NonNull<u8>> {
+    NonNull::new(pointer.cast()).ok_or(FW_BAD_ARGUMENT)
 }
 
 /// The status of a call that has no result.

@@ -17,7 +17,7 @@ use crate::vm::{SPACE, refusal, require_mappable};
 /// Handler: yes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_enable_write_combining() {
-    // SAFETY: the promises above.
+    // SAFETY: each CPU calls it as it starts, so before it uses a framebuffer, and no page is write-through.
     #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
     unsafe {
         crate::Machine::enable_write_combining();
@@ -38,10 +38,8 @@ pub unsafe extern "C" fn fw_map_framebuffer(
     let map = || {
         require_mappable(address, size)?;
         // SAFETY: the caller has the framebuffer to itself.
-        Ok(unsafe { SPACE.map_framebuffer(PhysRange::at(address, size)) }?
-            .into_raw()
-            .as_ptr()
-            .cast())
+        let mapping = unsafe { SPACE.map_framebuffer(PhysRange::at(address, size)) }?;
+        Ok(mapping.into_raw().as_ptr().cast())
     };
     // SAFETY: the header's rule on pointers.
     unsafe { allocate(pixels, map) }
@@ -76,9 +74,8 @@ pub unsafe extern "C" fn fw_uncached_alloc(
 pub unsafe extern "C" fn fw_uncached_free(address: u64, frames: u64) -> fw_status {
     // SAFETY: the caller holds that run, and has finished with it.
     status(|| unsafe {
-        drop(
-            SPACE.uncached_from_run(MEMORY.frames().run_from_raw(PhysAddr::new(address), frames)?),
-        );
+        let run = MEMORY.frames().run_from_raw(PhysAddr::new(address), frames)?;
+        drop(SPACE.uncached_from_run(run));
         Ok(())
     })
 }
@@ -103,8 +100,7 @@ pub unsafe extern "C" fn fw_code_alloc(size: usize, block: *mut *mut c_void) -> 
 pub unsafe extern "C" fn fw_code_seal(block: *mut c_void, size: usize) -> fw_status {
     status(|| {
         // SAFETY: the caller holds the block, and keeps it.
-        let mut code =
-            unsafe { SPACE.code_from_raw(NonNull::new(block.cast()).ok_or(FW_BAD_ARGUMENT)?) }?;
+        let mut code = unsafe { SPACE.code_from_raw(non_null(block)?) }?;
         let outcome = code.seal(size as u64).map_err(refusal);
         let _ = code.into_raw();
         outcome

@@ -79,7 +79,7 @@ struct Tables {
     failures: usize,
 }
 
-// SAFETY: the promise of `fw_vm_config`, which says of each function what the trait does.
+// SAFETY: each method calls the kernel's function for that job, which `fw_vm_config` holds to the trait's rules.
 unsafe impl PageMapper for Tables {
     fn levels(&self) -> PageSizes {
         self.levels
@@ -96,7 +96,7 @@ unsafe impl PageMapper for Tables {
         page: Page,
         access: Access,
         spare: &mut SpareTables,
-    ) -> core::result::Result<(), MapFailure> {
+    ) -> Result<(), MapFailure> {
         while let Some(frame) = spare.take() {
             // SAFETY: the frame was given to this function, and is not in use.
             let _ = unsafe { MEMORY.frames().free(frame, 1) };
@@ -184,7 +184,7 @@ pub unsafe extern "C" fn fw_vm_init(config: *const fw_vm_config) -> fw_status {
         started()?;
         let (start, size) = (config.start as u64, config.size as u64);
         let end = own.as_ref().map_or_else(|| running_end(start), PageMapper::physical_end);
-        // SAFETY: the promise of `fw_vm_config`.
+        // SAFETY: nothing is mapped in the range, only the library will map there, and one CPU makes this call.
         let outcome = unsafe {
             match own {
                 Some(tables) => SPACE.init(start, size, tables),
@@ -285,7 +285,7 @@ pub unsafe extern "C" fn fw_map_device(
 ) -> fw_status {
     let map = || {
         require_mappable(address, size)?;
-        // SAFETY: the caller's promise that these are registers, not RAM.
+        // SAFETY: these are registers, so no mapping caches them.
         Ok(unsafe { SPACE.map_device(PhysRange::at(address, size)) }?.into_raw().as_ptr().cast())
     };
     // SAFETY: the header's rule on pointers.
@@ -311,15 +311,12 @@ pub unsafe extern "C" fn fw_map_frames(
             _ => return Err(FW_BAD_ARGUMENT),
         };
         require(count <= isize::MAX as usize / FW_FRAME_SIZE)?;
-        // SAFETY: the header's rule on pointers, and the caller's promise to hold the frames.
+        // SAFETY: the header's rule on pointers, and the kernel holds the frames until it frees the mapping.
         let mapping = unsafe {
             argument(frames)?;
             let frames = slice::from_raw_parts(frames, count);
-            require(
-                frames
-                    .iter()
-                    .all(|&frame| frame % PAGE == 0 && require_mappable(frame, PAGE).is_ok()),
-            )?;
+            let is_page = |&frame: &u64| frame % PAGE == 0 && require_mappable(frame, PAGE).is_ok();
+            require(frames.iter().all(is_page))?;
             SPACE.map_frames(frames.iter().map(|&frame| PhysRange::at(frame, PAGE)), access)
         };
         Ok(mapping?.into_raw().as_ptr().cast())
