@@ -364,8 +364,7 @@ impl<P: Platform> Areas<P> {
 impl<P: Platform> Areas<P> {
     /// # Safety
     ///
-    /// The caller has the area, whose record is true, and nothing uses its pages. It passes the result to
-    /// [`put_off`](Self::put_off), or unmaps it.
+    /// The caller has the area, whose record is true, and nothing uses its pages. It unmaps the result.
     pub(super) unsafe fn retire(&self, key: usize) -> Retired {
         self.state.with(|state| {
             let epoch = (state.transit.epoch % 2) as u8;
@@ -377,9 +376,14 @@ impl<P: Platform> Areas<P> {
         })
     }
 
-    /// Leaves the unmapping to the next CPU that can take the page-table lock.
-    pub(super) fn put_off(&self, retired: Retired) {
-        let key = retired.area.key();
+    /// Retires an area, and leaves its unmapping to the next CPU that can take the page-table lock.
+    ///
+    /// # Safety
+    ///
+    /// The caller has the area, whose record is true, and nothing uses its pages.
+    pub(super) unsafe fn put_off(&self, key: usize) {
+        // SAFETY: the area is given up, and whoever takes it from the backlog unmaps it.
+        unsafe { self.retire(key) };
         self.state.with(|state| state.entry(key).next = state.backlog.replace(key));
     }
 

@@ -41,11 +41,9 @@ impl<P: Mmu> KernelSpace<P> {
                 let running = unsafe { PageTables::running(self.frames, span.first) }?;
                 let walker: Walker<'_> = tables.insert(running).walker();
                 let slot = walker.root.slot(span.first);
-                match walker.below(slot) {
-                    _ if !walker.format().translates(span.first, span.first) => {
-                        Ok((None, slot.size()))
-                    }
-                    None if slot.get() != 0 => Err(VmError::InHugePage(Bytes::new(slot.size()))),
+                let is_used = walker.format().translates(span.first, span.first) && slot.get() != 0;
+                match walker.below(slot).filter(|_| is_used) {
+                    None if is_used => Err(VmError::InHugePage(Bytes::new(slot.size()))),
                     below => Ok((below.map(|it| walker.under(it)), slot.size())),
                 }
             })?;

@@ -27,6 +27,6 @@ where
         let reach = |table: PhysAddr| H::phys_to_virt(table.to_usize().into()).as_mut_ptr();
         let (format, root) = (self.format(), H::phys_to_virt(self.root_paddr()).as_mut_ptr());
         // SAFETY: the handler reaches every table, and all are borrowed.
-        work(unsafe { Walker::new(&format, root, format.top, Reach::Through(&reach)) })
+        work(unsafe { Walker::new(&format, root, Reach::Through(&reach)) })
     }
 }

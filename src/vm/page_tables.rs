@@ -65,7 +65,7 @@ impl PageTables {
         let origin = ptr::with_exposed_provenance_mut::<u8>(self.direct_map);
         let root = origin.wrapping_add(self.root.get() as usize);
         // SAFETY: while this value is in use, its tables have this format and lie in that map, and none is unlinked under a walk.
-        unsafe { Walker::new(&self.format, root, self.format.top, Reach::DirectMap(origin)) }
+        unsafe { Walker::new(&self.format, root, Reach::DirectMap(origin)) }
     }
 }
 

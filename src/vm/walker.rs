@@ -181,16 +181,11 @@ impl<'a> Table<'a> {
 impl<'a> Walker<'a> {
     /// # Safety
     ///
-    /// For `'a`, `root` points to a table of that `level` and `format`, and `reach` leads to every table below it.
+    /// For `'a`, `root` points to a top-level table of that `format`, and `reach` leads to every table below it.
     /// Whenever a part of the tree is read, nothing else is unlinking that part.
     #[inline]
-    pub(super) unsafe fn new(
-        format: &'a Format,
-        root: *mut u8,
-        level: u32,
-        reach: Reach<'a>,
-    ) -> Self {
-        Self { root: Table { entries: root, level, format }, reach }
+    pub(super) unsafe fn new(format: &'a Format, root: *mut u8, reach: Reach<'a>) -> Self {
+        Self { root: Table { entries: root, level: format.top, format }, reach }
     }
 
     #[inline]

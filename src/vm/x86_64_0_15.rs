@@ -18,8 +18,8 @@ impl Walkable for OffsetPageTable<'static> {
     fn walk<R>(&mut self, work: impl FnOnce(Walker<'_>) -> R) -> R {
         let (format, reach) = (self.format(), Reach::DirectMap(self.phys_offset().as_mut_ptr()));
         let root = ptr::from_mut(self.level_4_table_mut()).cast();
-        // SAFETY: whoever made the mapper promised that it reaches every table, and it is borrowed.
-        work(unsafe { Walker::new(&format, root, format.top, reach) })
+        // SAFETY: such a mapper reaches every table, as its `new` demands, and it is borrowed exclusively.
+        work(unsafe { Walker::new(&format, root, reach) })
     }
 }
 
@@ -34,7 +34,7 @@ impl<M: PageTableFrameMapping + Send + 'static> Walkable for MappedPageTable<'st
             let frame = PhysFrame::containing_address(x86_64::PhysAddr::new_truncate(table.get()));
             self.page_table_frame_mapping().frame_to_pointer(frame).cast()
         };
-        // SAFETY: whoever made the mapper promised that it reaches every table, and it is borrowed.
-        work(unsafe { Walker::new(&format, root, format.top, Reach::Through(&reach)) })
+        // SAFETY: such a mapper reaches every table, as its `new` demands, and it is borrowed exclusively.
+        work(unsafe { Walker::new(&format, root, Reach::Through(&reach)) })
     }
 }

@@ -116,7 +116,7 @@ impl<'a, P: Platform> Editor<'a, P> {
         page: u64,
         spare: &mut SpareTables,
     ) -> Result<(), MapFailure> {
-        // SAFETY: the slot is the editor's, and the caller vouches for the page.
+        // SAFETY: the slot is the editor's, and the page may be mapped and holds its own reference.
         unsafe { self.walker.enter(slot, (address, level), page, spare) }?;
         self.tally.tables.add((slot.level - level) as isize);
         self.tally.count(self.walker.format(), page, level, 1);
@@ -308,7 +308,7 @@ impl<'a, P: Platform> Editor<'a, P> {
             return unsafe { self.release_small(table, span) };
         }
         for (slot, entry, part) in table.used(span) {
-            // SAFETY: as above. An owned entry holds a reference to its frames. A table goes only if it is empty, and this link is its only holder.
+            // SAFETY: nothing needs or reaches the pages. An owned entry holds a reference to its frames. A table goes only if it is empty, and this link is its only holder.
             unsafe {
                 let Some(below) = self.walker.below(slot) else {
                     slot.set(0);

@@ -265,7 +265,7 @@ unsafe fn fill<P: Platform>(
         let (memory, level) = next_page(editor, Span { first: address, ..span })?;
         let (slot, size) = (editor.walker.descend(address, level), format.size(level));
         let page = format.page(memory, level, attributes) | owned;
-        // SAFETY: the page is as the caller says. One that is not entered was never mapped.
+        // SAFETY: the page fits the slot, and may be mapped so. One that is not entered was never mapped.
         unsafe {
             let error = match spare.fill((slot.level - level) as usize) {
                 Err(error) => error.into(),

@@ -26,14 +26,13 @@ impl<P: Tlb> Space<P> {
         // SAFETY: the caller gives the area up, and each arm passes it on.
         unsafe {
             let area = self.areas.disown(pointer, suits)?;
-            match area.owner {
-                Owner::Stack { .. } if self.stacks.push(area.key(), area.mapped.len()) => {
-                    return Ok(());
-                }
-                owner if owner != Owner::Mapping && self.tables.may_be_locked_here() => {
-                    self.areas.put_off(self.areas.retire(area.key()));
-                }
-                _ => self.discard(&area),
+            let (key, is_stack) = (area.key(), matches!(area.owner, Owner::Stack { .. }));
+            if is_stack && self.stacks.push(key, area.mapped.len()) {
+                return Ok(());
+            } else if area.owner != Owner::Mapping && self.tables.may_be_locked_here() {
+                self.areas.put_off(key);
+            } else {
+                self.discard(&area);
             }
         }
         self.settle();
@@ -136,7 +135,7 @@ impl<P: Tlb> Space<P> {
     #[inline(never)]
     pub(super) fn evict_stacks(&self, request: ShrinkRequest) {
         // SAFETY: each key is of an unused stack, which the cache has given up.
-        self.stacks.shrink(request, |key| self.areas.put_off(unsafe { self.areas.retire(key) }));
+        self.stacks.shrink(request, |key| unsafe { self.areas.put_off(key) });
     }
 
     /// For the frames, which ask in any context.
