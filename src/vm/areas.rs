@@ -20,7 +20,7 @@ use super::tree::{Node, RangeTree};
 use super::{SpaceStats, VmError};
 use crate::paging::{Generation, PageSizes};
 use crate::platform::Platform;
-use crate::{Bytes, Cache, MisuseKind, Object};
+use crate::{Bytes, Cache, Misuse, MisuseKind, Object};
 
 /// The largest frame.
 #[cfg(feature = "debug")]
@@ -114,7 +114,7 @@ struct State {
     waiting: Option<(usize, usize)>,
     transit: Transit,
     latest: Generation,
-    count: u64,
+
     reserved: usize,
     unflushed: usize,
     flushes: u64,
@@ -135,25 +135,37 @@ impl State {
                 self.rover = at + size;
                 return Some(at);
             }
-            self.rover = self.tree.next(at).map_or(0, |taken| taken.end);
+            self.rover = self.tree.first_in(at..usize::MAX).map_or(0, |(taken, _)| taken.end);
         }
         self.tree.first_gap(size)
     }
 
     fn insert(&mut self, node: &'static mut Node<Entry>, range: Range<usize>) {
-        (self.count, self.reserved) = (self.count + 1, self.reserved + range.len());
+        self.reserved += range.len();
         node.range = range;
         self.tree.insert(node);
     }
 
     fn remove(&mut self, key: usize) -> Option<&'static mut Node<Entry>> {
         let node = self.tree.remove(key)?;
-        (self.count, self.reserved) = (self.count - 1, self.reserved - node.range.len());
+        self.reserved -= node.range.len();
         Some(node)
     }
 
     fn entry(&mut self, key: usize) -> &mut Entry {
         self.tree.get(key).expect("whoever has an area's key keeps it in the tree").1
+    }
+
+    fn owned_at(&mut self, pointer: usize, suits: fn(Owner) -> bool) -> Result<&mut Area, Misuse> {
+        let is_inside = self.tree.bounds().contains(&pointer);
+        let kind = match self.tree.get(pointer).map(|(_, it)| &mut it.area) {
+            None if !is_inside => MisuseKind::Foreign,
+            None | Some(Area { owner: Owner::Nobody, .. }) => MisuseKind::Double,
+            Some(area) if !suits(area.owner) => MisuseKind::Foreign,
+            Some(area) if area.given.start != pointer => MisuseKind::Interior,
+            Some(area) => return Ok(area),
+        };
+        Err(kind.at(pointer as u64))
     }
 
     /// Moves the end of an area's addresses.
@@ -182,7 +194,7 @@ impl<P: Platform> Areas<P> {
             waiting: None,
             transit: Transit::default(),
             latest: Generation::PAST,
-            count: 0,
+
             reserved: 0,
             unflushed: 0,
             flushes: 0,
@@ -273,22 +285,29 @@ impl<P: Platform> Areas<P> {
         self.state.try_with(|state| state.tree.get(address).map(|(_, it)| it.area.clone()))?
     }
 
-    /// Runs `work` on the area whose owner was given `pointer`, if `suits` accepts that owner.
-    ///
-    /// # Safety
-    ///
-    /// `work` changes the record only if the caller has the area.
-    pub(super) unsafe fn with_owned<R>(
+    /// The record of the area whose owner was given `pointer`, if `suits` accepts that owner.
+    #[inline(never)]
+    pub(super) fn owned_at(
         &self,
         pointer: usize,
         suits: fn(Owner) -> bool,
-        work: impl FnOnce(&mut Area) -> R,
-    ) -> Result<R, MisuseKind> {
-        self.state.with(|state| match state.tree.get(pointer).map(|(_, it)| &mut it.area) {
-            None | Some(Area { owner: Owner::Nobody, .. }) => Err(MisuseKind::Double),
-            Some(area) if !suits(area.owner) => Err(MisuseKind::Foreign),
-            Some(area) if area.given.start != pointer => Err(MisuseKind::Interior),
-            Some(area) => Ok(work(area)),
+    ) -> Result<Area, Misuse> {
+        self.state.with(|state| state.owned_at(pointer, suits).cloned())
+    }
+
+    /// As `owned_at`, and takes the area from that owner.
+    ///
+    /// # Safety
+    ///
+    /// If there is such an area, the caller is its owner.
+    pub(super) unsafe fn disown(
+        &self,
+        pointer: usize,
+        suits: fn(Owner) -> bool,
+    ) -> Result<Area, Misuse> {
+        self.state.with(|state| {
+            let area = state.owned_at(pointer, suits)?;
+            Ok(Area { owner: mem::take(&mut area.owner), ..area.clone() })
         })
     }
 
@@ -332,7 +351,7 @@ impl<P: Platform> Areas<P> {
 
     pub(super) fn stats(&self) -> SpaceStats {
         self.state.with(|state| SpaceStats {
-            mappings: state.count,
+            mappings: state.tree.count() as u64,
             reserved: Bytes::of(state.reserved),
             largest_free: Bytes::of(state.tree.widest_gap()),
             awaiting_flush: frames_in::<P>(Bytes::of(state.unflushed)),
@@ -345,8 +364,7 @@ impl<P: Platform> Areas<P> {
 impl<P: Platform> Areas<P> {
     /// # Safety
     ///
-    /// The caller has the area, whose record is true, and nothing uses its pages. It passes the result to
-    /// [`put_off`](Self::put_off), or unmaps it.
+    /// The caller has the area, whose record is true, and nothing uses its pages. It unmaps the result.
     pub(super) unsafe fn retire(&self, key: usize) -> Retired {
         self.state.with(|state| {
             let epoch = (state.transit.epoch % 2) as u8;
@@ -358,9 +376,14 @@ impl<P: Platform> Areas<P> {
         })
     }
 
-    /// Leaves the unmapping to the next CPU that can take the page-table lock.
-    pub(super) fn put_off(&self, retired: Retired) {
-        let key = retired.area.key();
+    /// Retires an area, and leaves its unmapping to the next CPU that can take the page-table lock.
+    ///
+    /// # Safety
+    ///
+    /// The caller has the area, whose record is true, and nothing uses its pages.
+    pub(super) unsafe fn put_off(&self, key: usize) {
+        // SAFETY: the area is given up, and whoever takes it from the backlog unmaps it.
+        unsafe { self.retire(key) };
         self.state.with(|state| state.entry(key).next = state.backlog.replace(key));
     }
 

@@ -142,14 +142,10 @@ impl<'a> Table<'a> {
     /// As `used`, for a table of level 0.
     #[inline]
     pub(super) fn small_pages(self, span: Span) -> impl Iterator<Item = (Slot<'a>, u64)> {
-        let (first, count) = (
-            self.slot(span.first),
-            (span.last - span.first) as usize / self.format.size(0) as usize + 1,
-        );
-        let slots = (0..count).map(move |it| Slot {
-            place: first.place.wrapping_add(it * self.format.entry_size()),
-            ..first
-        });
+        let count = (span.last - span.first) as usize / self.format.size(0) as usize + 1;
+        let (first, step) = (self.slot(span.first), self.format.entry_size());
+        let slots =
+            (0..count).map(move |it| Slot { place: first.place.wrapping_add(it * step), ..first });
         slots.map(|slot| (slot, slot.get())).filter(|it| it.1 != 0)
     }
 
@@ -185,16 +181,11 @@ impl<'a> Table<'a> {
 impl<'a> Walker<'a> {
     /// # Safety
     ///
-    /// For `'a`, `root` points to a table of that `level` and `format`, and `reach` leads to every table below it.
+    /// For `'a`, `root` points to a top-level table of that `format`, and `reach` leads to every table below it.
     /// Whenever a part of the tree is read, nothing else is unlinking that part.
     #[inline]
-    pub(super) unsafe fn new(
-        format: &'a Format,
-        root: *mut u8,
-        level: u32,
-        reach: Reach<'a>,
-    ) -> Self {
-        Self { root: Table { entries: root, level, format }, reach }
+    pub(super) unsafe fn new(format: &'a Format, root: *mut u8, reach: Reach<'a>) -> Self {
+        Self { root: Table { entries: root, level: format.top, format }, reach }
     }
 
     #[inline]

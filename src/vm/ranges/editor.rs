@@ -116,7 +116,7 @@ impl<'a, P: Platform> Editor<'a, P> {
         page: u64,
         spare: &mut SpareTables,
     ) -> Result<(), MapFailure> {
-        // SAFETY: the slot is the editor's, and the caller vouches for the page.
+        // SAFETY: the slot is the editor's, and the page may be mapped and holds its own reference.
         unsafe { self.walker.enter(slot, (address, level), page, spare) }?;
         self.tally.tables.add((slot.level - level) as isize);
         self.tally.count(self.walker.format(), page, level, 1);
@@ -156,12 +156,10 @@ impl<'a, P: Platform> Editor<'a, P> {
             tables += (1..=slot.level)
                 .filter(|&it| is_cut(end, it) && !(index > 0 && is_shared(it)))
                 .count();
-            let entry = slot.get();
-            let is_held_twice = || self.frames.holders(format.memory(entry, slot.level)) != Ok(1);
-            let is_whole = || {
-                self.frames.is_one_run(format.memory(entry, slot.level), format.frames(slot.level))
-            };
-            if entry & format.owned != 0 && is_whole() && is_held_twice() {
+            let (is_owned, memory) =
+                (slot.get() & format.owned != 0, format.memory(slot.get(), slot.level));
+            let is_whole = is_owned && self.frames.is_one_run(memory, format.frames(slot.level));
+            if is_whole && self.frames.holders(memory) != Ok(1) {
                 return Err(VmError::Shared(VirtAddr::new(end & !(slot.size() - 1))));
             }
         }
@@ -169,7 +167,7 @@ impl<'a, P: Platform> Editor<'a, P> {
         for end in ends {
             while let Some(slot) = self.page_across(end) {
                 let table = spare.tables.take().ok_or(VmError::BadRange)?;
-                // SAFETY: the table is spare, and the caller vouches for the page.
+                // SAFETY: the table is spare, the page has been found to have one holder if it is one run, and an access to it can wait.
                 unsafe { self.split(slot, end, table) };
             }
         }
@@ -218,20 +216,16 @@ impl<'a, P: Platform> Editor<'a, P> {
         self.tally.count(format, whole, level - 1, format.entries() as isize);
     }
 
-    /// Replaces each page's entry by what `new` makes of it, its level and its address. Returns whether any changed.
+    /// Replaces each page's entry by what `new` makes of it and its level.
     ///
     /// # Safety
     ///
     /// The span has been cut, each new entry holds the same memory, and its rights break no assumption of other code.
     #[inline(never)]
-    pub(in crate::vm) unsafe fn change(
-        &mut self,
-        span: Span,
-        new: &dyn Fn(u64, u32, u64) -> u64,
-    ) -> bool {
+    pub(in crate::vm) unsafe fn change(&mut self, span: Span, new: &dyn Fn(u64, u32) -> u64) {
         let (mut stale, scope) = (StaleSet::EMPTY, self.scope());
         self.walker.each_page(span, &mut |slot, old, address| {
-            let new = new(old, slot.level, address);
+            let new = new(old, slot.level);
             if new != old {
                 // SAFETY: the slot is the editor's, and the caller vouches for the entry.
                 unsafe { slot.set(new) };
@@ -239,7 +233,7 @@ impl<'a, P: Platform> Editor<'a, P> {
             }
         });
         publish();
-        stale.get().map(&mut *self.flush).is_some()
+        stale.get().map(&mut *self.flush);
     }
 
     /// Lets the pages in `span` have the rights of `page`, in the links above them.
@@ -263,7 +257,7 @@ impl<'a, P: Platform> Editor<'a, P> {
                 }
             })
         }
-        // SAFETY: the contracts are the same.
+        // SAFETY: the links above the span are the editor's, and they gain only the rights that its pages may have.
         if unsafe { widen(self.walker, span, page) } {
             self.flush_all();
         }
@@ -276,7 +270,7 @@ impl<'a, P: Platform> Editor<'a, P> {
     pub(in crate::vm) unsafe fn unmap(&mut self, span: Span, prune: Prune<'_>) {
         // SAFETY: after the flush of `change`, no CPU reaches the pages.
         unsafe {
-            self.change(span, &|entry, _, _| Format::hidden(entry));
+            self.change(span, &|entry, _| Format::hidden(entry));
             self.discard(span, prune);
         }
     }
@@ -314,17 +308,14 @@ impl<'a, P: Platform> Editor<'a, P> {
             return unsafe { self.release_small(table, span) };
         }
         for (slot, entry, part) in table.used(span) {
-            // SAFETY: as above. An owned entry holds a reference to its frames. A table goes only if it is empty, and this link is its only holder.
+            // SAFETY: nothing needs or reaches the pages. An owned entry holds a reference to its frames. A table goes only if it is empty, and this link is its only holder.
             unsafe {
                 let Some(below) = self.walker.below(slot) else {
                     slot.set(0);
                     self.tally.count(format, entry, slot.level, -1);
                     if entry & format.owned != 0 {
-                        free_page(
-                            self.frames,
-                            format.memory(entry, slot.level),
-                            format.frames(slot.level),
-                        );
+                        let memory = format.memory(entry, slot.level);
+                        free_page(self.frames, memory, format.frames(slot.level));
                     }
                     continue;
                 };
