@@ -16,7 +16,8 @@ const MAY_BE_32_BIT: bool = cfg!(target_pointer_width = "32");
 
 /// The layout of an MMU's page tables, with pages of 4 KiB. [`Mmu::tables`](super::Mmu::tables) gives the running CPU's.
 ///
-/// The library uses the two lowest bits that an entry leaves to software. Making one takes constant time, in any context.
+/// The library uses two of the bits that an entry leaves to software: 57 and 58 on x86-64, and elsewhere the two lowest.
+/// Making one takes constant time, in any context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Format {
     address_bits: u32,
@@ -106,8 +107,9 @@ impl Format {
             global: [0, 1 << 8],
             types: [0, WEAKLY_UNCACHED, UNCACHED, UNCACHED],
             type_bits: UNCACHED,
-            owned: 1 << 9,
-            foreign: 1 << 10,
+            // Kernels often mark copy-on-write pages with bit 9.
+            owned: 1 << 57,
+            foreign: 1 << 58,
         }
     };
 
@@ -119,6 +121,8 @@ impl Format {
         top: 2,
         largest: 1,
         is_32_bit: true,
+        owned: 1 << 9,
+        foreign: 1 << 10,
         ..Self::X86_64
     };
 

@@ -101,7 +101,7 @@ impl<'a> Space<'a> {
         match self.tables.translate(VirtAddr::new(address)) {
             TranslateResult::Mapped { frame, offset, flags } => {
                 let memory = PhysAddr::new(frame.start_address().as_u64() + offset);
-                Some((memory, Bytes::new(frame.size()), flags - Flags::BIT_9))
+                Some((memory, Bytes::new(frame.size()), flags - Flags::BIT_57))
             }
             _ => None,
         }
@@ -122,7 +122,7 @@ impl<'a> Space<'a> {
 
     fn entry(&mut self, address: u64, level: u32) -> (PhysAddr, Flags) {
         let entry = self.raw_entry(address, level);
-        (PhysAddr::new(entry.addr().as_u64()), entry.flags() - Flags::BIT_9)
+        (PhysAddr::new(entry.addr().as_u64()), entry.flags() - Flags::BIT_57)
     }
 
     fn is_empty(&self) -> bool {
