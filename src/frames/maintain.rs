@@ -83,8 +83,8 @@ impl<P: Platform> Frames<P> {
     /// restore the reserve before anything else gets the frames. Returns its size, which is less than
     /// asked only if there is less memory.
     ///
-    /// It is a count, not a range, and lies in the most preferred mapped zones that have room. Drains
-    /// the caches, and takes that long. An interrupt handler may call it.
+    /// It is a count, not a range, and lies in the most preferred mapped zones; only what those are too small for lies
+    /// higher. Drains the caches, and takes that long. An interrupt handler may call it.
     pub fn set_emergency_reserve(&self, frames: impl Into<FrameCount>) -> FrameCount {
         let set =
             || self.pressure.reserves.set_emergency(self.zones_ref(), frames.into().to_usize());
@@ -94,7 +94,8 @@ impl<P: Platform> Frames<P> {
     /// Sets aside `pages` pages of `size`, or changes their number. Returns how many are set aside now.
     ///
     /// Only a request for exactly one such page gets them, when the pool has none. While the reserve
-    /// is short, frees of runs and each [`tick`](Self::tick) top it up.
+    /// is short, frees of runs and each [`tick`](Self::tick) top it up. The pages come from the direct map, so that
+    /// every request can use them; if no RAM at all is mapped, from anywhere.
     ///
     /// Drains the caches, and takes time in the number of pages. An interrupt handler may call it.
     ///

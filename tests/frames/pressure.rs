@@ -110,6 +110,34 @@ fn the_emergency_reserve_lies_in_mapped_memory() {
 }
 
 #[test]
+fn the_emergency_reserve_waits_for_mapped_memory_that_is_in_use() {
+    let machine: Machine =
+        Machine::exact_with(&[usable(512..2048)], |config| config.mapped_below(at(1024)));
+    let mut mapped = machine.take_all();
+    assert_eq!(machine.set_emergency_reserve(4).get(), 4);
+    mapped.drain(..4);
+    assert!(machine.alloc().is_err(), "the frees restore the reserve");
+    assert!(machine.request(1).critical().alloc().is_ok());
+    assert_eq!(machine.take_all_anywhere().len(), 1024);
+}
+
+#[test]
+fn the_huge_reserve_lies_in_mapped_memory() {
+    let machine: Machine =
+        Machine::exact_with(&[usable(512..4096)], |config| config.mapped_below(at(2048)));
+    assert_eq!(machine.set_huge_reserve(2 * MIB, 2), Ok(2));
+    let small = machine.take_all();
+    assert_eq!(small.len(), 512);
+    // The second round needs the pages that the first one freed.
+    for _ in 0..2 {
+        let _pages = [(); 2].map(|()| machine.request_page(2 * MIB).alloc().unwrap());
+        assert!(machine.request_page(2 * MIB).alloc().is_err());
+        assert_eq!(machine.stats().huge_reserve.get(), 0);
+    }
+    assert_eq!(machine.set_huge_reserve(2 * MIB, 4), Ok(2));
+}
+
+#[test]
 fn the_watermark_hook_hears_once_of_each_fall() {
     let machine = Machine::of_blocks(2);
     machine.set_watermark(100, |free| HEARD.with_borrow_mut(|heard| heard.push(free.get())));

@@ -1,10 +1,10 @@
 //! Memory that is kept from ordinary requests: huge pages that small ones must not split, and the emergency
-//! reserve.
+//! reserve. Both lie in the direct map, where every request can use them.
 
 use crate::NodeId;
 use crate::base::extent::{Extent, Frame};
 use crate::frames::alloc::{Allocator, Context, Search, Zone, Zones};
-use crate::frames::meta::{BLOCK, GIANT, Holder, Kind, Owned, Owner};
+use crate::frames::meta::{BLOCK, GIANT, Holder, Kind, Lifetime, Owned, Owner};
 use crate::frames::zone::Constraints;
 use crate::platform::Platform;
 use crate::sync::{AtomicU8, Lock, Ordering};
@@ -74,15 +74,15 @@ impl<P: Platform> Reserves<P> {
         })?;
         let held = move || self.installed.with(|it| it.sizes[size].held);
         while held() > wanted
-            && let Some(page) = self.hand_out(zones, &Self::context(frames))
+            && let Some(page) = self.hand_out(zones, &Self::context(frames, Frame::END))
         {
             zones.free(page);
         }
         Some(held)
     }
 
-    fn context(frames: usize) -> Context {
-        let wanted = Constraints { align: frames, ..Constraints::anywhere(frames) };
+    fn context(frames: usize, ceiling: Frame) -> Context {
+        let wanted = Constraints { align: frames, ceiling, ..Constraints::anywhere(frames) };
         Context::new(wanted, Holder::of(Owner::Kept), NodeId::new(0))
     }
 
@@ -108,7 +108,7 @@ impl<P: Platform> Reserves<P> {
             .max_by_key(|&it| sizes[it].frames)
         {
             below = sizes[size].frames;
-            let context = Self::context(below);
+            let context = Self::context(below, zones.default_ceiling(Lifetime::Unmovable));
             let count_one =
                 |it: &mut Reserve| (it.held < it.wanted).then(|| it.held += 1).is_some();
             while self.change(|sizes| count_one(&mut sizes[size])) {
@@ -182,14 +182,16 @@ impl<P: Platform> Reserves<P> {
         })
     }
 
-    /// Shares the emergency reserve out among the zones: first from what is free in mapped zones, then from what
-    /// is free anywhere, and then from what is in use. Returns its size.
+    /// Shares the emergency reserve out among the zones: first the mapped ones, since a plain request can use no other;
+    /// and in each group from what is free before what is in use. Returns its size.
     pub(crate) fn set_emergency(&self, zones: &Zones<P>, frames: usize) -> usize {
         // The lock keeps two calls from mixing their shares.
         self.installed.with(|_| {
             let mut left = frames;
             zones.zones().for_each(|zone| zones.with_pool(zone, |_| zone.counts().floor.set(0)));
-            for (mapped_only, free_only) in [(true, true), (false, true), (false, false)] {
+            for (mapped_only, free_only) in
+                [(true, true), (true, false), (false, true), (false, false)]
+            {
                 for zone in
                     zones.zones().filter(|it| !mapped_only || it.extent().end <= zones.ceiling())
                 {
