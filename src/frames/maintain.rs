@@ -31,7 +31,7 @@ impl<P: Platform> Frames<P> {
     ///
     /// Context and time are as for [`on_misuse`](Self::on_misuse). A hook typically wakes a task.
     pub fn set_watermark(&self, mark: impl Into<FrameCount>, hook: fn(FrameCount)) {
-        self.allocator.level().set_watermark(mark.into().to_usize(), hook);
+        self.allocator.level.set_watermark(mark.into().to_usize(), hook);
     }
 
     /// Registers a function that gives memory back and never blocks, such as one that drops clean pages from a page
@@ -173,7 +173,7 @@ impl<P: Platform> Frames<P> {
     /// frames at a time. An interrupt handler may call it.
     pub fn drain(&self) {
         self.pages().shrink_all(ShrinkRequest::Drain);
-        self.allocator.caches().drain();
+        self.allocator.drain();
     }
 
     /// Empties the caches of one CPU, from any CPU: for one that goes offline.
@@ -182,7 +182,7 @@ impl<P: Platform> Frames<P> {
     /// call it.
     pub fn drain_cpu(&self, cpu: CpuId) {
         self.pages().shrink_all(ShrinkRequest::DrainCpu(cpu));
-        self.allocator.caches().drain_cpu(cpu);
+        self.allocator.drain_cpu(cpu);
     }
 
     /// Lets time pass; about once a second suits most kernels. The CPUs give back the frames that they

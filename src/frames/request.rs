@@ -244,7 +244,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     ///
     /// If any of them cannot be had. Then none is kept, and `addresses` means nothing.
     pub fn alloc_batch(self, addresses: &mut [PhysAddr]) -> Result<(), AllocError> {
-        let (caches, mut done) = (self.frames.allocator.caches(), 0);
+        let (allocator, mut done) = (&self.frames.allocator, 0);
         while done < addresses.len() {
             addresses[done] = self.serve(true).inspect_err(|_| {
                 for &address in &addresses[..done] {
@@ -254,7 +254,11 @@ impl<'a, P: Platform> Request<'a, '_, P> {
             })?;
             done += 1;
             if self.count.get() == 1 && self.suits_any_place() {
-                done += caches.fill(self.lifetime, self.holder(true), &mut addresses[done..]);
+                done += allocator.alloc_frames(
+                    self.lifetime,
+                    self.holder(true),
+                    &mut addresses[done..],
+                );
             }
         }
         Ok(())
@@ -316,7 +320,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
             return Ok(start);
         }
         if self.count.get() == 1 && self.suits_any_place() {
-            match self.frames.allocator.caches().alloc_frame(self.lifetime, holder) {
+            match self.frames.allocator.alloc_frame(self.lifetime, holder) {
                 Some(start) => return Ok(start),
                 None => cold_path(),
             }
@@ -370,7 +374,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     ) -> Option<PhysAddr> {
         (align.is_power_of_two() && !frames.is_stressed()).then_some(())?;
         let align = (align / P::FRAME_SIZE).max(1);
-        Some(frames.hand_out_as_it_is(frames.allocator.caches().alloc_run(count, align, label)?))
+        Some(frames.hand_out_as_it_is(frames.allocator.alloc_run(count, align, label)?))
     }
 
     #[inline(never)]

@@ -101,7 +101,7 @@ impl<'a, P: Platform> PageSource<'a, P> {
     /// A lock for each CPU that lasts as long as the frames. There are none if CPUs have no caches.
     #[inline(always)]
     pub(crate) fn cpu_locks(self) -> &'a PerCpu<(), P> {
-        &self.0.allocator.caches().spare_locks
+        &self.0.allocator.spare_locks
     }
 
     /// Whether some request has drained the caches and is searching. Nothing should be cached meanwhile.
@@ -290,7 +290,7 @@ impl<P: Platform> PageSource<'_, P> {
         // Unless nothing is mapped, a cache has only mapped frames for unmovable runs.
         let is_mapped = self.zones().default_ceiling(Lifetime::Unmovable) != Frame::END;
         let is_plain = align <= P::FRAME_SIZE && effort != Effort::Permanent && is_mapped;
-        let short = || self.0.allocator.caches().alloc_run(frames, 1, Label::of_run(HEAP));
+        let short = || self.0.allocator.alloc_run(frames, 1, Label::of_run(HEAP));
         let run = is_plain.then(short).flatten().or_else(|| self.alloc(frames, align, effort));
         // SAFETY: both stay below the mapped ceiling.
         NonNull::new(self.zones().pointer_to(unsafe { self.0.hand_out(run?, zeroed) }.start))
@@ -343,7 +343,7 @@ impl<P: Platform> PageSource<'_, P> {
             // The frame in the way may be free, but in this CPU's cache.
             let is_held =
                 zones.held_at(busy).is_some_and(|it| it.head.holder.owner() != Owner::Kept);
-            (!is_held).then(|| allocator.caches().drain_cpu(P::Cpus::id())).ok_or(busy)?;
+            (!is_held).then(|| allocator.drain_cpu(P::Cpus::id())).ok_or(busy)?;
             alloc()
         });
         let Ok(more) = grown else { return false };

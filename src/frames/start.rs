@@ -91,7 +91,7 @@ impl<P: Platform> Frames<P> {
             // SAFETY: the caller has mapped that RAM.
             let raise = || unsafe { self.zones_ref().raise_ceiling(ceiling) };
             // If nothing was mapped, they may have unmapped frames for requests that now expect mapped ones.
-            self.allocator.caches().while_drained(raise);
+            self.allocator.while_drained(raise);
         }
     }
 

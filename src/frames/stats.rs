@@ -123,30 +123,24 @@ impl<P: Platform> Frames<P> {
     /// call or [`tick`](Self::tick). An interrupt handler may call it.
     #[must_use]
     pub fn stats(&self) -> FrameStats {
-        let (zones, caches) = (self.zones_ref(), self.allocator.caches());
+        let (allocator, zones) = (&self.allocator, self.zones_ref());
         zones.settle_all();
-        let sums = [
-            zones.total(),
-            zones.sum(|it| it.free()),
-            zones.sum(|it| it.purged.get()),
-            zones.sum(|it| it.reserved.get()),
-        ];
-        let [total, in_pools, purged, huge_reserve] = sums.map(FrameCount::from_usize);
-        let [cached, cache_capacity] =
-            [caches.cached(), caches.capacity()].map(FrameCount::from_usize);
+        let total = FrameCount::from_usize(zones.total());
+        let in_pools = FrameCount::from_usize(zones.sum(|it| it.free()));
+        let purged = FrameCount::from_usize(zones.sum(|it| it.purged.get()));
+        let huge_reserve = FrameCount::from_usize(zones.sum(|it| it.reserved.get()));
+        let cached = FrameCount::from_usize(allocator.cached());
         let free = (in_pools + purged + cached).min(total - huge_reserve);
-        let (metadata, misuses) =
-            (Bytes::new(self.growth.metadata_bytes()), self.allocator.misuses());
         FrameStats {
             total,
             free,
             used: total - free - huge_reserve,
             huge_reserve,
             cached,
-            cache_capacity,
+            cache_capacity: FrameCount::from_usize(allocator.cache_capacity()),
             purged,
-            metadata,
-            misuses,
+            metadata: Bytes::new(self.growth.metadata_bytes()),
+            misuses: allocator.misuses(),
         }
     }
 
@@ -158,14 +152,14 @@ impl<P: Platform> Frames<P> {
     /// Takes constant time. An interrupt handler may call it.
     #[must_use]
     pub fn peak(&self) -> FrameCount {
-        FrameCount::from_usize(self.allocator.level().peak())
+        FrameCount::from_usize(self.allocator.level.peak())
     }
 
     /// Starts the [`peak`](Self::peak) again from what is in use now. Time and context are as for
     /// [`stats`](Self::stats).
     pub fn reset_peak(&self) {
         self.zones_ref().settle_all();
-        self.allocator.level().reset_peak(self.zones_ref());
+        self.allocator.level.reset_peak(self.zones_ref());
     }
 
     /// How many frames are held for each [purpose](super::Request::purpose) that has any.

@@ -1,9 +1,11 @@
 //! The parts of this folder put together: a request goes to the CPU's cache and then to the zones, and a
 //! free is checked and goes the same way.
 
+use core::ptr::{self, NonNull};
+
 use super::Context;
 use super::cache::CacheSize;
-use super::caches::Caches;
+use super::caches::Cpu;
 use super::holders::Checked;
 use super::level::Level;
 use super::poison;
@@ -17,7 +19,7 @@ use crate::frames::meta::{
 };
 use crate::frames::zone::Constraints;
 use crate::platform::{Cpus, Platform};
-use crate::sync::{Lock, Padded};
+use crate::sync::{AtomicPtr, AtomicU32, AtomicUsize, Lock, Ordering, Padded, PerCpu};
 use crate::{Misuse, MisuseKind, PhysAddr};
 
 /// The sizes of the tables that there is only one of.
@@ -35,59 +37,45 @@ struct Misuses {
     hook: Option<fn(Misuse)>,
 }
 
-/// What is written while the allocator runs, kept away from what every call reads.
-struct Changing<P> {
-    level: Level<P>,
-    misuses: Lock<Misuses, P>,
-    stock: Lock<Stock, P>,
-    /// How often `Inspect::mark` has been called.
-    #[cfg(feature = "debug")]
-    marks: crate::sync::AtomicU32,
-}
-
 #[repr(C)]
 pub(crate) struct Allocator<P> {
-    caches: Caches<P>,
-    changing: Padded<Changing<P>>,
+    pub(super) cache_count: AtomicUsize,
+    pub(super) first_cache: AtomicPtr<Padded<Cpu<P>>>,
+    pub(super) cache_share: AtomicU32,
+    pub(super) zones: Zones<P>,
+    /// A lock for each CPU that lasts as long as the frames, for the layers above.
+    pub(crate) spare_locks: PerCpu<(), P>,
+    /// How many compactions are running. It is held to open a cache, and to count a searcher. Its padding also keeps
+    /// the fields below, which are written while the allocator runs, away from those that every call reads.
+    pub(super) gate: Padded<Lock<usize, P>>,
+    pub(crate) level: Level<P>,
+    misuses: Lock<Misuses, P>,
+    pub(super) stock: Lock<Stock, P>,
+    /// How often `Inspect::mark` has been called.
+    #[cfg(feature = "debug")]
+    pub(super) marks: AtomicU32,
 }
 
 impl<P: Platform> Allocator<P> {
     pub(crate) const fn new() -> Self {
-        let (misuses, stock) =
-            (Lock::new(Misuses { count: 0, hook: None }), Lock::new(Stock::EMPTY));
         Self {
-            caches: Caches::new(),
-            changing: Padded(Changing {
-                level: Level::new(),
-                misuses,
-                stock,
-                #[cfg(feature = "debug")]
-                marks: crate::sync::AtomicU32::new(0),
-            }),
+            cache_count: AtomicUsize::new(0),
+            first_cache: AtomicPtr::new(ptr::null_mut()),
+            cache_share: AtomicU32::new(0),
+            zones: Zones::new(),
+            spare_locks: PerCpu::new(),
+            gate: Padded(Lock::new(0)),
+            level: Level::new(),
+            misuses: Lock::new(Misuses { count: 0, hook: None }),
+            stock: Lock::new(Stock::EMPTY),
+            #[cfg(feature = "debug")]
+            marks: AtomicU32::new(0),
         }
     }
 
     #[inline(always)]
     pub(crate) fn zones(&self) -> &Zones<P> {
-        self.caches.zones()
-    }
-
-    #[inline(always)]
-    pub(crate) fn caches(&self) -> &Caches<P> {
-        &self.caches
-    }
-
-    pub(crate) fn level(&self) -> &Level<P> {
-        &self.changing.level
-    }
-
-    pub(super) fn stock(&self) -> &Lock<Stock, P> {
-        &self.changing.stock
-    }
-
-    #[cfg(feature = "debug")]
-    pub(super) fn marks(&self) -> &crate::sync::AtomicU32 {
-        &self.changing.marks
+        &self.zones
     }
 }
 
@@ -109,8 +97,8 @@ impl<P: Platform> Allocator<P> {
         let is_near = *node == P::Cpus::node() && !only_that_node && capabilities.is_empty();
         (is_near && reach(wanted.ceiling) == reach(zones.default_ceiling(*lifetime)))
             .then_some(())?;
-        self.level().look(zones);
-        let run = self.caches.alloc(context, &mut has_claimed)?;
+        self.level.look(zones);
+        let run = self.alloc_cached(context, &mut has_claimed)?;
         if has_claimed {
             self.note_allocated();
         }
@@ -119,7 +107,7 @@ impl<P: Platform> Allocator<P> {
 
     #[inline(never)]
     pub(crate) fn alloc_in_zones(&self, context: &Context, search: Search) -> Option<Owned> {
-        self.level().look(self.zones());
+        self.level.look(self.zones());
         search.run(self.zones(), context).inspect(|_| self.note_allocated())
     }
 
@@ -130,7 +118,7 @@ impl<P: Platform> Allocator<P> {
         let ceiling = zones.default_ceiling(lifetime);
         let zone = zones.near(node, ceiling).find(|it| it.counts().spare(false) >= BLOCK);
         let zone = zone.filter(|it| it.extent().end <= ceiling)?;
-        self.level().look(zones);
+        self.level.look(zones);
         let wanted = Constraints { align: BLOCK, ceiling, ..Constraints::anywhere(BLOCK) };
         let context = Context { lifetime, ..Context::new(wanted, holder, node) };
         let run = zones.with_pool(
@@ -143,14 +131,14 @@ impl<P: Platform> Allocator<P> {
 
     /// Allocates exactly `extent`, or gives the first frame of it that was not to be had. It drains no cache.
     pub(crate) fn alloc_exact(&self, extent: Extent, context: &Context) -> Result<Owned, Frame> {
-        self.level().look(self.zones());
+        self.level.look(self.zones());
         self.zones().alloc_exact(extent, context).inspect(|_| self.note_allocated())
     }
 
     /// Follows whatever takes frames off a zone's count for a request.
     #[inline(never)]
     pub(crate) fn note_allocated(&self) {
-        self.level().note_allocated(self.zones());
+        self.level.note_allocated(self.zones());
     }
 
     /// Reports a write to frames that were free until now, if poison shows one.
@@ -182,14 +170,14 @@ impl<P: Platform> Allocator<P> {
         client: Client,
     ) -> Checked<()> {
         let frame = Zones::<P>::SHIFT.exact(start);
-        if Caches::<P>::HAS_FAST_PATHS
+        if Self::HAS_FAST_PATHS
             && let Some(block) = self.zones().table.first_record(frame)
             && let descriptor = block.descriptor(frame.offset())
             && descriptor.is_sole(client, frames > 1)
             && block.frames_at(frame.offset(), descriptor) == frames
         {
             // SAFETY: that was its only reference.
-            self.caches.free(block, unsafe { Owned::new(Extent::at(frame, frames), false) });
+            self.free_to_cache(block, unsafe { Owned::new(Extent::at(frame, frames), false) });
             return Ok(());
         }
         // SAFETY: the caller's reference is given up.
@@ -212,7 +200,7 @@ impl<P: Platform> Allocator<P> {
             } else if held.head.descriptor == Descriptor::LONG {
                 self.zones().free(run)
             } else {
-                self.caches.free(held.block, run)
+                self.free_to_cache(held.block, run)
             }
         }
         Ok(())
@@ -230,7 +218,7 @@ impl<P: Platform> Allocator<P> {
             self.release_frame(
                 start,
                 #[inline(always)]
-                |block, frame| self.caches.free(block, frame),
+                |block, frame| self.free_to_cache(block, frame),
             )
         }
     }
@@ -244,7 +232,7 @@ impl<P: Platform> Allocator<P> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     unsafe fn release_frame(&self, start: PhysAddr, free: impl FnOnce(BlockRef, Owned)) -> bool {
         let frame = Zones::<P>::SHIFT.exact(start);
-        let block = self.zones().table.first_record(frame).filter(|_| Caches::<P>::HAS_FAST_PATHS);
+        let block = self.zones().table.first_record(frame).filter(|_| Self::HAS_FAST_PATHS);
         let Some(block) = block else { return false };
         let old = block.descriptor(frame.offset());
         if old.is_plain_frame() {
@@ -307,7 +295,7 @@ impl<P: Platform> Allocator<P> {
     /// Counts a misuse that the caller returns as an error, and calls the hook. Returns whether there is one.
     #[cold]
     pub(crate) fn note(&self, misuse: Misuse) -> bool {
-        let hook = self.changing.misuses.with(|misuses| {
+        let hook = self.misuses.with(|misuses| {
             misuses.count += 1;
             misuses.hook
         });
@@ -323,11 +311,11 @@ impl<P: Platform> Allocator<P> {
     }
 
     pub(crate) fn on_misuse(&self, hook: fn(Misuse)) {
-        self.changing.misuses.with(|misuses| misuses.hook = Some(hook));
+        self.misuses.with(|misuses| misuses.hook = Some(hook));
     }
 
     pub(crate) fn misuses(&self) -> u64 {
-        self.changing.misuses.with(|misuses| misuses.count)
+        self.misuses.with(|misuses| misuses.count)
     }
 }
 
@@ -339,11 +327,11 @@ impl<P: Platform> Allocator<P> {
     ///
     /// With a real carver: this is the first time, and its memory is the metadata's for good.
     pub(crate) unsafe fn carve(&self, carver: &mut Carver, sizes: Singletons) {
-        // SAFETY: the memory is as the caller says.
-        unsafe { self.caches.carve(carver, sizes.caches, sizes.cpus) };
+        // SAFETY: there are no caches before the first time, and the carver's memory stays theirs.
+        unsafe { self.carve_caches(carver, sizes.caches, sizes.cpus) };
         let stock = Stock::carve(carver, sizes.frames);
         if carver.is_real() {
-            self.stock().with(|it| *it = stock);
+            self.stock.with(|it| *it = stock);
         }
     }
 
@@ -353,23 +341,41 @@ impl<P: Platform> Allocator<P> {
     ///
     /// This has not started, and nothing else is starting it. `early` has started, and is never used again.
     pub(crate) unsafe fn take_over<Q: Platform>(&self, early: &Allocator<Q>) {
-        let (Misuses { count, hook }, stock) =
-            (early.changing.misuses.with(|it| *it), early.stock().with(|it| *it));
-        self.changing
-            .misuses
-            .with(|it| *it = Misuses { count: it.count + count, hook: hook.or(it.hook) });
-        self.stock().with(|it| *it = stock);
-        self.level().inherit(early.level());
-        // SAFETY: the caches are in the states that the caller names.
-        unsafe { self.caches.take_over(&early.caches) };
+        let Misuses { count, hook } = early.misuses.with(|it| *it);
+        self.misuses.with(|it| *it = Misuses { count: it.count + count, hook: hook.or(it.hook) });
+        let stock = early.stock.with(|it| *it);
+        self.stock.with(|it| *it = stock);
+        self.level.inherit(&early.level);
+        // SAFETY: the zones, locks and caches are nobody else's now, and have the same layout on every platform.
+        unsafe {
+            self.zones.take_over(&early.zones);
+            if let Some(locks) = early.spare_locks.table() {
+                self.spare_locks.attach(NonNull::slice_from_raw_parts(locks.cast(), locks.len()));
+                let first = early.first_cache.load(Ordering::Relaxed);
+                self.attach_caches(first.cast(), early.cache_size());
+            }
+        }
     }
 
     /// # Safety
     ///
     /// `origin` is the new direct map, and `moved` gives the new address of every piece of metadata.
     pub(crate) unsafe fn relocate(&mut self, origin: *mut u8, moved: Moved<'_>) {
-        self.stock().with(|it| it.relocate(moved));
-        // SAFETY: both are as the caller says.
-        unsafe { self.caches.relocate(origin, moved) };
+        self.stock.with(|it| it.relocate(moved));
+        // SAFETY: `&mut self` excludes every other user. Each pointer is relocated once, but for those to descriptors,
+        // which the drain drops unread.
+        unsafe {
+            self.zones.relocate(origin, moved);
+            if let Some(locks) = self.spare_locks.table() {
+                let first = moved(self.first_cache.load(Ordering::Relaxed).cast());
+                self.attach_caches(first.cast(), self.cache_size());
+                let first = NonNull::new_unchecked(moved(locks.cast().as_ptr())).cast();
+                self.spare_locks.attach(NonNull::slice_from_raw_parts(first, locks.len()));
+            }
+            for cache in self.caches_in_use() {
+                cache.with_own(|cache| cache.claims.iter().for_each(|it| it.relocate(moved)));
+            }
+        }
+        self.drain();
     }
 }

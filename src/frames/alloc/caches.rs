@@ -4,8 +4,9 @@
 //! given remote or scarce frames, nor an unmapped one where it did not ask for that.
 
 use core::iter;
-use core::ptr::{self, NonNull};
+use core::ptr::NonNull;
 
+use super::allocator::Allocator;
 use super::cache::{
     Cache, CacheSize, Claim, DEPTH, LONGEST, SHELVES, length_on, room_for, shelf_for,
 };
@@ -14,12 +15,12 @@ use crate::base::carver::Carver;
 use crate::base::extent::Extent;
 use crate::base::hint::cold_path;
 use crate::frames::meta::{
-    BLOCK, BlockRef, Descriptor, FreeMap, Holder, HomeId, Label, Lifetime, Moved, Owned, ZoneKey,
+    BLOCK, BlockRef, Descriptor, FreeMap, Holder, HomeId, Label, Lifetime, Owned, ZoneKey,
 };
 use crate::frames::zone::{Constraints, Context, Found, LAG, Split};
 use crate::platform::{Cpus, Platform};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::{AtomicPtr, AtomicU8, AtomicU32, AtomicUsize, Lock, Padded, PerCpu};
+use crate::sync::{AtomicU8, Lock, Padded};
 use crate::{CpuId, NodeId, PhysAddr};
 
 #[repr(C)]
@@ -31,51 +32,42 @@ pub(super) struct Cpu<P> {
     pub(super) cache: Lock<Cache, P>,
 }
 
-/// The caches, and the zones behind them.
-#[repr(C)]
-pub(crate) struct Caches<P> {
-    count: AtomicUsize,
-    first: AtomicPtr<Padded<Cpu<P>>>,
-    share: AtomicU32,
-    pub(super) zones: Zones<P>,
-    /// A lock for each CPU that lasts as long as the frames, for the layers above.
-    pub(crate) spare_locks: PerCpu<(), P>,
-    /// How many compactions are running. It is held to open a cache, and to count a searcher.
-    pub(super) gate: Padded<Lock<usize, P>>,
-}
-
 /// Allocating and freeing.
-impl<P: Platform> Caches<P> {
+impl<P: Platform> Allocator<P> {
     /// Poisoning happens on the general paths, so it turns the fast ones off.
     pub(crate) const HAS_FAST_PATHS: bool = P::CPU_CACHES && !crate::base::poison::IN_FRAMES;
 
     /// A CPU's cache, and its index.
     #[inline(always)]
-    pub(super) fn of(&self, cpu: CpuId) -> Option<(usize, &Cpu<P>)> {
-        let (count, mut index) = (self.count(), cpu.get());
+    pub(super) fn cache_of(&self, cpu: CpuId) -> Option<(usize, &Cpu<P>)> {
+        let (count, mut index) = (self.cache_count(), cpu.get());
         if index >= count {
             cold_path();
             index = cpu.slot(count.checked_sub(1)?);
         }
-        // SAFETY: `attach` was given that many, and a slot is at most its mask.
+        // SAFETY: `attach_caches` was given that many, and a slot is at most its mask.
         Some((index, unsafe {
-            NonNull::new_unchecked(self.first.load(Relaxed).add(index)).as_ref()
+            NonNull::new_unchecked(self.first_cache.load(Relaxed).add(index)).as_ref()
         }))
     }
 
-    pub(super) fn all(&self) -> impl Iterator<Item = (usize, &Cpu<P>)> {
-        (0..self.count()).filter_map(|index| self.of(CpuId::new(index)))
+    pub(super) fn caches(&self) -> impl Iterator<Item = (usize, &Cpu<P>)> {
+        (0..self.cache_count()).filter_map(|index| self.cache_of(CpuId::new(index)))
     }
 
     /// Those that may hold something.
-    fn in_use(&self) -> impl Iterator<Item = &Lock<Cache, P>> {
-        self.all().filter(|it| it.1.is_in_use.load(Relaxed) != 0).map(|it| &it.1.cache)
+    pub(super) fn caches_in_use(&self) -> impl Iterator<Item = &Lock<Cache, P>> {
+        self.caches().filter(|it| it.1.is_in_use.load(Relaxed) != 0).map(|it| &it.1.cache)
     }
 
     /// Runs `take` on this CPU's cache, if that is for its node. The shelf of that number has room afterwards.
     #[inline(always)]
-    fn take<R>(&self, shelf: usize, take: impl FnOnce(&mut Cache) -> Option<R>) -> Option<R> {
-        let (node, (_, cpu)) = (P::Cpus::node(), self.of(P::Cpus::id())?);
+    fn take_cached<R>(
+        &self,
+        shelf: usize,
+        take: impl FnOnce(&mut Cache) -> Option<R>,
+    ) -> Option<R> {
+        let (node, (_, cpu)) = (P::Cpus::node(), self.cache_of(P::Cpus::id())?);
         cpu.has_room[shelf].store(1, Relaxed);
         cpu.cache.with_own(
             #[inline(always)]
@@ -87,7 +79,7 @@ impl<P: Platform> Caches<P> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn alloc_frame(&self, lifetime: Lifetime, holder: Holder) -> Option<PhysAddr> {
         Self::HAS_FAST_PATHS.then_some(())?;
-        self.take(
+        self.take_cached(
             lifetime as usize,
             #[inline(always)]
             |cache| cache.take_frame(lifetime, holder, Zones::<P>::SHIFT),
@@ -95,20 +87,25 @@ impl<P: Platform> Caches<P> {
     }
 
     /// As `alloc_frame`, for up to 512 under one lock. Returns how many places of `to` it filled.
-    pub(crate) fn fill(&self, lifetime: Lifetime, holder: Holder, to: &mut [PhysAddr]) -> usize {
+    pub(crate) fn alloc_frames(
+        &self,
+        lifetime: Lifetime,
+        holder: Holder,
+        to: &mut [PhysAddr],
+    ) -> usize {
         let places = to.iter_mut().take(if Self::HAS_FAST_PATHS { BLOCK } else { 0 });
         let fill = |cache: &mut Cache| {
             let frames = iter::from_fn(|| cache.take_frame(lifetime, holder, Zones::<P>::SHIFT));
             Some(places.zip(frames).map(|(place, frame)| *place = frame).count())
         };
-        self.take(lifetime as usize, fill).unwrap_or(0)
+        self.take_cached(lifetime as usize, fill).unwrap_or(0)
     }
 
     /// The fast path for an unmovable run of 2 to 64 frames.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn alloc_run(&self, frames: usize, align: usize, label: Label) -> Option<Owned> {
         let wanted = Constraints { align, ..Constraints::anywhere(frames) };
-        self.take(
+        self.take_cached(
             shelf_for(frames, Lifetime::Unmovable).filter(|_| frames > 1)?,
             #[inline(always)]
             |cache| cache.take_run(wanted, Lifetime::Unmovable, label, Zones::<P>::SHIFT),
@@ -117,10 +114,10 @@ impl<P: Platform> Caches<P> {
 
     /// Serves a request from this CPU's shelf or claim, or from a new claim, which it then reports.
     #[inline]
-    pub(super) fn alloc(&self, context: &Context, has_claimed: &mut bool) -> Option<Owned> {
+    pub(super) fn alloc_cached(&self, context: &Context, has_claimed: &mut bool) -> Option<Owned> {
         let Context { wanted, lifetime, holder, node, .. } = *context;
-        let (index, cpu) = self.of(P::Cpus::id())?;
-        (wanted.frames <= LONGEST.max(self.size().batch() as usize / 2)).then_some(())?;
+        let (index, cpu) = self.cache_of(P::Cpus::id())?;
+        (wanted.frames <= LONGEST.max(self.cache_size().batch() as usize / 2)).then_some(())?;
         shelf_for(wanted.frames, lifetime).inspect(|&it| cpu.has_room[it].store(1, Relaxed));
         let label = Label(holder, Descriptor::of(holder, wanted.frames > 1));
         let mut serve = |cache: &mut Cache| {
@@ -135,7 +132,7 @@ impl<P: Platform> Caches<P> {
         for is_first in [true, false] {
             match cpu.cache.with_own(|it| (it.is_open && it.node == node).then(|| serve(it))) {
                 Some(run) => return run,
-                None => is_first.then(|| self.open(index, cpu, node))??,
+                None => is_first.then(|| self.open_cache(index, cpu, node))??,
             }
         }
         None
@@ -152,7 +149,7 @@ impl<P: Platform> Caches<P> {
     ) -> Option<Owned> {
         let Context { ref wanted, lifetime, holder, .. } = *context;
         let (zones, by, batch, frames) =
-            (&self.zones, HomeId::of_cache(index), self.size().batch(), wanted.frames as u32);
+            (&self.zones, HomeId::of_cache(index), self.cache_size().batch(), wanted.frames as u32);
         claim.end().inspect(|&(block, unused)| zones.unclaim(block, by, unused));
         // A sweep pays only if it finds some frames to spare.
         let worthwhile = match frames {
@@ -185,7 +182,7 @@ impl<P: Platform> Caches<P> {
 
     /// Frees a run that is marked as one within `block`: to this CPU's shelf if that takes it, and else to the block.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) fn free(&self, block: BlockRef, run: Owned) {
+    pub(super) fn free_to_cache(&self, block: BlockRef, run: Owned) {
         // A branch is predicted, where an index would have to wait for the block's record.
         match block.lifetime() {
             Lifetime::Unmovable => self.free_as(Lifetime::Unmovable, block, run),
@@ -196,7 +193,7 @@ impl<P: Platform> Caches<P> {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn free_as(&self, lifetime: Lifetime, block: BlockRef, run: Owned) {
         let (frames, mut run) = (run.extent().end - run.extent().start, Some(run));
-        if let Some((_, cpu)) = self.of(P::Cpus::id())
+        if let Some((_, cpu)) = self.cache_of(P::Cpus::id())
             && let Some(shelf) = shelf_for(frames, lifetime)
             && cpu.has_room[shelf].load(Relaxed) != 0
         {
@@ -224,25 +221,25 @@ impl<P: Platform> Caches<P> {
 }
 
 /// Looking.
-impl<P: Platform> Caches<P> {
+impl<P: Platform> Allocator<P> {
     #[inline(always)]
-    fn count(&self) -> usize {
-        // Pairs with the release in `attach`.
-        if P::CPU_CACHES { self.count.load(Acquire) } else { 0 }
+    fn cache_count(&self) -> usize {
+        // Pairs with the release in `attach_caches`.
+        if P::CPU_CACHES { self.cache_count.load(Acquire) } else { 0 }
     }
 
     #[inline(always)]
-    pub(crate) fn size(&self) -> CacheSize {
-        CacheSize { caches: self.count(), share: self.share.load(Relaxed) }
+    pub(crate) fn cache_size(&self) -> CacheSize {
+        CacheSize { caches: self.cache_count(), share: self.cache_share.load(Relaxed) }
     }
 
     /// Shows `shelved` every run on a shelf, and `claimed` every claim, under its cache's lock.
-    pub(super) fn for_each(
+    pub(super) fn for_each_cached(
         &self,
         shelved: &mut dyn FnMut(Extent),
         claimed: &mut dyn FnMut(BlockRef, &FreeMap),
     ) {
-        for cache in self.in_use() {
+        for cache in self.caches_in_use() {
             cache.with_own(|cache| {
                 let claims = cache.claims.iter().filter_map(Claim::unused);
                 claims.for_each(|(block, map)| claimed(block, &map));
@@ -258,7 +255,7 @@ impl<P: Platform> Caches<P> {
     /// The free frames that the zones' counts still leave out once the homes are settled.
     pub(crate) fn cached(&self) -> usize {
         let (mut shelved, mut claimed) = (0, 0);
-        self.for_each(&mut |run| shelved += run.len(), &mut |block, map| {
+        self.for_each_cached(&mut |run| shelved += run.len(), &mut |block, map| {
             claimed +=
                 map.count() as usize + (block.free_frames() - block.counted()).max(0) as usize;
         });
@@ -266,8 +263,8 @@ impl<P: Platform> Caches<P> {
     }
 
     /// The most free frames that the zones' counts can leave out.
-    pub(crate) fn capacity(&self) -> usize {
-        let (size, total) = (self.size(), self.zones.total());
+    pub(crate) fn cache_capacity(&self) -> usize {
+        let (size, total) = (self.cache_size(), self.zones.total());
         // Each claim and each home has up to a batch.
         let batches = 3 + size.run_claims() + self.zones.zones().count() as u32;
         let each = batches * size.batch() + 3 * DEPTH as u32 + size.run_room();
@@ -277,29 +274,13 @@ impl<P: Platform> Caches<P> {
 }
 
 /// Building.
-impl<P: Platform> Caches<P> {
-    pub(crate) const fn new() -> Self {
-        Self {
-            count: AtomicUsize::new(0),
-            first: AtomicPtr::new(ptr::null_mut()),
-            share: AtomicU32::new(0),
-            zones: Zones::new(),
-            spare_locks: PerCpu::new(),
-            gate: Padded(Lock::new(0)),
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn zones(&self) -> &Zones<P> {
-        &self.zones
-    }
-
+impl<P: Platform> Allocator<P> {
     /// Carves empty caches, and locks for so many `cpus`. With a real carver it starts to use them.
     ///
     /// # Safety
     ///
     /// With a real carver: there are no caches yet, and the carver's memory is real and is theirs for good.
-    pub(crate) unsafe fn carve(&self, carver: &mut Carver, size: CacheSize, cpus: usize) {
+    pub(super) unsafe fn carve_caches(&self, carver: &mut Carver, size: CacheSize, cpus: usize) {
         if !P::CPU_CACHES || size.caches == 0 {
             return;
         }
@@ -310,9 +291,9 @@ impl<P: Platform> Caches<P> {
             unsafe {
                 self.spare_locks.install(locks);
                 NonNull::<Padded<Cpu<P>>>::write_bytes(caches, 0, size.caches);
-                self.attach(caches.as_ptr(), size);
+                self.attach_caches(caches.as_ptr(), size);
             }
-            for (_, cpu) in self.all() {
+            for (_, cpu) in self.caches() {
                 cpu.cache.with_own(|it| {
                     (it.run_room, it.run_claims, it.zones) =
                         (size.run_room(), size.run_claims(), [ZoneKey::NONE; 3])
@@ -324,45 +305,9 @@ impl<P: Platform> Caches<P> {
     /// # Safety
     ///
     /// That many caches are written at `first`, and are these ones' alone.
-    unsafe fn attach(&self, first: *mut Padded<Cpu<P>>, size: CacheSize) {
-        self.first.store(first, Relaxed);
-        self.share.store(size.share, Relaxed);
-        self.count.store(size.caches, Release);
-    }
-
-    /// Starts with the zones and caches of `other`.
-    ///
-    /// # Safety
-    ///
-    /// This has not started, and nothing else is starting it. `other` has started, and is never used again.
-    pub(super) unsafe fn take_over<Q: Platform>(&self, other: &Caches<Q>) {
-        // SAFETY: they are nobody else's now, and have the same layout on every platform.
-        unsafe {
-            self.zones.take_over(&other.zones);
-            if let Some(locks) = other.spare_locks.table() {
-                self.spare_locks.attach(NonNull::slice_from_raw_parts(locks.cast(), locks.len()));
-                self.attach(other.first.load(Relaxed).cast(), other.size());
-            }
-        }
-    }
-
-    /// # Safety
-    ///
-    /// `origin` is the new direct map, and `moved` gives the new address of every piece of metadata.
-    pub(super) unsafe fn relocate(&mut self, origin: *mut u8, moved: Moved<'_>) {
-        // SAFETY: `&mut self` excludes every other user. Each pointer is relocated once, but for those to descriptors,
-        // which the drain drops unread.
-        unsafe {
-            self.zones.relocate(origin, moved);
-            if let Some(locks) = self.spare_locks.table() {
-                self.attach(moved(self.first.load(Relaxed).cast()).cast(), self.size());
-                let first = NonNull::new_unchecked(moved(locks.cast().as_ptr())).cast();
-                self.spare_locks.attach(NonNull::slice_from_raw_parts(first, locks.len()));
-            }
-            self.in_use().for_each(|it| {
-                it.with_own(|cache| cache.claims.iter().for_each(|it| it.relocate(moved)))
-            });
-        }
-        self.drain();
+    pub(super) unsafe fn attach_caches(&self, first: *mut Padded<Cpu<P>>, size: CacheSize) {
+        self.first_cache.store(first, Relaxed);
+        self.cache_share.store(size.share, Relaxed);
+        self.cache_count.store(size.caches, Release);
     }
 }

@@ -1,8 +1,9 @@
 //! Opens and empties the CPUs' caches, and keeps them shut while a request searches or compaction runs.
 #![forbid(unsafe_code)]
 
+use super::allocator::Allocator;
 use super::cache::{Cache, Claim, DEPTH, SHELVES, length_on, room_for};
-use super::caches::{Caches, Cpu};
+use super::caches::Cpu;
 use super::zones::Zones;
 use crate::base::unwind::Finally;
 use crate::frames::meta::{HomeId, ZoneKey};
@@ -10,11 +11,11 @@ use crate::platform::Platform;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::{CpuId, NodeId};
 
-impl<P: Platform> Caches<P> {
+impl<P: Platform> Allocator<P> {
     /// Makes a cache fit for a CPU of `node`. `None` if it cannot be used just now.
     #[cold]
     #[inline(never)]
-    pub(super) fn open(&self, index: usize, cpu: &Cpu<P>, node: NodeId) -> Option<()> {
+    pub(super) fn open_cache(&self, index: usize, cpu: &Cpu<P>, node: NodeId) -> Option<()> {
         let source = self.zones.nearest_with_memory(node).filter(|_| !self.zones.are_searched())?;
         self.drain_one(index, cpu);
         cpu.cache.with_own(|cache| {
@@ -66,17 +67,17 @@ impl<P: Platform> Caches<P> {
     }
 
     pub(crate) fn drain_cpu(&self, cpu: CpuId) {
-        self.of(cpu).inspect(|&(index, cpu)| self.drain_one(index, cpu));
+        self.cache_of(cpu).inspect(|&(index, cpu)| self.drain_one(index, cpu));
     }
 
     /// Empties every cache, but leaves the blocks in the CPUs' homes.
-    pub(crate) fn empty(&self) {
-        self.all().for_each(|(index, cpu)| self.drain_one(index, cpu));
+    pub(crate) fn empty_caches(&self) {
+        self.caches().for_each(|(index, cpu)| self.drain_one(index, cpu));
     }
 
     /// Puts every free frame in a pool.
     pub(crate) fn drain(&self) {
-        self.empty();
+        self.empty_caches();
         self.zones.settle_all();
     }
 

@@ -1,7 +1,7 @@
 //! Allocating and freeing across all zones, with their locks.
 //!
 //! ```text
-//! Allocator ─┬─ Caches     each CPU's shelves and claims
+//! Allocator ─┬─ caches     each CPU's shelves and claims
 //!            ├─ Search     which zone, and where in it; walks free memory if need be
 //!            ├─ holders    checked frees and reference counts, without a lock
 //!            ├─ Level      the watermark and the peak

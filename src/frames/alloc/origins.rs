@@ -107,17 +107,17 @@ impl<P: Platform> Allocator<P> {
     #[inline(always)]
     pub(crate) fn note_holder(&self, start: PhysAddr, frames: usize) {
         let run = Extent::at(Zones::<P>::SHIFT.floor(start), frames);
-        let word = self.zones().caller() | self.marks().load(Relaxed) << 16;
+        let word = self.zones().caller() | self.marks.load(Relaxed) << 16;
         self.zones().origins(run).for_each(|it| it.store(word, Relaxed));
     }
 
     pub(crate) fn mark(&self) {
-        self.marks().store((self.marks().load(Relaxed) + 1) % (EXEMPT >> 16), Relaxed);
+        self.marks.store((self.marks.load(Relaxed) + 1) % (EXEMPT >> 16), Relaxed);
     }
 
     /// Visits the runs that the kernel holds. Those of the heap and the caches are left to them.
     pub(crate) fn walk(&self, since: Since, visit: &mut dyn FnMut(Block)) {
-        let (zones, marks) = (self.zones(), self.marks().load(Relaxed));
+        let (zones, marks) = (self.zones(), self.marks.load(Relaxed));
         for held in
             zones.all_held().filter(|it| it.head.holder.owner().admits(Client::Kernel).is_ok())
         {

@@ -127,14 +127,14 @@ impl<P: Platform> Allocator<P> {
 
     /// A table of zeroes.
     fn alloc_table(&self) -> Option<*mut SideTable> {
-        let table = self.stock().with(Stock::take).or_else(|| {
+        let table = self.stock.with(Stock::take).or_else(|| {
             let wanted = Constraints {
                 ceiling: self.zones().ceiling(),
                 ..Constraints::anywhere(Self::TABLE_FRAMES)
             };
             let context = Context::new(wanted, Holder::of(Owner::Heap), P::Cpus::node());
             let alloc = || self.alloc_in_zones(&context, Search::Everywhere);
-            let run = alloc().or_else(|| self.caches().while_drained(alloc))?;
+            let run = alloc().or_else(|| self.while_drained(alloc))?;
             self.check_poison(&run);
             Some(self.zones().pointer_to(run.hand_out().start).cast())
         })?;
@@ -149,7 +149,7 @@ impl<P: Platform> Allocator<P> {
     unsafe fn free_table(&self, table: *mut SideTable) {
         // SAFETY: it is unused. If it is not of the stock, it is a run that `alloc_table` took.
         unsafe {
-            if !table.is_null() && !self.stock().with(|it| it.put(table)) {
+            if !table.is_null() && !self.stock.with(|it| it.put(table)) {
                 let start = Zones::<P>::SHIFT.floor(self.zones().to_physical(table.addr()));
                 self.zones().free(Owned::new(Extent::at(start, Self::TABLE_FRAMES), false));
             }

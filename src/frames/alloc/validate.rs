@@ -52,7 +52,7 @@ pub(crate) fn validate<P: Platform>(allocator: &Allocator<P>) -> Finding {
         }
     }
     let (mut shelved, mut claimed, mut are_free) = (Tally::default(), Tally::default(), true);
-    allocator.caches().for_each(&mut |run| shelved.add(run.start, run.len()), &mut |block, map| {
+    allocator.for_each_cached(&mut |run| shelved.add(run.start, run.len()), &mut |block, map| {
         claimed.add(block.start, map.count() as usize);
         are_free &= block.sweep().0.into_iter().zip(map.0).all(|(free, own)| own & !free == 0);
     });

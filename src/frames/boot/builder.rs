@@ -89,7 +89,7 @@ impl<P: Platform> Builder<'_, P> {
     #[inline(never)]
     unsafe fn carve(&self, plan: &Plan<'_>, all: Extent, carver: &mut Carver) {
         let (zones, mut done) = (self.allocator.zones(), None);
-        let caches = self.singletons.map_or(self.allocator.caches().size(), |it| it.caches);
+        let caches = self.singletons.map_or(self.allocator.cache_size(), |it| it.caches);
         // A table of one section comes with that section.
         let spanned = zones.table.extent().hull(all);
         let has_sections = spanned.end.0.div_ceil(SECTION) - spanned.start.0 / SECTION > 1;
@@ -130,7 +130,7 @@ impl<P: Platform> Builder<'_, P> {
             // SAFETY: the RAM is as the caller says, and the metadata's frames are withheld as it comes online.
             let withheld = unsafe { self.make_tables(&mut plan, sorted, all) }?;
             // A zone that was all mapped may be so no longer, which a cache finds out when it next claims.
-            self.allocator.caches().empty();
+            self.allocator.empty_caches();
             plan.for_each_piece(&mut |piece, key, awaits| {
                 if awaits.is_empty() {
                     bring_online(zones, key, piece, withheld);

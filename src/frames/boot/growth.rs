@@ -194,7 +194,7 @@ impl<P: Platform> Growth<P> {
             let mut add = || unsafe { builder.add(regions) };
             // With no mapped RAM yet, caches hold frames that requests will soon take for mapped ones.
             let is_unmapped = P::CPU_CACHES && zones.ceiling() <= zones.extent().start;
-            match if is_unmapped { allocator.caches().while_drained(add) } else { add() } {
+            match if is_unmapped { allocator.while_drained(add) } else { add() } {
                 Err(error) if settings.bytes == bytes => Err(error),
                 _ => Ok(zones.total().saturating_sub(total)),
             }

@@ -85,7 +85,7 @@ impl Placement {
         holder: Holder,
     ) -> Option<Owned> {
         let (zones, frames) = (allocator.zones(), self.frames);
-        allocator.caches().drain();
+        allocator.drain();
         let has_spare = |key| zones.zone(key).is_some_and(|it| it.counts().spare(false) >= frames);
         let context = Context::placed(holder, Lifetime::Unmovable, false);
         // Another CPU may take the place between the walk and the allocation.

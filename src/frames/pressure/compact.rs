@@ -89,7 +89,7 @@ pub(crate) fn compact<P: Platform>(
 ) -> Compacted {
     let (zones, mut evacuator) = (allocator.zones(), Evacuator::new(allocator, mover, false));
     evacuator.budget = goal.budget.to_usize();
-    allocator.caches().without_shelves(|| {
+    allocator.without_shelves(|| {
         let mut is_reached = zones.whole_blocks() as u64 >= goal.huge_pages;
         // Requests that fell back on another lifetime's blocks have mixed them. Put the blocks that cannot be
         // emptied among the unmovable ones, which are filled first.
@@ -130,7 +130,6 @@ pub(crate) fn compact_for<P: Platform>(
     let is_near = |zone: &&Zone<P>| zone.key().node() == context.node;
     let mut usable = usable.clone().filter(is_near).chain(usable.filter(|zone| !is_near(zone)));
     let run = allocator
-        .caches()
         .without_shelves(|| usable.find_map(|zone| compact_in(zone, context, &mut evacuator)));
     // The moves may have opened a place that crosses into another zone.
     run.or_else(|| {

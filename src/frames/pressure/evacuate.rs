@@ -89,7 +89,7 @@ impl<'a, P: Platform> Evacuator<'a, P> {
         for piece in range.by_block() {
             let isolate = || zones.with_block(zone, piece.start, |pool| pool.isolate(piece.start));
             if !isolate() {
-                self.allocator.caches().empty();
+                self.allocator.empty_caches();
                 isolate().then_some(()).ok_or(piece.end - 1)?;
             }
             isolated.set(Extent::new(range.start, piece.end));

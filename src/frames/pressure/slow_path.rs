@@ -118,14 +118,14 @@ impl<P: Platform> SlowPath<'_, P> {
             usable.map(|zone| zone.counts().total.get()).sum::<usize>() >= context.wanted.frames;
         if !possible {
             // So that the error's longest run counts the cached frames.
-            self.allocator.caches().drain();
+            self.allocator.drain();
         }
         possible
     }
 
     /// Runs `work` while all that heaps and CPUs had cached is in the pools.
     pub(crate) fn with_all_drained<R>(&self, work: impl FnOnce() -> R) -> R {
-        self.allocator.caches().while_drained(|| {
+        self.allocator.while_drained(|| {
             (self.shrink)(ShrinkRequest::Drain);
             work()
         })
@@ -198,7 +198,7 @@ impl<P: Platform> SlowPath<'_, P> {
     /// Lets a tick pass for the caches, the reserves and the purger.
     pub(crate) fn tick(&self) {
         (self.shrink)(ShrinkRequest::Tick);
-        self.allocator.caches().drain();
+        self.allocator.drain();
         self.pressure.reserves.top_up(self.allocator);
         self.pressure.purger.tick((self.allocator.zones(), &self.pressure.turns));
     }
@@ -216,7 +216,7 @@ impl<P: Platform> SlowPath<'_, P> {
     pub(crate) fn shortage(&self, asked: usize) -> AllocError {
         let zones = self.allocator.zones();
         zones.settle_all();
-        let free = zones.sum(|it| it.free() + it.purged.get()) + self.allocator.caches().cached();
+        let free = zones.sum(|it| it.free() + it.purged.get()) + self.allocator.cached();
         let [asked, free, largest_run] =
             [asked, free, Walk::longest_at_hand(zones)].map(FrameCount::from_usize);
         AllocError::OutOfMemory { asked, free, largest_run }
