@@ -37,10 +37,8 @@ impl<P: Platform> Frames<P> {
         let context = Context { wanted: Constraints::anywhere(run.len()), ..placed };
         let alloc = || self.allocator.alloc_exact(run, &context);
         let outcome = alloc().or_else(|_| {
-            self.slow_path(|slow| {
-                slow.restore_within(run, &context, &mut || false);
-                slow.with_all_drained(alloc)
-            })
+            self.restore_within(run, &context, &mut || false);
+            self.with_all_drained(alloc)
         });
         let taken =
             outcome.map_err(|busy| ClaimError::Busy { address: Self::SHIFT.address(busy) })?;

@@ -1,7 +1,8 @@
 //! Hooks, settings for when memory is short, and work for a timer or an idle CPU.
 
+use super::ShrinkRequest;
 use super::meta::BLOCK;
-use super::pressure::{self, Reclaimer, ShrinkRequest};
+use super::pressure::{self, Reclaimer};
 use super::{AllocError, CompactGoal, Compacted, Frames, Move, Purge, ReclaimerError};
 use crate::platform::{Platform, could_ever_block};
 use crate::sync::Ordering;
@@ -88,7 +89,7 @@ impl<P: Platform> Frames<P> {
     pub fn set_emergency_reserve(&self, frames: impl Into<FrameCount>) -> FrameCount {
         let set =
             || self.pressure.reserves.set_emergency(self.zones_ref(), frames.into().to_usize());
-        FrameCount::from_usize(self.slow_path(|it| it.with_all_drained(set)))
+        FrameCount::from_usize(self.with_all_drained(set))
     }
 
     /// Sets aside `pages` pages of `size`, or changes their number. Returns how many are set aside now.
@@ -113,7 +114,7 @@ impl<P: Platform> Frames<P> {
         let held = reserves
             .set(self.zones_ref(), frames, FrameCount::new(pages).to_usize())
             .ok_or(AllocError::BadRequest)?;
-        self.slow_path(|it| it.with_all_drained(|| reserves.top_up(&self.allocator)));
+        self.with_all_drained(|| reserves.top_up(&self.allocator));
         Ok(held() as u64)
     }
 
@@ -157,7 +158,7 @@ impl<P: Platform> Frames<P> {
             let verdict = self.pressure.stress.judge();
             if verdict == pressure::Verdict::ReclaimFirst {
                 if may_wait {
-                    self.slow_path(|it| it.reclaim_all());
+                    self.pressure.reclaimers.round(self.turns(), usize::MAX, &mut || false);
                 }
                 self.drain();
             }
@@ -193,7 +194,10 @@ impl<P: Platform> Frames<P> {
     /// Takes time as [`drain`](Self::drain) does; with purging on, also in the number of 512-frame
     /// blocks. An interrupt handler may call it.
     pub fn tick(&self) {
-        self.slow_path(|it| it.tick());
+        self.pages().shrink_all(ShrinkRequest::Tick);
+        self.allocator.drain();
+        self.pressure.reserves.top_up(&self.allocator);
+        self.pressure.purger.tick((self.zones_ref(), &self.pressure.turns));
     }
 
     /// Zeroes up to `most` free frames, so that zeroed requests can skip the work. Returns how many it

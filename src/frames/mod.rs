@@ -5,9 +5,9 @@
 //! | `meta` | all raw metadata, behind a safe face |
 //! | `zone` | the free memory of one zone: a plain data structure |
 //! | `alloc` | the locks, the search, the CPUs' shelves and claims, checked frees and reference counts |
-//! | `pressure` | the slow path, shrinkers, reclaim, reserves, compaction, purging, idle zeroing |
+//! | `pressure` | reclaim, reserves, compaction, purging, idle zeroing |
 //! | `boot` | start-up, added memory, the hand-over from a single owner |
-//! | the files here | the public face, and in `source` the one for slabs and heaps |
+//! | the files here | the public face, and in `source` the one for slabs and heaps; the slow path and the shrinkers, which both use |
 //!
 //! Each part imports only from those above it.
 
@@ -26,6 +26,8 @@ mod pressure;
 mod request;
 mod run;
 mod share;
+mod shrinker;
+mod slow_path;
 mod source;
 mod start;
 mod stats;
@@ -41,20 +43,21 @@ use self::boot::Growth;
 pub use self::error::{AllocError, ClaimError, InitError};
 use self::meta::Owned;
 pub use self::meta::{Lifetime, Purpose};
-pub(crate) use self::pressure::ShrinkRequest;
+use self::pressure::Pressure;
 #[cfg(feature = "stress")]
 pub use self::pressure::Stress;
 pub use self::pressure::{CompactGoal, Compacted, Move, Purge, ReclaimerError};
-use self::pressure::{Pressure, Registry, SlowPath};
 pub use self::request::Request;
 pub use self::run::{Dma, Run};
 pub use self::share::SharedRun;
-pub(crate) use self::source::{Effort, PageSource, Shrinker, ShrinkerKind};
+use self::shrinker::Registry;
+pub(crate) use self::shrinker::{ShrinkRequest, Shrinker, ShrinkerKind};
+pub(crate) use self::source::{Effort, PageSource};
 pub use self::stats::{BlockStats, Fragmentation, FrameStats, ZoneStats};
 use crate::PhysAddr;
 use crate::base::extent::{Extent, FrameShift};
 use crate::platform::{Native, Platform};
-use crate::sync::{AtomicU8, Ordering};
+use crate::sync::{AtomicU8, Lock, Ordering};
 
 /// The frame allocator: a firmware memory map in, frames and runs of frames out.
 ///
@@ -91,7 +94,7 @@ use crate::sync::{AtomicU8, Ordering};
 pub struct Frames<P: Platform = Native> {
     allocator: Allocator<P>,
     pressure: Pressure<P>,
-    shrinkers: Registry<source::Callback<P>, P>,
+    shrinkers: Lock<Registry<P>, P>,
     growth: Growth<P>,
     /// Not zero once any request has named a purpose.
     has_purposes: AtomicU8,
@@ -110,7 +113,7 @@ impl<P: Platform> Frames<P> {
         Self {
             allocator: Allocator::new(),
             pressure: Pressure::new(),
-            shrinkers: Registry::new(),
+            shrinkers: Lock::new(Registry::EMPTY),
             growth: Growth::new(),
             has_purposes: AtomicU8::new(0),
             zeroes_when_idle: AtomicU8::new(0),
@@ -150,12 +153,6 @@ impl<P: Platform> Frames<P> {
         if !self.has_purposes() {
             self.has_purposes.store(1, Ordering::Relaxed);
         }
-    }
-
-    #[inline]
-    fn slow_path<R>(&self, work: impl FnOnce(SlowPath<'_, P>) -> R) -> R {
-        let shrink = &|request| self.pages().shrink_all(request);
-        work(SlowPath { allocator: &self.allocator, pressure: &self.pressure, shrink })
     }
 
     #[inline(always)]

@@ -381,7 +381,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     fn serve_any(&self, holder: Holder) -> Result<PhysAddr, AllocError> {
         let (frames, context) = (self.frames, &self.context(holder).ok_or(AllocError::BadRequest)?);
         if frames.stress_refuses(!self.flags.contains(Flags::NO_WAIT)) {
-            return Err(frames.slow_path(|slow| slow.shortage(context.wanted.frames)));
+            return Err(frames.shortage(context.wanted.frames));
         }
         let search =
             if self.flags.contains(Flags::AT_HAND) { Search::Quick } else { Search::Zones };
@@ -406,7 +406,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
                 .and_then(|(mut mover, compact)| compact(&frames.allocator, context, &mut mover))
         };
         let (wait, critical) = (!flags.contains(Flags::NO_WAIT), flags.contains(Flags::CRITICAL));
-        frames.slow_path(|slow| slow.alloc(context, wait, critical, &compact))
+        frames.alloc_slowly(context, wait, critical, &compact)
     }
 
     /// Checks the request and puts it in frames. `None` if it is absurd.

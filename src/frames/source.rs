@@ -9,7 +9,7 @@ use super::Frames;
 use super::alloc::{Context, Search, Zones};
 use super::boot::Placement;
 use super::meta::{Client, Holder, Label, Lifetime, Owned, Owner};
-use super::pressure::{Member, Retry, ShrinkRequest};
+use super::pressure::Retry;
 use super::zone::Constraints;
 use crate::base::extent::{Extent, Frame};
 use crate::platform::{Cpus, Platform};
@@ -31,31 +31,7 @@ pub(crate) enum Effort {
     Full,
 }
 
-/// The type of the value that a shrinker is the first field of.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum ShrinkerKind {
-    Heap,
-    Cache,
-    #[cfg(target_has_atomic = "8")]
-    Other,
-}
-
-type Shrink<P> = unsafe fn(NonNull<Shrinker<P>>, PageSource<'_, P>, ShrinkRequest);
-
-pub(super) struct Callback<P: Platform>(ShrinkerKind, Shrink<P>);
-
-/// Puts a heap or a cache on the list of those that give memory back.
-#[repr(transparent)]
-pub(crate) struct Shrinker<P: Platform>(Member<Callback<P>>);
-
-impl<P: Platform> Shrinker<P> {
-    /// `shrink` is called with no lock held, in any context, with the pointer that was registered.
-    pub(crate) const fn new(kind: ShrinkerKind, shrink: Shrink<P>) -> Self {
-        Self(Member::new(Callback(kind, shrink)))
-    }
-}
-
-pub(crate) struct PageSource<'a, P: Platform>(&'a Frames<P>);
+pub(crate) struct PageSource<'a, P: Platform>(pub(super) &'a Frames<P>);
 
 impl<P: Platform> Clone for PageSource<'_, P> {
     fn clone(&self) -> Self {
@@ -177,7 +153,7 @@ impl<'a, P: Platform> PageSource<'a, P> {
     /// The error of a request for that many frames which has failed.
     #[cfg(target_has_atomic = "8")]
     pub(crate) fn shortage(self, frames: crate::FrameCount) -> super::AllocError {
-        self.0.slow_path(|slow| slow.shortage(frames.to_usize()))
+        self.0.shortage(frames.to_usize())
     }
 
     /// A pointer that may reach any mapped frame.
@@ -249,7 +225,7 @@ impl<P: Platform> PageSource<'_, P> {
             found = self.0.allocator.alloc_in_zones(context, Search::Everywhere);
             found.is_some()
         };
-        self.0.slow_path(|slow| slow.alloc_with(context, true, true, attempt));
+        self.0.make_room(context, true, true, attempt);
         found
     }
 
@@ -258,7 +234,7 @@ impl<P: Platform> PageSource<'_, P> {
     #[cold]
     pub(crate) fn slow_path(self, frames: usize, may_reclaim: bool, attempt: Retry<'_>) -> bool {
         let context = self.context(frames.max(1), 1);
-        self.0.slow_path(|slow| slow.alloc_with(&context, may_reclaim, may_reclaim, attempt))
+        self.0.make_room(&context, may_reclaim, may_reclaim, attempt)
     }
 
     /// As [`slow_path`](Self::slow_path), for a request whose frames may lie above the direct map.
@@ -272,10 +248,8 @@ impl<P: Platform> PageSource<'_, P> {
     ) -> Result<(), crate::AllocError> {
         let frames = Frame::at_most(frames).0;
         let context = Context::new(Constraints::anywhere(frames), HEAP, P::Cpus::node());
-        self.0.slow_path(|slow| match slow.alloc_with(&context, true, calls_hook, attempt) {
-            true => Ok(()),
-            false => Err(slow.shortage(frames)),
-        })
+        let is_served = self.0.make_room(&context, true, calls_hook, attempt);
+        if is_served { Ok(()) } else { Err(self.0.shortage(frames)) }
     }
 
     /// Allocates a recorded run. A short one comes from this CPU's cache if it can.
@@ -385,49 +359,5 @@ impl<'a, P: Platform> PageSource<'a, P> {
     #[cfg_attr(not(target_has_atomic = "8"), allow(dead_code))]
     pub(crate) fn exempt(self, frames: PhysRange) {
         self.zones().exempt(Zones::<P>::SHIFT.outward(frames));
-    }
-}
-
-/// The shrinkers.
-impl<'a, P: Platform> PageSource<'a, P> {
-    /// Adds a shrinker to the list, unless it is there.
-    ///
-    /// # Safety
-    ///
-    /// It is for no other frames, its function accepts this pointer, and it stays where it is until it is
-    /// unregistered or the frames are gone.
-    pub(crate) unsafe fn register(self, shrinker: NonNull<Shrinker<P>>) {
-        // SAFETY: it stays where it is while it is registered, and its function takes this pointer.
-        unsafe { self.0.shrinkers.register(shrinker.cast()) };
-    }
-
-    /// Takes a shrinker off the list, and waits for any walk that is visiting it.
-    ///
-    /// # Safety
-    ///
-    /// It is live, and is for no other frames.
-    pub(crate) unsafe fn unregister(self, shrinker: NonNull<Shrinker<P>>) {
-        // SAFETY: it is live, and this is the only registry that it can be in.
-        unsafe { self.0.shrinkers.unregister(shrinker.cast()) };
-    }
-
-    /// The shrinkers of one kind, the newest first. Each stays registered until the next is asked for.
-    pub(crate) fn shrinkers(
-        self,
-        kind: ShrinkerKind,
-    ) -> impl Iterator<Item = NonNull<Shrinker<P>>> + use<'a, P> {
-        // SAFETY: the walk keeps the member registered, and so live.
-        self.0
-            .shrinkers
-            .members()
-            .filter(move |it| unsafe { it.as_ref() }.value.0 == kind)
-            .map(NonNull::cast)
-    }
-
-    pub(super) fn shrink_all(self, request: ShrinkRequest) {
-        for member in self.0.shrinkers.members() {
-            // SAFETY: the walk keeps the member registered, and its function accepts this pointer.
-            unsafe { (member.as_ref().value.1)(member.cast(), self, request) };
-        }
     }
 }

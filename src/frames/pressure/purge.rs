@@ -64,7 +64,7 @@ impl<P: Platform> Purger<P> {
         early.0.with(|it| it.as_ref().map(|it| it.purge)).inspect(|&purge| self.set(purge));
     }
 
-    pub(super) fn tick(&self, pools: Pools<'_, P>) {
+    pub(crate) fn tick(&self, pools: Pools<'_, P>) {
         let step = self.0.with(|installed| {
             let Installed { purge, tick, now, .. } = installed.as_mut()?;
             *now = now.wrapping_add(1);
@@ -74,7 +74,7 @@ impl<P: Platform> Purger<P> {
     }
 
     /// Restores blocks, more each time, until `retry` succeeds or none is left.
-    pub(super) fn restore(&self, pools: Pools<'_, P>, need: Need<'_>, retry: Retry<'_>) -> bool {
+    pub(crate) fn restore(&self, pools: Pools<'_, P>, need: Need<'_>, retry: Retry<'_>) -> bool {
         let step = self.0.with(|installed| installed.as_ref().map(|it| (it.purge, it.restore)));
         step.is_some_and(|(purge, restore)| restore(purge, pools, need, retry))
     }

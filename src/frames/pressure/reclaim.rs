@@ -58,7 +58,7 @@ pub(crate) struct Reclaimers<P>(Lock<Installed<P>, P>);
 
 /// How a round went.
 #[derive(PartialEq)]
-pub(super) enum Round {
+pub(crate) enum Round {
     Served,
     Progress,
     NoProgress,
@@ -91,7 +91,7 @@ impl<P: Platform> Reclaimers<P> {
 
     /// Calls the reclaimers for a request of `frames`, until `retry` succeeds or they make no progress. With no
     /// `turns`, the caller may not wait, and only those run that never block.
-    pub(super) fn reclaim(
+    pub(crate) fn reclaim(
         &self,
         turns: Option<&Turns<P>>,
         frames: usize,
@@ -115,7 +115,7 @@ impl<P: Platform> Reclaimers<P> {
     }
 
     /// Calls one reclaimer after the other, until they have freed `wanted` frames.
-    pub(super) fn round(&self, turns: Option<&Turns<P>>, wanted: usize, retry: Retry<'_>) -> Round {
+    pub(crate) fn round(&self, turns: Option<&Turns<P>>, wanted: usize, retry: Retry<'_>) -> Round {
         let (mut left, mut round) = (wanted, Round::NobodyCalled);
         // One at a time, since a copy of the list would lie on the stack under each of them.
         for index in 0..TURNS - 1 {

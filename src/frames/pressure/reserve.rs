@@ -134,7 +134,7 @@ impl<P: Platform> Reserves<P> {
     }
 
     /// Serves a request for exactly one page from its reserve.
-    pub(super) fn alloc(&self, allocator: &Allocator<P>, context: &Context) -> Option<Owned> {
+    pub(crate) fn alloc(&self, allocator: &Allocator<P>, context: &Context) -> Option<Owned> {
         self.installed.with(|it| it.alloc)?(self, allocator.zones(), context)
             .inspect(|_| allocator.note_allocated())
     }

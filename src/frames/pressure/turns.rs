@@ -35,7 +35,7 @@ impl Caller {
     }
 }
 
-pub(super) struct Turns<P>(Lock<Holders, P>);
+pub(crate) struct Turns<P>(Lock<Holders, P>);
 
 /// Each caller counts only if its turn's bit is set in `taken`. This way a new value is all zeroes.
 struct Holders {

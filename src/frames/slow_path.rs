@@ -1,74 +1,24 @@
 //! What a request tries before it fails, from the cheapest step to the last resort.
 #![forbid(unsafe_code)]
 
-use super::purge::Purger;
-use super::reclaim::{ReclaimerError, Reclaimers, Retry};
-use super::reserve::Reserves;
-use super::shrinker::ShrinkRequest;
-use super::turns::Turns;
+use super::alloc::{Context, Search, Walk};
+use super::meta::Owned;
+use super::pressure::{Retry, Turns};
+use super::{AllocError, Frames, ShrinkRequest};
 use crate::FrameCount;
 use crate::base::extent::{Extent, Frame};
-use crate::frames::alloc::{Allocator, Context, Search, Walk};
-use crate::frames::error::AllocError;
-use crate::frames::meta::Owned;
 use crate::platform::Platform;
-use crate::sync::Lock;
 
-/// The kernel's settings for when memory is short.
-pub(crate) struct Pressure<P> {
-    pub(crate) reclaimers: Reclaimers<P>,
-    pub(crate) reserves: Reserves<P>,
-    pub(crate) purger: Purger<P>,
-    #[cfg(feature = "stress")]
-    pub(crate) stress: super::stress::Stressor<P>,
-    hook: Lock<Option<fn(AllocError)>, P>,
-    turns: Turns<P>,
-}
-
-impl<P: Platform> Pressure<P> {
-    pub(crate) const fn new() -> Self {
-        Self {
-            reclaimers: Reclaimers::new(),
-            reserves: Reserves::new(),
-            purger: Purger::new(),
-            #[cfg(feature = "stress")]
-            stress: super::stress::Stressor::new(),
-            hook: Lock::new(None),
-            turns: Turns::new(),
-        }
-    }
-
-    pub(crate) fn on_out_of_memory(&self, hook: fn(AllocError)) {
-        self.hook.with(|it| *it = Some(hook));
-    }
-
-    /// Takes the settings of `early`, and keeps those that it does not have. On failure nothing changes.
-    pub(crate) fn inherit<Q: Platform>(&self, early: &Pressure<Q>) -> Result<(), ReclaimerError> {
-        self.reclaimers.add(&early.reclaimers.calls())?;
-        self.reserves.inherit(&early.reserves);
-        self.purger.inherit(&early.purger);
-        early.hook.with(|it| *it).inspect(|&hook| self.on_out_of_memory(hook));
-        Ok(())
-    }
-}
-
-pub(crate) struct SlowPath<'a, P> {
-    pub(crate) allocator: &'a Allocator<P>,
-    pub(crate) pressure: &'a Pressure<P>,
-    /// Passes a request to every shrinker.
-    pub(crate) shrink: &'a dyn Fn(ShrinkRequest),
-}
-
-impl<P: Platform> SlowPath<'_, P> {
+impl<P: Platform> Frames<P> {
     /// For a request for frames that a search could not serve. `compact` is its last chance before reclaim.
-    pub(crate) fn alloc(
+    pub(super) fn alloc_slowly(
         &self,
         context: &Context,
         may_reclaim: bool,
         critical: bool,
         compact: &dyn Fn() -> Option<Owned>,
     ) -> Result<Owned, AllocError> {
-        let (allocator, found) = (self.allocator, &core::cell::Cell::new(None));
+        let (allocator, found) = (&self.allocator, &core::cell::Cell::new(None));
         let keep = |outcome: Option<Owned>| {
             let is_served = outcome.is_some();
             found.set(outcome);
@@ -86,14 +36,14 @@ impl<P: Platform> SlowPath<'_, P> {
                 || (may_reclaim && self.restore(context, &mut || search(false)))
                 || keep(compact())
                 || (may_reclaim
-                    && self.reclaim(context, &mut || search(false) || keep(compact())))
+                    && self.call_reclaimers(context, &mut || search(false) || keep(compact())))
                 || (critical && search(true)));
-        found.take().ok_or_else(|| self.give_up(context.wanted.frames))
+        found.take().ok_or_else(|| self.fail(context.wanted.frames))
     }
 
     /// For a heap's request, which needs no more frames than `context` says, and may need none. `attempt`
     /// tries that request. Unless it is to `insist`, this only drains.
-    pub(crate) fn alloc_with(
+    pub(super) fn make_room(
         &self,
         context: &Context,
         insist: bool,
@@ -104,16 +54,17 @@ impl<P: Platform> SlowPath<'_, P> {
         let retry = &mut || self.retry(context, 3, attempt);
         let is_served = self.is_possible(context)
             && (retry()
-                || (insist && (self.restore(context, retry) || self.reclaim(context, retry))));
+                || (insist
+                    && (self.restore(context, retry) || self.call_reclaimers(context, retry))));
         if !is_served && calls_hook {
-            self.give_up(context.wanted.frames);
+            self.fail(context.wanted.frames);
         }
         is_served
     }
 
     /// Whether there is that much memory at all. If not, reclaiming everything would not help.
     fn is_possible(&self, context: &Context) -> bool {
-        let usable = self.allocator.zones().usable(context);
+        let usable = self.zones_ref().usable(context);
         let possible =
             usable.map(|zone| zone.counts().total.get()).sum::<usize>() >= context.wanted.frames;
         if !possible {
@@ -124,9 +75,9 @@ impl<P: Platform> SlowPath<'_, P> {
     }
 
     /// Runs `work` while all that heaps and CPUs had cached is in the pools.
-    pub(crate) fn with_all_drained<R>(&self, work: impl FnOnce() -> R) -> R {
+    pub(super) fn with_all_drained<R>(&self, work: impl FnOnce() -> R) -> R {
         self.allocator.while_drained(|| {
-            (self.shrink)(ShrinkRequest::Drain);
+            self.pages().shrink_all(ShrinkRequest::Drain);
             work()
         })
     }
@@ -137,7 +88,7 @@ impl<P: Platform> SlowPath<'_, P> {
     /// than the `least`, since on a busy machine something always is.
     #[inline(never)]
     fn retry(&self, context: &Context, least: u32, attempt: Retry<'_>) -> bool {
-        let (zones, wanted) = (self.allocator.zones(), &context.wanted);
+        let (zones, wanted) = (self.zones_ref(), &context.wanted);
         let usable = zones.usable(context);
         let any_frame_suits = (wanted.frames, wanted.align) == (1, 1)
             && usable.clone().all(|it| it.extent().end <= wanted.ceiling);
@@ -153,7 +104,7 @@ impl<P: Platform> SlowPath<'_, P> {
                 if attempt() {
                     return true;
                 } else if tries < least {
-                    (self.shrink)(ShrinkRequest::Drain);
+                    self.pages().shrink_all(ShrinkRequest::Drain);
                 }
                 if core::mem::replace(&mut frees, count_frees()) == frees && tries >= least {
                     break;
@@ -168,43 +119,29 @@ impl<P: Platform> SlowPath<'_, P> {
     }
 
     /// Restores purged blocks in `within` that `context` could use, until `retry` succeeds.
-    pub(crate) fn restore_within(
+    pub(super) fn restore_within(
         &self,
         within: Extent,
         context: &Context,
         retry: Retry<'_>,
     ) -> bool {
-        let pools = (self.allocator.zones(), &self.pressure.turns);
+        let pools = (self.zones_ref(), &self.pressure.turns);
         P::may_block() && self.pressure.purger.restore(pools, (within, context), retry)
     }
 
-    fn reclaim(&self, context: &Context, retry: Retry<'_>) -> bool {
+    fn call_reclaimers(&self, context: &Context, retry: Retry<'_>) -> bool {
         // Each time costs a drain, so it asks for enough to serve the next few requests as well.
-        let batch = (self.allocator.zones().total() / 1024).min(256);
+        let batch = (self.zones_ref().total() / 1024).min(256);
         self.pressure.reclaimers.reclaim(self.turns(), context.wanted.frames.max(batch), retry)
     }
 
     /// The turns, if the caller may wait for one.
-    fn turns(&self) -> Option<&Turns<P>> {
+    pub(super) fn turns(&self) -> Option<&Turns<P>> {
         P::may_block().then_some(&self.pressure.turns)
     }
 
-    /// Asks every reclaimer for all that it has.
-    #[cfg(feature = "stress")]
-    pub(crate) fn reclaim_all(&self) {
-        self.pressure.reclaimers.round(self.turns(), usize::MAX, &mut || false);
-    }
-
-    /// Lets a tick pass for the caches, the reserves and the purger.
-    pub(crate) fn tick(&self) {
-        (self.shrink)(ShrinkRequest::Tick);
-        self.allocator.drain();
-        self.pressure.reserves.top_up(self.allocator);
-        self.pressure.purger.tick((self.allocator.zones(), &self.pressure.turns));
-    }
-
-    fn give_up(&self, asked: usize) -> AllocError {
-        if !self.allocator.zones().is_started() {
+    fn fail(&self, asked: usize) -> AllocError {
+        if !self.zones_ref().is_started() {
             return AllocError::NotStarted;
         }
         let error = self.shortage(asked);
@@ -213,8 +150,8 @@ impl<P: Platform> SlowPath<'_, P> {
     }
 
     /// The error for a request of `asked` frames that is refused.
-    pub(crate) fn shortage(&self, asked: usize) -> AllocError {
-        let zones = self.allocator.zones();
+    pub(super) fn shortage(&self, asked: usize) -> AllocError {
+        let zones = self.zones_ref();
         zones.settle_all();
         let free = zones.sum(|it| it.free() + it.purged.get()) + self.allocator.cached();
         let [asked, free, largest_run] =
