@@ -6,7 +6,7 @@
 //! | `zone` | the free memory of one zone: a plain data structure |
 //! | `alloc` | the locks, the search, the CPUs' shelves and claims, checked frees and reference counts |
 //! | `pressure` | reclaim, reserves, compaction, purging, idle zeroing |
-//! | `boot` | start-up, added memory, the hand-over from a single owner |
+//! | `boot` | plans and carves the metadata of a map, and brings its RAM online |
 //! | the files here | the public face, and in `source` the one for slabs and heaps; the slow path and the shrinkers, which both use |
 //!
 //! Each part imports only from those above it.
@@ -39,7 +39,7 @@ pub use self::alloc::HoldError;
 use self::alloc::{Allocator, Zones};
 pub(crate) use self::annex::Annex;
 pub use self::boot::Config;
-use self::boot::Growth;
+use self::boot::Settings;
 pub use self::error::{AllocError, ClaimError, InitError};
 use self::meta::Owned;
 pub use self::meta::{Lifetime, Purpose};
@@ -57,7 +57,7 @@ pub use self::stats::{BlockStats, Fragmentation, FrameStats, ZoneStats};
 use crate::PhysAddr;
 use crate::base::extent::{Extent, FrameShift};
 use crate::platform::{Native, Platform};
-use crate::sync::{AtomicU8, Lock, Ordering};
+use crate::sync::{AtomicU8, AtomicUsize, Lock, Ordering};
 
 /// The frame allocator: a firmware memory map in, frames and runs of frames out.
 ///
@@ -95,7 +95,10 @@ pub struct Frames<P: Platform = Native> {
     allocator: Allocator<P>,
     pressure: Pressure<P>,
     shrinkers: Lock<Registry<P>, P>,
-    growth: Growth<P>,
+    /// What is needed to add RAM, and whether some call is working with a copy of it.
+    growth: Lock<(Settings, bool), P>,
+    /// One less than the CPUs that have a cache of their own, or would if memory allowed.
+    last_cpu: AtomicUsize,
     /// Not zero once any request has named a purpose.
     has_purposes: AtomicU8,
     /// Not zero once `zero_idle` has been called.
@@ -114,7 +117,8 @@ impl<P: Platform> Frames<P> {
             allocator: Allocator::new(),
             pressure: Pressure::new(),
             shrinkers: Lock::new(Registry::EMPTY),
-            growth: Growth::new(),
+            growth: Lock::new((Settings::NONE, false)),
+            last_cpu: AtomicUsize::new(0),
             has_purposes: AtomicU8::new(0),
             zeroes_when_idle: AtomicU8::new(0),
             annex: Annex::new(),

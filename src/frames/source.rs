@@ -13,7 +13,7 @@ use super::pressure::Retry;
 use super::zone::Constraints;
 use crate::base::extent::{Extent, Frame};
 use crate::platform::{Cpus, Platform};
-use crate::sync::PerCpu;
+use crate::sync::{Ordering, PerCpu};
 use crate::{Misuse, MisuseKind, NodeId, PhysRange};
 
 const HEAP: Holder = Holder::of(Owner::Heap);
@@ -71,7 +71,7 @@ impl<'a, P: Platform> PageSource<'a, P> {
 
     /// The number that was given to `Config::cpus`.
     pub(crate) fn cpus(self) -> usize {
-        self.0.growth.cpus()
+        self.0.last_cpu.load(Ordering::Relaxed) + 1
     }
 
     /// A lock for each CPU that lasts as long as the frames. There are none if CPUs have no caches.
@@ -141,7 +141,7 @@ impl<'a, P: Platform> PageSource<'a, P> {
     #[cfg(target_has_atomic = "8")]
     #[inline]
     pub(crate) fn has_zeroed_frames(self) -> bool {
-        self.0.zeroes_when_idle.load(crate::sync::Ordering::Relaxed) != 0
+        self.0.zeroes_when_idle.load(Ordering::Relaxed) != 0
     }
 
     #[cfg(target_has_atomic = "8")]

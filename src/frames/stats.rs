@@ -139,7 +139,7 @@ impl<P: Platform> Frames<P> {
             cached,
             cache_capacity: FrameCount::from_usize(allocator.cache_capacity()),
             purged,
-            metadata: Bytes::new(self.growth.metadata_bytes()),
+            metadata: Bytes::new(self.growth.with(|(settings, _)| settings.bytes)),
             misuses: allocator.misuses(),
         }
     }

@@ -1,18 +1,20 @@
 //! Sets room aside for the metadata of a map, and brings its RAM online.
 
+use core::ptr;
+
 use super::config::Bands;
 use super::placement::Placement;
 use super::plan::{Plan, Survey};
 use crate::base::carver::Carver;
 use crate::base::extent::{Extent, Frame};
 use crate::base::hint::MAY_BE_BOARD;
-use crate::frames::alloc::{Allocator, Context, Search, Singletons, Zones};
+use crate::frames::alloc::{Allocator, CacheSize, Context, Search, Singletons, Zones};
 use crate::frames::error::InitError;
 use crate::frames::meta::{
     BLOCK, GIANT, Holder, Kind, Lifetime, Owned, Owner, Room, SECTION, ZoneKey,
 };
 use crate::frames::zone::{Constraints, Pool};
-use crate::map::{Region, Spans};
+use crate::map::Region;
 use crate::platform::Platform;
 use crate::{Bytes, PhysAddr, PhysRange};
 
@@ -20,9 +22,9 @@ const WITHHELD: Holder = Holder::of(Owner::Withheld);
 
 /// The caller's memory for metadata, and how much of it is in use.
 #[derive(Clone, Copy)]
-pub(super) struct Supplied {
-    pub(super) memory: *mut [u8],
-    pub(super) used: usize,
+pub(crate) struct Supplied {
+    pub(crate) memory: *mut [u8],
+    used: usize,
 }
 
 // SAFETY: the memory belongs to the allocator, not to a thread.
@@ -39,38 +41,54 @@ impl Supplied {
 
 /// What has to be known to add RAM.
 #[derive(Clone, Copy)]
-pub(super) struct Settings {
-    pub(super) bands: Bands,
-    pub(super) supplied: Supplied,
+pub(crate) struct Settings {
+    pub(crate) bands: Bands,
+    pub(crate) supplied: Supplied,
     /// The size of all the metadata so far.
-    pub(super) bytes: u64,
+    pub(crate) bytes: u64,
     /// The end of the RAM that the allocator started with, once it has.
-    pub(super) first_end: Frame,
+    pub(crate) first_end: Frame,
 }
 
-pub(super) struct Builder<'a, P> {
-    pub(super) allocator: &'a Allocator<P>,
+impl Settings {
+    pub(crate) const NONE: Self = Self {
+        bands: Bands::NONE,
+        supplied: Supplied { memory: ptr::slice_from_raw_parts_mut(ptr::null_mut(), 0), used: 0 },
+        bytes: 0,
+        first_end: Frame(0),
+    };
+}
+
+pub(crate) struct Builder<'a, P> {
+    pub(crate) allocator: &'a Allocator<P>,
     /// `None` once they have been carved.
-    pub(super) singletons: Option<Singletons>,
-    pub(super) settings: &'a mut Settings,
+    pub(crate) singletons: Option<Singletons>,
+    pub(crate) settings: &'a mut Settings,
     /// A start has no table to copy, so a program that adds no RAM need not link that.
-    pub(super) copy_table: fn(&Zones<P>),
+    pub(crate) copy_table: fn(&Zones<P>),
 }
 
-impl<P: Platform> Builder<'_, P> {
+impl<'a, P: Platform> Builder<'a, P> {
+    /// For the start, with so many frames. There are no caches on a board. CPUs share them if each would have under
+    /// four blocks.
+    pub(crate) fn first(
+        allocator: &'a Allocator<P>,
+        settings: &'a mut Settings,
+        frames: usize,
+        cpus: usize,
+    ) -> Self {
+        let (cpus, most) = (cpus.next_power_of_two(), 1 << (frames / 2048).clamp(1, 4096).ilog2());
+        let caches = if P::CPU_CACHES && frames >= 1024 { cpus.min(most) } else { 0 };
+        let share = (frames >> cpus.min(most).ilog2()).min(u32::MAX as usize) as u32;
+        let singletons = Some(Singletons { caches: CacheSize { caches, share }, cpus, frames });
+        Self { allocator, singletons, settings, copy_table: |_| () }
+    }
+
     /// The size of the metadata for a sorted map, in one piece at any alignment.
-    pub(super) fn measure_all(&self, sorted: &[Region]) -> Result<u64, InitError> {
-        let (spans, first_hole) =
-            (Spans::new(sorted, Zones::<P>::SHIFT), &|it: Extent| (!it.is_empty()).then_some(it));
+    pub(crate) fn measure_all(&self, sorted: &[Region]) -> Result<u64, InitError> {
         let all = Survey::of::<P>(sorted).checked()?;
-        let plan = Plan {
-            spans,
-            shift: Zones::<P>::SHIFT,
-            part: Extent::ALL,
-            bands: &self.settings.bands,
-            first_hole,
-        };
-        Ok(self.measure(&plan, all))
+        let all_new = &|it: Extent| (!it.is_empty()).then_some(it);
+        Ok(self.measure(&Plan::new(sorted, Zones::<P>::SHIFT, &self.settings.bands, all_new), all))
     }
 
     fn measure(&self, plan: &Plan<'_>, all: Extent) -> u64 {
@@ -116,18 +134,16 @@ impl<P: Platform> Builder<'_, P> {
     ///
     /// As for `Frames::init`, and nothing else is building.
     #[cfg_attr(target_pointer_width = "64", inline)]
-    pub(super) unsafe fn add(&mut self, sorted: &[Region]) -> Result<(), InitError> {
-        let (zones, bands, shift) =
-            (self.allocator.zones(), self.settings.bands, Zones::<P>::SHIFT);
+    pub(crate) unsafe fn add(&mut self, sorted: &[Region]) -> Result<(), InitError> {
+        let (zones, bands) = (self.allocator.zones(), self.settings.bands);
         let first_hole = &|extent| zones.first_hole(extent);
-        let spans = Spans::new(sorted, shift);
-        let mut plan = Plan { spans, shift, part: Extent::ALL, bands: &bands, first_hole };
+        let mut plan = Plan::new(sorted, Zones::<P>::SHIFT, &bands, first_hole);
         let mut survey = Survey::of::<P>(sorted);
         survey.frames += zones.total();
         let all = survey.checked()?;
         check_direct_map(zones, zones.extent().hull(all))?;
         loop {
-            // SAFETY: the RAM is as the caller says, and the metadata's frames are withheld as it comes online.
+            // SAFETY: the RAM is unused and mapped below the ceiling, and the metadata's frames are withheld as it comes online.
             let withheld = unsafe { self.make_tables(&mut plan, sorted, all) }?;
             // A zone that was all mapped may be so no longer, which a cache finds out when it next claims.
             self.allocator.empty_caches();
@@ -264,7 +280,7 @@ fn null_frame<P: Platform>(zones: &Zones<P>) -> Extent {
 
 /// Makes the absent frames `left` usable in the zone that has room for them, a few at a time. Those in `metadata` and
 /// the one at the null pointer are withheld before the lock is let go, so no request ever sees them free.
-pub(super) fn bring_online<P: Platform>(
+pub(crate) fn bring_online<P: Platform>(
     zones: &Zones<P>,
     key: ZoneKey,
     mut left: Extent,

@@ -17,9 +17,9 @@ pub struct Config {
     mapped_below: PhysAddr,
     /// Padded with zeroes; `None` if there were too many.
     limits: Option<[PhysAddr; Self::MOST_BANDS]>,
-    pub(super) cpus: usize,
-    pub(super) metadata: Option<*mut [u8]>,
-    pub(super) distances: Option<Distances>,
+    pub(crate) cpus: usize,
+    pub(crate) metadata: Option<*mut [u8]>,
+    pub(crate) distances: Option<Distances>,
 }
 
 impl Config {
@@ -83,11 +83,11 @@ impl Config {
         Self { distances: Some(distance), ..self }
     }
 
-    pub(super) fn ceiling(&self, shift: FrameShift) -> Frame {
+    pub(crate) fn ceiling(&self, shift: FrameShift) -> Frame {
         mappable(shift, self.mapped_below)
     }
 
-    pub(super) fn to_bands(self, shift: FrameShift) -> Option<Bands> {
+    pub(crate) fn to_bands(self, shift: FrameShift) -> Option<Bands> {
         let mut bands = Bands::NONE;
         for (band, limit) in bands.0.iter_mut().zip(self.limits?) {
             *band = shift.floor(limit);
@@ -104,10 +104,10 @@ pub(crate) fn mappable(shift: FrameShift, ceiling: PhysAddr) -> Frame {
 
 /// The limits between address bands, in any order.
 #[derive(Clone, Copy)]
-pub(super) struct Bands([Frame; Config::MOST_BANDS + 1]);
+pub(crate) struct Bands([Frame; Config::MOST_BANDS + 1]);
 
 impl Bands {
-    pub(super) const NONE: Self = Self([Frame(0); Config::MOST_BANDS + 1]);
+    pub(crate) const NONE: Self = Self([Frame(0); Config::MOST_BANDS + 1]);
 
     /// How many limits lie above `frame`, and the first of them.
     pub(super) fn above(&self, frame: Frame) -> (u8, Frame) {

@@ -10,18 +10,29 @@ use crate::frames::meta::{BLOCK, Room, SECTION, ZoneKey};
 use crate::map::{Awaits, Region, Span, Spans};
 use crate::platform::Platform;
 
+/// Gives the first frames of an extent that the allocator does not have yet.
+type FirstHole<'a> = &'a dyn Fn(Extent) -> Option<Extent>;
+
 /// The part of a map whose metadata is to lie in one piece of memory.
-#[derive(Clone)]
 pub(super) struct Plan<'a> {
-    pub(super) spans: Spans<'a>,
-    pub(super) shift: FrameShift,
-    pub(super) part: Extent,
-    pub(super) bands: &'a Bands,
-    /// The first frames of an extent that the allocator does not have yet.
-    pub(super) first_hole: &'a dyn Fn(Extent) -> Option<Extent>,
+    spans: Spans<'a>,
+    shift: FrameShift,
+    part: Extent,
+    bands: &'a Bands,
+    first_hole: FirstHole<'a>,
 }
 
-impl Plan<'_> {
+impl<'a> Plan<'a> {
+    /// For all of a sorted map.
+    pub(super) fn new(
+        sorted: &'a [Region],
+        shift: FrameShift,
+        bands: &'a Bands,
+        first_hole: FirstHole<'a>,
+    ) -> Self {
+        Self { spans: Spans::new(sorted, shift), shift, part: Extent::ALL, bands, first_hole }
+    }
+
     /// Takes the next of `spans` that lies in the part, as far as it does.
     #[inline(never)]
     fn next_span(&self, spans: &mut Spans<'_>) -> Option<(Extent, Span)> {
@@ -119,16 +130,16 @@ impl Plan<'_> {
 
 /// What one pass over a sorted map finds.
 #[derive(Default)]
-pub(super) struct Survey {
+pub(crate) struct Survey {
     extent: Extent,
-    pub(super) frames: usize,
+    pub(crate) frames: usize,
     /// Those that wait for nothing.
-    pub(super) usable: usize,
+    pub(crate) usable: usize,
 }
 
 impl Survey {
     #[inline(never)]
-    pub(super) fn of<P: Platform>(sorted: &[Region]) -> Self {
+    pub(crate) fn of<P: Platform>(sorted: &[Region]) -> Self {
         Spans::new(sorted, Zones::<P>::SHIFT).fold(Self::default(), |all, span| {
             let extent = span.extent(Zones::<P>::SHIFT);
             let usable = all.usable + if span.awaits.is_empty() { extent.len() } else { 0 };
@@ -137,7 +148,7 @@ impl Survey {
     }
 
     /// From the lowest frame to the highest, unless there are too many.
-    pub(super) fn checked(&self) -> Result<Extent, InitError> {
+    pub(crate) fn checked(&self) -> Result<Extent, InitError> {
         let fits = self.frames as u64 <= 1 << 40 && self.extent.end < Frame::END;
         if fits { Ok(self.extent) } else { Err(InitError::TooMuchMemory) }
     }
