@@ -147,6 +147,12 @@ impl Extent {
         Self { start: self.start.max(bounds.start), end: self.end.min(bounds.end) }
     }
 
+    /// The part that lies below `ceiling`.
+    #[inline]
+    pub(crate) fn below(self, ceiling: Frame) -> Self {
+        Self { end: self.end.min(ceiling), ..self }
+    }
+
     /// The least extent that covers both.
     #[cfg_attr(target_pointer_width = "64", inline)]
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]

@@ -55,7 +55,7 @@ impl<P: Platform> Frames<P> {
         &self,
         reclaimer: fn(FrameCount) -> FrameCount,
     ) -> Result<(), ReclaimerError> {
-        self.pressure.reclaimers.add(&[Some(Reclaimer { call: reclaimer, may_block: false })])
+        self.pressure.reclaimers.add(&[Reclaimer { call: Some(reclaimer), may_block: false }])
     }
 
     /// As [`add_nonblocking_reclaimer`](Self::add_nonblocking_reclaimer), for one that may sleep or allocate, such as a
@@ -77,7 +77,7 @@ impl<P: Platform> Frames<P> {
         reclaimer: fn(FrameCount) -> FrameCount,
     ) -> Result<(), ReclaimerError> {
         could_ever_block::<P>().then_some(()).ok_or(ReclaimerError::CouldNeverRun)?;
-        self.pressure.reclaimers.add(&[Some(Reclaimer { call: reclaimer, may_block: true })])
+        self.pressure.reclaimers.add(&[Reclaimer { call: Some(reclaimer), may_block: true }])
     }
 
     /// Keeps that many frames for [critical](super::Request::critical) requests; 0 by default. Frees
@@ -155,14 +155,14 @@ impl<P: Platform> Frames<P> {
     pub(super) fn stress_refuses(&self, may_wait: bool) -> bool {
         #[cfg(feature = "stress")]
         if self.is_stressed() {
-            let verdict = self.pressure.stress.judge();
-            if verdict == pressure::Verdict::ReclaimFirst {
+            let mode = self.pressure.stress.next();
+            if mode == super::Stress::ReclaimAlways {
                 if may_wait {
                     self.pressure.reclaimers.round(self.turns(), usize::MAX, &mut || false);
                 }
                 self.drain();
             }
-            return verdict == pressure::Verdict::Refuse;
+            return mode.refuses();
         }
         let _ = may_wait;
         false

@@ -97,7 +97,7 @@ impl<P: Platform> Frames<P> {
     }
 }
 
-impl<'a, P: Platform> Request<'a, '_, P> {
+impl<'a, 'c, P: Platform> Request<'a, 'c, P> {
     /// The physical address is a multiple of this power of two.
     #[inline(always)]
     pub fn align(self, align: impl Into<Bytes>) -> Self {
@@ -203,15 +203,8 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     /// let _ = Frames::<Hosted>::new().request(512).compacting(&|_, _| Move::Moved).alloc();
     /// ```
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub unsafe fn compacting<'c>(
-        self,
-        mover: &'c dyn Fn(PhysAddr, PhysAddr) -> Move,
-    ) -> Request<'a, 'c, P> {
-        let (frames, count, purpose) = (self.frames, self.count, self.purpose);
-        let Self { align, boundary, below, node, lifetime, capabilities, flags, .. } = self;
-        let compaction: Option<Compaction<'c, P>> = Some((mover, compact_for));
-        let placed = Request { align, boundary, below, node, ..frames.request(count) };
-        Request { lifetime, capabilities, flags, purpose, compaction, ..placed }
+    pub unsafe fn compacting(self, mover: &'c dyn Fn(PhysAddr, PhysAddr) -> Move) -> Self {
+        Self { compaction: Some((mover, compact_for)), ..self }
     }
 
     /// Allocates the run, with an owner that frees it on drop. An owner's frames never move.
@@ -270,7 +263,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     ///
     /// As for [`alloc`](Self::alloc).
     pub fn alloc_dma(self) -> Result<Dma<'a, P>, AllocError> {
-        self.capabilities(self.capabilities | Capabilities::DMA).zeroed().alloc().map(Dma::new)
+        self.capabilities(self.capabilities | Capabilities::DMA).zeroed().alloc().map(Dma)
     }
 
     #[inline(always)]

@@ -143,13 +143,9 @@ impl<P: Platform> fmt::Debug for Run<'_, P> {
 /// Where devices do not snoop the CPU's caches, cleaning and invalidating them is the driver's job.
 /// Its methods take constant time, and an interrupt handler may call them.
 #[must_use = "the memory is freed when this is dropped"]
-pub struct Dma<'a, P: Platform = Native>(Run<'a, P>);
+pub struct Dma<'a, P: Platform = Native>(pub(super) Run<'a, P>);
 
 impl<'a, P: Platform> Dma<'a, P> {
-    pub(super) fn new(mapped: Run<'a, P>) -> Self {
-        Self(mapped)
-    }
-
     /// The address to give the device.
     #[must_use]
     pub fn start(&self) -> PhysAddr {

@@ -15,7 +15,7 @@ use super::zones::Zones;
 use crate::base::carver::Carver;
 use crate::base::extent::{Extent, Frame};
 use crate::frames::meta::{
-    BLOCK, BlockRef, Client, Descriptor, Holder, Lifetime, Moved, Owned, Role,
+    BLOCK, BlockRef, Client, Descriptor, Head, Holder, Lifetime, Moved, Owned, Owner, Role,
 };
 use crate::frames::zone::Constraints;
 use crate::platform::{Cpus, Platform};
@@ -108,7 +108,7 @@ impl<P: Platform> Allocator<P> {
     #[inline(never)]
     pub(crate) fn alloc_in_zones(&self, context: &Context, search: Search) -> Option<Owned> {
         self.level.look(self.zones());
-        search.run(self.zones(), context).inspect(|_| self.note_allocated())
+        self.zones.search(context, search).inspect(|_| self.note_allocated())
     }
 
     /// The fast path for one whole block that may lie wherever its lifetime's usually do.
@@ -189,19 +189,26 @@ impl<P: Platform> Allocator<P> {
     /// As for `free`.
     #[inline(never)]
     unsafe fn free_any(&self, start: PhysAddr, frames: usize, client: Client) -> Checked<()> {
-        // SAFETY: the caller's reference is given up.
-        if let Some((held, run)) = unsafe { self.release(start, frames, client) }? {
-            if client == Client::Kernel {
-                poison::fill(self.zones(), &run);
-            }
-            if P::CPU_CACHES && frames == BLOCK && held.block.role() == Role::Whole {
-                let (zones, block) = (self.zones(), held.block);
-                zones.with_pool(zones.zone_of(block.key), |pool| pool.free_block(block, run))
-            } else if held.head.descriptor == Descriptor::LONG {
-                self.zones().free(run)
-            } else {
-                self.free_to_cache(held.block, run)
-            }
+        let held = self.zones.find(start, Some(frames), client)?;
+        let (block, Head { descriptor, holder, .. }) = (held.block, held.head);
+        // Nobody else changes the descriptor of a run that has one holder, and that never moves.
+        let may_move = matches!(holder.owner(), Owner::Movable | Owner::Moving);
+        let may_change = descriptor.is_wide() || holder.references() > 1 || may_move;
+        // SAFETY: only the kernel's runs change, and the caller gives its reference to this one up.
+        if may_change && !unsafe { self.release_shared(start, frames) }? {
+            return Ok(());
+        }
+        // SAFETY: that was its last reference.
+        let run = unsafe { Owned::new(held.extent(), false) };
+        if client == Client::Kernel {
+            poison::fill(&self.zones, &run);
+        }
+        if P::CPU_CACHES && frames == BLOCK && block.role() == Role::Whole {
+            self.zones.with_pool(self.zones.zone_of(block.key), |pool| pool.free_block(block, run));
+        } else if descriptor == Descriptor::LONG {
+            self.zones.free(run);
+        } else {
+            self.free_to_cache(block, run);
         }
         Ok(())
     }

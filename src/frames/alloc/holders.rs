@@ -8,7 +8,7 @@ use super::allocator::Allocator;
 use super::zones::Zones;
 use crate::base::extent::{Extent, Frame};
 use crate::frames::meta::{
-    BLOCK, BlockRef, Client, Descriptor, Head, Holder, Kind, Owned, Owner, ZoneKey,
+    BLOCK, BlockRef, Client, Descriptor, Head, Holder, Kind, Owner, ZoneKey,
 };
 use crate::platform::Platform;
 use crate::sync::Smp;
@@ -198,38 +198,13 @@ impl<P: Platform> Allocator<P> {
         }
     }
 
-    /// Checks a free and gives up one reference. Returns the run if that was the last, and it must now be freed.
+    /// Gives up one reference to a run that others may change meanwhile, and says whether the caller must free the run.
     ///
     /// # Safety
     ///
-    /// If `client` holds such a run, the caller has a reference to it, and has finished with it.
-    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
-    pub(super) unsafe fn release(
-        &self,
-        start: PhysAddr,
-        frames: usize,
-        client: Client,
-    ) -> Result<Option<(Held, Owned)>, MisuseKind> {
-        let held = self.zones().find(start, Some(frames), client)?;
-        let Head { descriptor, holder, .. } = held.head;
-        // Nobody else changes the descriptor of a run that has one holder, and that never moves.
-        let may_move = matches!(holder.owner(), Owner::Movable | Owner::Moving);
-        let may_change = descriptor.is_wide() || holder.references() > 1 || may_move;
-        // SAFETY: the caller's reference is given up.
-        if may_change && !unsafe { self.release_shared(start, frames) }? {
-            return Ok(None);
-        }
-        // SAFETY: that was its last reference.
-        Ok(Some((held, unsafe { Owned::new(held.extent(), false) })))
-    }
-
-    /// Says whether the caller must free the run.
-    ///
-    /// # Safety
-    ///
-    /// As for `release`, of a run of the kernel's.
+    /// If the kernel holds such a run, the caller has a reference to it, and has finished with it.
     #[inline(never)]
-    unsafe fn release_shared(&self, start: PhysAddr, frames: usize) -> Checked<bool> {
+    pub(super) unsafe fn release_shared(&self, start: PhysAddr, frames: usize) -> Checked<bool> {
         let less = |old: Holder| match old.references() {
             1 => Ok(Holder::of(Owner::Kept)),
             more => Ok(old.with_references(more - 1)),

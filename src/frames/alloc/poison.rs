@@ -8,7 +8,7 @@ use core::ptr::NonNull;
 
 use super::zones::Zones;
 use crate::PhysAddr;
-use crate::base::extent::{Extent, Frame};
+use crate::base::extent::Extent;
 use crate::base::poison::{IN_FRAMES, PATTERN, first_other};
 use crate::frames::meta::Owned;
 use crate::platform::Platform;
@@ -16,9 +16,7 @@ use crate::platform::Platform;
 /// Each mapped frame of `run`, with its bytes and its signature; without the feature, none.
 #[inline(always)]
 fn mapped<P: Platform>(zones: &Zones<P>, run: Extent) -> impl Iterator<Item = (NonNull<u8>, u64)> {
-    let frames =
-        if IN_FRAMES { run.clip(Extent::new(Frame(0), zones.ceiling())) } else { Extent::EMPTY }
-            .frames();
+    let frames = if IN_FRAMES { run.below(zones.ceiling()) } else { Extent::EMPTY }.frames();
     frames.filter_map(|frame| {
         Some((NonNull::new(zones.pointer_to(frame))?, frame.0 as u64 ^ 0xdfdf_f4ee_dfdf_dfdf))
     })

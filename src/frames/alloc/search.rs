@@ -23,53 +23,41 @@ pub(crate) enum Search {
     Everywhere,
 }
 
-impl Search {
+impl<P: Platform> Zones<P> {
     /// Allocates and records a run, if the search finds a place for it.
     #[inline]
-    pub(crate) fn run<P: Platform>(self, zones: &Zones<P>, context: &Context) -> Option<Owned> {
-        let (searcher, mut node) = (Searcher { zones, context, search: self }, context.node);
+    pub(crate) fn search(&self, context: &Context, search: Search) -> Option<Owned> {
+        let mut node = context.node;
         loop {
-            if let Some(found) = searcher.in_node(node) {
+            if let Some(found) = self.search_node(node, context, search) {
                 return Some(found);
             }
-            node = zones.node_after(context.node, node).filter(|_| !context.only_that_node)?;
+            node = self.node_after(context.node, node).filter(|_| !context.only_that_node)?;
         }
     }
 
-    /// The quick search of each zone, from the least scarce, whatever its node.
-    pub(crate) fn on_any_node<P: Platform>(zones: &Zones<P>, context: &Context) -> Option<Owned> {
-        let searcher = Searcher { zones, context, search: Self::Quick };
-        zones.usable(context).find_map(|zone| searcher.quickly(zone))
-    }
-}
-
-struct Searcher<'a, P> {
-    zones: &'a Zones<P>,
-    context: &'a Context,
-    search: Search,
-}
-
-impl<P: Platform> Searcher<'_, P> {
     #[inline]
-    fn in_node(&self, node: NodeId) -> Option<Owned> {
-        let (context, mut spare) = (self.context, 0);
+    fn search_node(&self, node: NodeId, context: &Context, search: Search) -> Option<Owned> {
+        let mut spare = 0;
         let admits = |key: ZoneKey| key.node() == node && context.admits(key);
-        for zone in self.zones.zones().filter(|zone| admits(zone.key())) {
+        for zone in self.zones().filter(|zone| admits(zone.key())) {
             let in_zone = zone.spare(context.critical);
+            let walk =
+                || (search > Search::Quick).then(|| self.search_thoroughly(zone, context))?;
             if in_zone >= context.wanted.frames
-                && let Some(found) = self.quickly(zone).or_else(|| self.thoroughly(zone))
+                && let Some(found) = self.search_quickly(zone, context).or_else(walk)
             {
                 return Some(found);
             }
             spare += in_zone;
         }
-        (self.search == Search::Everywhere && spare >= context.wanted.frames)
-            .then(|| self.across_seams(&admits))?
+        (search == Search::Everywhere && spare >= context.wanted.frames)
+            .then(|| self.search_seams(context, &admits))?
     }
 
     #[inline(never)]
-    fn quickly(&self, zone: &Zone<P>) -> Option<Owned> {
-        let context @ Context { wanted, .. } = self.context;
+    pub(crate) fn search_quickly(&self, zone: &Zone<P>, context: &Context) -> Option<Owned> {
+        let wanted = &context.wanted;
         if zone.extent().start >= wanted.ceiling {
             None
         } else if wanted.frames < BLOCK {
@@ -78,66 +66,69 @@ impl<P: Platform> Searcher<'_, P> {
                 run = home.cut(found, wanted.frames, context);
                 run.is_some()
             };
-            self.zones.quick(zone, wanted, take).run(context.lifetime, wanted.frames as u32);
+            self.quick(zone, wanted, take).run(context.lifetime, wanted.frames as u32);
             run
         } else if wanted.frames <= GIANT {
-            self.zones.with_pool(zone, |pool| pool.alloc_long(context))
+            self.with_pool(zone, |pool| pool.alloc_long(context))
         } else {
-            self.alloc_at(self.zones.with_pool(zone, |pool| pool.find_in_runs(wanted))?).ok()
+            let start = self.with_pool(zone, |pool| pool.find_in_runs(wanted))?;
+            self.alloc_exact(Extent::at(start, wanted.frames), context).ok()
         }
     }
 
     #[inline(never)]
-    fn thoroughly(&self, zone: &Zone<P>) -> Option<Owned> {
-        let (zones, wanted) = (self.zones, &self.context.wanted);
-        (self.search > Search::Quick && zone.extent().start < wanted.ceiling).then_some(())?;
+    fn search_thoroughly(&self, zone: &Zone<P>, context: &Context) -> Option<Owned> {
+        let wanted = &context.wanted;
+        (zone.extent().start < wanted.ceiling).then_some(())?;
         if !wanted.is_whole_blocks()
-            && zones.settle(zone)
-            && let Some(run) = self.quickly(zone)
+            && self.settle(zone)
+            && let Some(run) = self.search_quickly(zone, context)
         {
             return Some(run);
         }
         let frees =
-            zones.with_pool(zone, |pool| pool.may_have_missed(wanted).then(|| pool.frees()))?;
-        let outcome = self.first_fit(zone.extent(), &|key| key == zone.key());
+            self.with_pool(zone, |pool| pool.may_have_missed(wanted).then(|| pool.frees()))?;
+        let outcome = self.first_fit(zone.extent(), context, &|key| key == zone.key());
         if matches!(outcome, Err(false)) {
-            zones.with_pool(zone, |pool| pool.remember_refusal(wanted, frees));
+            self.with_pool(zone, |pool| pool.remember_refusal(wanted, frees));
         }
         outcome.ok()
     }
 
     /// Walks the frames around each place where two bands touch.
     #[inline(never)]
-    fn across_seams(&self, admits: &dyn Fn(ZoneKey) -> bool) -> Option<Owned> {
-        let (wanted, reach) = (&self.context.wanted, self.context.wanted.frames - 1);
-        self.zones.zones().filter(|zone| admits(zone.key())).find_map(|zone| {
+    fn search_seams(&self, context: &Context, admits: &dyn Fn(ZoneKey) -> bool) -> Option<Owned> {
+        let (wanted, reach) = (&context.wanted, context.wanted.frames - 1);
+        self.zones().filter(|zone| admits(zone.key())).find_map(|zone| {
             let seam = zone.extent().start;
             // Any run that fits in this window crosses the seam.
             let window = Extent::new(Frame(seam.0.saturating_sub(reach)), seam + reach);
-            let below = self.zones.table.key_at(Frame(seam.0.checked_sub(1)?)).0;
+            let below = self.table.key_at(Frame(seam.0.checked_sub(1)?)).0;
             (below != ZoneKey::NONE && below.is_alike(zone.key())).then_some(())?;
-            wanted.first_in(window).and_then(|_| self.first_fit(window, admits).ok())
+            wanted.first_in(window).and_then(|_| self.first_fit(window, context, admits).ok())
         })
     }
 
     /// On failure, says whether there was a place that could not be had.
-    fn first_fit(&self, within: Extent, admits: &dyn Fn(ZoneKey) -> bool) -> Result<Owned, bool> {
-        let wanted = &self.context.wanted;
+    fn first_fit(
+        &self,
+        within: Extent,
+        context: &Context,
+        admits: &dyn Fn(ZoneKey) -> bool,
+    ) -> Result<Owned, bool> {
+        let wanted = &context.wanted;
         let (mut from, mut found) = (within.start, Err(false));
-        let walk = Walk::new(self.zones, within.clip(Extent::new(Frame(0), wanted.ceiling)));
+        let walk = Walk::new(self, within.below(wanted.ceiling));
         walk.only(admits).until(&mut |_, free| {
             while found.is_err()
                 && let Some(start) = wanted.first_in(Extent::new(from.max(free.start), free.end))
             {
                 // If this fails, another CPU was quicker, or the frames belong to the emergency reserve.
-                found = self.alloc_at(start).inspect_err(|&busy| from = busy + 1).or(Err(true));
+                let outcome = self.alloc_exact(Extent::at(start, wanted.frames), context);
+                found = outcome.inspect_err(|&busy| from = busy + 1).or(Err(true));
             }
             found.is_ok()
         });
         found
-    }
-
-    fn alloc_at(&self, start: Frame) -> Result<Owned, Frame> {
-        self.zones.alloc_exact(Extent::at(start, self.context.wanted.frames), self.context)
     }
 }

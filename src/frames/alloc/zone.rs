@@ -172,10 +172,10 @@ impl<P: Platform> Zone<P> {
         unsafe {
             self.homes.relocate(moved);
             let homes = self.homes().map(|it| it.1).chain([&self.pool]);
-            let links = homes.flat_map(Home::links).chain(self.runs.links());
+            let links = homes.flat_map(Home::links).chain(self.runs.bins.heads());
             links.for_each(|it| _ = it.relocate(moved));
             self.lists.with(|(lists, stores)| {
-                lists.links().iter().for_each(|it| _ = it.relocate(moved));
+                lists.reserves.heads().iter().for_each(|it| _ = it.relocate(moved));
                 stores.relocate(moved);
             });
         }

@@ -247,7 +247,7 @@ impl<'a, P: Platform> Builder<'a, P> {
             let ceiling = zones.ceiling().min(self.settings.first_end);
             let wanted = Constraints { ceiling, ..Constraints::anywhere(frames) };
             let context = Context { only_that_node: true, ..Context::new(wanted, WITHHELD, node) };
-            Search::Quick.run(zones, &context)
+            zones.search(&context, Search::Quick)
         });
         if let Some(place) = placement.best().filter(|_| at_hand.is_none()) {
             return Some((zones.pointer_to(place.start), place));
@@ -262,7 +262,7 @@ impl<'a, P: Platform> Builder<'a, P> {
 
 /// Refuses RAM whose mapped part would run past the end of the address space.
 fn check_direct_map<P: Platform>(zones: &Zones<P>, ram: Extent) -> Result<(), InitError> {
-    let mapped = ram.clip(Extent::new(Frame(0), zones.ceiling()));
+    let mapped = ram.below(zones.ceiling());
     let room = (usize::MAX - zones.pointer_to(mapped.start).addr()) >> Zones::<P>::SHIFT.bits();
     if mapped.len() <= room + 1 { Ok(()) } else { Err(InitError::DirectMapWraps) }
 }

@@ -44,7 +44,7 @@ impl Placement {
 
     /// Considers both ends of each mapped part of `free` that lies between the avoided frames.
     fn consider(&mut self, free: Extent, key: ZoneKey) {
-        let room = free.clip(Extent::new(Frame(0), self.ceiling));
+        let room = free.below(self.ceiling);
         for start in self.avoided.map(|avoided| avoided.end).into_iter().chain([room.start]) {
             let later = self.avoided.iter().filter(|it| !it.is_empty() && it.end > start);
             let end = later.fold(room.end, |end, avoided| end.min(avoided.start));

@@ -1,7 +1,5 @@
 //! The proof that frames may be freed.
 
-use core::mem::ManuallyDrop;
-
 use crate::base::extent::{Extent, Frame};
 
 /// Frames that are allocated, and that nobody else may use or free. Every free consumes one of these, and only
@@ -51,6 +49,6 @@ impl Owned {
     /// Leaves the frames allocated, to whoever their descriptor names.
     #[inline(always)]
     pub(crate) fn hand_out(self) -> Extent {
-        ManuallyDrop::new(self).extent
+        self.extent
     }
 }

@@ -144,7 +144,7 @@ fn compact_in<P: Platform>(
 ) -> Option<Owned> {
     let allocator = evacuator.allocator;
     let (zones, frames) = (allocator.zones(), context.wanted.frames);
-    let mut left = zone.extent().clip(Extent::new(Frame(0), context.wanted.ceiling));
+    let mut left = zone.extent().below(context.wanted.ceiling);
     // What moves out of the range needs room elsewhere in the zone.
     while !left.is_empty() && zone.counts().spare(false) >= frames {
         let (mut places, reach) = ([None; CANDIDATES], left.end);

@@ -198,7 +198,7 @@ impl<'a, P: Platform> Evacuator<'a, P> {
             Extent::new(*searched_to, range.start),
             Extent::new(range.end.max(*searched_to), Frame::END),
         ];
-        let within = zone.extent().clip(Extent::new(Frame(0), ceiling));
+        let within = zone.extent().below(ceiling);
         let pieces = outside.into_iter().flat_map(|it| zones.pieces(it.clip(within), BLOCK));
         pieces.filter(|(own, _)| own.key() == zone.key()).find_map(|(_, piece)| {
             let kind = zones.table.kind(piece.start);

@@ -31,8 +31,6 @@ pub(crate) use self::reclaim::{Reclaimer, Retry};
 use self::reserve::Reserves;
 #[cfg(feature = "stress")]
 pub use self::stress::Stress;
-#[cfg(feature = "stress")]
-pub(crate) use self::stress::Verdict;
 pub(crate) use self::turns::Turns;
 pub(crate) use self::zeroing::zero_idle;
 use crate::frames::error::AllocError;

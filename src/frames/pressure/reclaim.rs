@@ -36,11 +36,10 @@ impl fmt::Display for ReclaimerError {
 
 impl core::error::Error for ReclaimerError {}
 
-type Call = fn(FrameCount) -> FrameCount;
-
+/// A place in the list, which is empty if it has no `call`. This way an empty list is all zeroes.
 #[derive(Clone, Copy)]
 pub(crate) struct Reclaimer {
-    pub(crate) call: Call,
+    pub(crate) call: Option<fn(FrameCount) -> FrameCount>,
     pub(crate) may_block: bool,
 }
 
@@ -50,7 +49,7 @@ pub(crate) type Retry<'a> = &'a mut dyn FnMut() -> bool;
 type Rounds<P> = fn(&Reclaimers<P>, Option<&Turns<P>>, usize, Retry<'_>) -> bool;
 
 struct Installed<P> {
-    calls: [(Option<Call>, bool); TURNS - 1],
+    calls: [Reclaimer; TURNS - 1],
     rounds: Option<Rounds<P>>,
 }
 
@@ -67,26 +66,25 @@ pub(crate) enum Round {
 
 impl<P: Platform> Reclaimers<P> {
     pub(super) const fn new() -> Self {
-        Self(Lock::new(Installed { calls: [(None, false); TURNS - 1], rounds: None }))
+        let calls = [Reclaimer { call: None, may_block: false }; TURNS - 1];
+        Self(Lock::new(Installed { calls, rounds: None }))
     }
 
     /// Adds them all, or none.
-    pub(crate) fn add(&self, new: &[Option<Reclaimer>]) -> Result<(), ReclaimerError> {
+    pub(crate) fn add(&self, new: &[Reclaimer]) -> Result<(), ReclaimerError> {
         self.0.with(|installed| {
             let mut calls = installed.calls;
-            for &reclaimer in new.iter().flatten() {
-                *calls.iter_mut().find(|call| call.0.is_none()).ok_or(ReclaimerError::TooMany)? =
-                    (Some(reclaimer.call), reclaimer.may_block);
+            for &reclaimer in new.iter().filter(|it| it.call.is_some()) {
+                let place = calls.iter_mut().find(|it| it.call.is_none());
+                *place.ok_or(ReclaimerError::TooMany)? = reclaimer;
             }
             *installed = Installed { calls, rounds: Some(Self::rounds) };
             Ok(())
         })
     }
 
-    pub(super) fn calls(&self) -> [Option<Reclaimer>; TURNS - 1] {
-        self.0
-            .with(|installed| installed.calls)
-            .map(|(call, may_block)| Some(Reclaimer { call: call?, may_block }))
+    pub(super) fn calls(&self) -> [Reclaimer; TURNS - 1] {
+        self.0.with(|installed| installed.calls)
     }
 
     /// Calls the reclaimers for a request of `frames`, until `retry` succeeds or they make no progress. With no
@@ -119,7 +117,8 @@ impl<P: Platform> Reclaimers<P> {
         let (mut left, mut round) = (wanted, Round::NobodyCalled);
         // One at a time, since a copy of the list would lie on the stack under each of them.
         for index in 0..TURNS - 1 {
-            let (Some(call), may_block) = self.0.with(|it| it.calls[index]) else { break };
+            let Reclaimer { call, may_block } = self.0.with(|it| it.calls[index]);
+            let Some(call) = call else { break };
             let _turn = match turns {
                 _ if left == 0 => break,
                 _ if !may_block => None,

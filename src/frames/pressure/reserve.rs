@@ -3,7 +3,7 @@
 
 use crate::NodeId;
 use crate::base::extent::{Extent, Frame};
-use crate::frames::alloc::{Allocator, Context, Search, Zone, Zones};
+use crate::frames::alloc::{Allocator, Context, Zone, Zones};
 use crate::frames::meta::{BLOCK, GIANT, Holder, Kind, Lifetime, Owned, Owner};
 use crate::frames::zone::Constraints;
 use crate::platform::Platform;
@@ -113,7 +113,8 @@ impl<P: Platform> Reserves<P> {
                 |it: &mut Reserve| (it.held < it.wanted).then(|| it.held += 1).is_some();
             while self.change(|sizes| count_one(&mut sizes[size])) {
                 // Frees call this, so the search is the quick one. It finds only whole blocks of one zone.
-                let page = Search::on_any_node(zones, &context);
+                let page =
+                    zones.usable(&context).find_map(|zone| zones.search_quickly(zone, &context));
                 // A long page is taken in steps, and a block that was split meanwhile is on a list already.
                 let is_split = |it: Extent| zones.table.kind(it.start) == Kind::SPLIT;
                 let page = match page {
@@ -176,7 +177,7 @@ impl<P: Platform> Reserves<P> {
             .then_some(start)
         };
         let first = zones.with_pool(zone, |pool| pool.first_reserved(size))?;
-        let below = zone.extent().clip(Extent::new(Frame(0), wanted.ceiling));
+        let below = zone.extent().below(wanted.ceiling);
         take(first).or_else(|| {
             zones.pieces(below, wanted.align.max(BLOCK)).find_map(|(_, piece)| take(piece.start))
         })

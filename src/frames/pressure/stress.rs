@@ -25,12 +25,17 @@ pub enum Stress {
     },
 }
 
-/// What the stress mode says about one request.
-#[derive(PartialEq)]
-pub(crate) enum Verdict {
-    Serve,
-    ReclaimFirst,
-    Refuse,
+impl Stress {
+    /// Whether the request that finds this mode is to fail.
+    pub(crate) fn refuses(self) -> bool {
+        match self {
+            Self::FailNth(left) => left == 1,
+            Self::FailShare { per_million, seed } => {
+                scramble(seed) % 1_000_000 < per_million.into()
+            }
+            Self::Off | Self::ReclaimAlways => false,
+        }
+    }
 }
 
 pub(crate) struct Stressor<P> {
@@ -58,26 +63,16 @@ impl<P: Platform> Stressor<P> {
         })
     }
 
-    /// Called once for each request.
-    pub(crate) fn judge(&self) -> Verdict {
-        let mode = self.change(|mode| match mode {
+    /// Counts one request, and returns the mode that applies to it.
+    pub(crate) fn next(&self) -> Stress {
+        self.change(|mode| match mode {
             Stress::FailNth(0 | 1) => Stress::Off,
             Stress::FailNth(left) => Stress::FailNth(left - 1),
             Stress::FailShare { per_million, seed } => {
                 Stress::FailShare { per_million, seed: seed.wrapping_add(0x9e37_79b9_7f4a_7c15) }
             }
             Stress::Off | Stress::ReclaimAlways => mode,
-        });
-        match mode {
-            Stress::FailNth(1) => Verdict::Refuse,
-            Stress::FailShare { per_million, seed }
-                if scramble(seed) % 1_000_000 < per_million.into() =>
-            {
-                Verdict::Refuse
-            }
-            Stress::ReclaimAlways => Verdict::ReclaimFirst,
-            _ => Verdict::Serve,
-        }
+        })
     }
 }
 

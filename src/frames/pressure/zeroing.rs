@@ -3,7 +3,7 @@
 //! Each zone notes the range of blocks in which frames have come back to its pool. A pass covers that range from the
 //! top down, first the split blocks and then the whole ones, and goes on where the last call stopped.
 
-use crate::base::extent::{Extent, Frame};
+use crate::base::extent::Frame;
 use crate::frames::alloc::{Zone, Zones};
 use crate::frames::meta::{BLOCK, FreeMap, Kind, Owned, Role, SECTION};
 use crate::frames::zone::Pool;
@@ -66,8 +66,7 @@ fn next_step<P: Platform>(
     if left.is_empty() {
         return Step::ZoneIsDone;
     }
-    let (mut left, mut step) =
-        (left.clip(Extent::new(Frame(0), ceiling + (BLOCK - 1))), Step::LookFurther);
+    let (mut left, mut step) = (left.below(ceiling + (BLOCK - 1)), Step::LookFurther);
     for _ in 0..STRIDE {
         if left.is_empty() {
             break;

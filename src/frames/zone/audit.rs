@@ -24,8 +24,9 @@ impl Pool<'_> {
         // The links are safe to follow if, by a checksum, they lead to exactly the blocks that say they are in a bin.
         let hash = |address: usize| address.wrapping_mul(address >> 4 | 1);
         let heads = homes.clone().flat_map(|(_, home)| home.links()).map(|it| it.address());
-        let heads =
-            heads.chain(self.lists.links().iter().chain(self.runs.links()).map(|it| it.address()));
+        let heads = heads.chain(
+            self.lists.reserves.heads().iter().chain(self.runs.bins.heads()).map(|it| it.address()),
+        );
         let mut balance = heads.map(hash).fold(0, usize::wrapping_add);
         let (mut runs, mut whole, mut purged, mut binned, mut counted) = (0, 0, 0, 0, 0);
         for start in blocks {

@@ -23,7 +23,7 @@ impl<const N: usize> Bins<N> {
         &self.first[(bin as usize).wrapping_sub(1).min(N - 1)]
     }
 
-    pub(super) fn heads(&self) -> &[Link<Record>] {
+    pub(crate) fn heads(&self) -> &[Link<Record>] {
         &self.first
     }
 

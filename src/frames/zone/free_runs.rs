@@ -14,7 +14,7 @@ use super::bins::Bins;
 use super::constraints::Constraints;
 use super::counts::Count;
 use crate::base::extent::{Extent, Frame};
-use crate::frames::meta::{BLOCK, BlockRef, Blocks, GIANT, Link, Record};
+use crate::frames::meta::{BLOCK, BlockRef, Blocks, GIANT};
 
 /// How many runs of each bin a search looks at.
 const TRIES: u32 = 4;
@@ -42,7 +42,7 @@ fn length_at(blocks: &Blocks<'_>, frame: Frame) -> u32 {
 
 /// Its zone's lock guards it, but anybody may peek at the count.
 pub(crate) struct FreeRuns {
-    pub(super) bins: Bins<31>,
+    pub(crate) bins: Bins<31>,
     /// The frames of all the runs.
     pub(crate) frames: Count,
 }
@@ -50,10 +50,6 @@ pub(crate) struct FreeRuns {
 impl FreeRuns {
     pub(crate) const fn new() -> Self {
         Self { bins: Bins::new(), frames: Count::zero() }
-    }
-
-    pub(crate) fn links(&self) -> &[Link<Record>] {
-        self.bins.heads()
     }
 
     /// No run has more frames than this.

@@ -42,7 +42,6 @@ impl Home {
         Self {
             surplus: Field::new(0),
             cursor: Field::new(0),
-
             by_lifetime: [const { Bins::new() }; 3],
             bounds: [const { Field::new(0) }; 10],
         }

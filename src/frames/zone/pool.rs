@@ -9,14 +9,13 @@ use super::free_runs::FreeRuns;
 use super::home::{Found, Split};
 use crate::base::extent::{Extent, Frame};
 use crate::frames::meta::{
-    BLOCK, BlockRef, Blocks, FreeMap, GIANT, Holder, HomeId, Kind, Lifetime, Link, Owned, Owner,
-    Record, Role,
+    BLOCK, BlockRef, Blocks, FreeMap, GIANT, Holder, HomeId, Kind, Lifetime, Owned, Owner, Role,
 };
 
 /// What a zone keeps under its lock, beside its split blocks.
 pub(crate) struct FreeLists {
     /// The first block of each page in the three huge-page reserves.
-    pub(super) reserves: Bins<3>,
+    pub(crate) reserves: Bins<3>,
     /// Goes up whenever frames come to the pool, so that a failed search can tell whether it may have missed some.
     frees: u32,
     /// The last few requests that a walk has found no place for since then.
@@ -39,10 +38,6 @@ impl FreeLists {
             to_zero: [Extent::EMPTY; 2],
             zeroing_ceiling: None,
         }
-    }
-
-    pub(crate) fn links(&self) -> &[Link<Record>] {
-        self.reserves.heads()
     }
 }
 
