@@ -24,8 +24,6 @@ type Link = AtomicPtr<u8>;
 
 struct Linked<T> {
     frames: u64,
-    /// Where physical address 0 is, or would be, in the direct map.
-    origin: usize,
     /// Makes an entry, once all RAM is to have them.
     default: Option<fn() -> T>,
 }
@@ -109,7 +107,7 @@ impl<'a, T, P: Platform> FrameData<'a, T, P> {
         Self {
             frames,
             roots,
-            linked: Lock::new(Linked { frames: 0, origin: 0, default: None }),
+            linked: Lock::new(Linked { frames: 0, default: None }),
             entries: PhantomData,
         }
     }
@@ -162,12 +160,13 @@ impl<'a, T, P: Platform> FrameData<'a, T, P> {
             // SAFETY: inside the frame, which is aligned to at least the size of a `T`.
             unsafe { frame.cast::<T>().add(index).write(default()) };
         }
-        let origin = frame.addr().get().wrapping_sub(run.into_raw().get() as usize);
+        // From here on `free` gives it back.
+        core::mem::forget(run);
         let earlier = self.linked.with(|linked| {
             let earlier = NonNull::new(link.load(Ordering::Relaxed));
             if earlier.is_none() {
                 link.store(frame.as_ptr(), Ordering::Release);
-                *linked = Linked { frames: linked.frames + 1, origin, ..*linked };
+                linked.frames += 1;
             }
             earlier
         });
@@ -230,7 +229,7 @@ impl<'a, T, P: Platform> FrameData<'a, T, P> {
                     }
                 }
             }
-            let address = frame.addr().get().wrapping_sub(self.linked.with(|it| it.origin));
+            let address = frame.addr().get().wrapping_sub(self.frames.pages().direct_map().addr());
             let _ = self.frames.free(PhysAddr::from_usize(address), 1);
         }
     }
@@ -268,11 +267,8 @@ impl<T: Default, P: Platform> FrameData<'_, T, P> {
     ///
     /// If there is no mapped frame left.
     pub fn get_or_insert(&self, address: impl Into<PhysAddr>) -> Result<&T, AllocError> {
-        let entry = self.insert(
-            Place { address: address.into(), each: 1 },
-            self.frames.request(1),
-            T::default,
-        )?;
+        let place = Place { address: address.into(), each: 1 };
+        let entry = self.insert(place, self.frames.request(1), T::default)?;
         // SAFETY: an entry is initialised, and stays as long as `self`.
         Ok(unsafe { entry.as_ref() })
     }

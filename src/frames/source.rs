@@ -90,19 +90,6 @@ impl<'a, P: Platform> PageSource<'a, P> {
         self.zones().total() as u64
     }
 
-    /// Of the frames in the direct map and of those above it: how many there are, and at least how many are
-    /// free and not purged. Takes no lock.
-    #[cfg(target_has_atomic = "8")]
-    pub(crate) fn totals_and_free(self) -> [(u64, u64); 2] {
-        self.zones().zones().fold([(0, 0); 2], |mut sums, zone| {
-            let (total, free) =
-                &mut sums[usize::from(zone.extent().start >= self.zones().ceiling())];
-            (*total, *free) =
-                (*total + zone.counts().total.get() as u64, *free + zone.counts().free() as u64);
-            sums
-        })
-    }
-
     /// All RAM in pieces, with that which waits to be reclaimed.
     pub(crate) fn ram(self) -> impl Iterator<Item = PhysRange> {
         let online = self.zones().pieces(Extent::ALL, Frame::END.0).map(|(_, piece)| piece);
@@ -119,41 +106,9 @@ impl<'a, P: Platform> PageSource<'a, P> {
     }
 
     /// Where physical address 0 is, or would be.
-    #[cfg(target_has_atomic = "8")]
     #[inline]
     pub(crate) fn direct_map(self) -> *mut u8 {
         self.zones().origin()
-    }
-
-    #[cfg(target_has_atomic = "8")]
-    pub(crate) fn mapped_end(self) -> crate::PhysAddr {
-        crate::PhysAddr::new((self.zones().ceiling().0 as u64).saturating_mul(P::FRAME_SIZE as u64))
-    }
-
-    /// The end of the highest RAM.
-    #[cfg(target_has_atomic = "8")]
-    #[inline]
-    pub(crate) fn ram_end(self) -> crate::PhysAddr {
-        Zones::<P>::SHIFT.range(self.zones().extent()).end()
-    }
-
-    /// Whether a zeroed request may find the work done.
-    #[cfg(target_has_atomic = "8")]
-    #[inline]
-    pub(crate) fn has_zeroed_frames(self) -> bool {
-        self.0.zeroes_when_idle.load(Ordering::Relaxed) != 0
-    }
-
-    #[cfg(target_has_atomic = "8")]
-    #[inline]
-    pub(crate) fn is_all_mapped(self) -> bool {
-        self.zones().extent().end <= self.zones().ceiling()
-    }
-
-    /// The error of a request for that many frames which has failed.
-    #[cfg(target_has_atomic = "8")]
-    pub(crate) fn shortage(self, frames: crate::FrameCount) -> super::AllocError {
-        self.0.shortage(frames.to_usize())
     }
 
     /// A pointer that may reach any mapped frame.
@@ -237,21 +192,6 @@ impl<P: Platform> PageSource<'_, P> {
         self.0.make_room(&context, may_reclaim, may_reclaim, attempt)
     }
 
-    /// As [`slow_path`](Self::slow_path), for a request whose frames may lie above the direct map.
-    #[cfg(target_has_atomic = "8")]
-    #[cold]
-    pub(crate) fn slow_path_anywhere(
-        self,
-        frames: u64,
-        calls_hook: bool,
-        attempt: Retry<'_>,
-    ) -> Result<(), crate::AllocError> {
-        let frames = Frame::at_most(frames).0;
-        let context = Context::new(Constraints::anywhere(frames), HEAP, P::Cpus::node());
-        let is_served = self.0.make_room(&context, true, calls_hook, attempt);
-        if is_served { Ok(()) } else { Err(self.0.shortage(frames)) }
-    }
-
     /// Allocates a recorded run. A short one comes from this CPU's cache if it can.
     #[inline]
     pub(crate) fn alloc_run(
@@ -325,6 +265,62 @@ impl<P: Platform> PageSource<'_, P> {
         run.append(more);
         zones.label(&run, HEAP, old.end);
         true
+    }
+}
+
+/// What virtual memory needs of the frames.
+#[cfg(target_has_atomic = "8")]
+impl<P: Platform> PageSource<'_, P> {
+    /// Of the frames in the direct map and of those above it: how many there are, and at least how many are
+    /// free and not purged. Takes no lock.
+    pub(crate) fn totals_and_free(self) -> [(u64, u64); 2] {
+        self.zones().zones().fold([(0, 0); 2], |mut sums, zone| {
+            let (total, free) =
+                &mut sums[usize::from(zone.extent().start >= self.zones().ceiling())];
+            (*total, *free) =
+                (*total + zone.counts().total.get() as u64, *free + zone.counts().free() as u64);
+            sums
+        })
+    }
+
+    pub(crate) fn mapped_end(self) -> crate::PhysAddr {
+        crate::PhysAddr::new((self.zones().ceiling().0 as u64).saturating_mul(P::FRAME_SIZE as u64))
+    }
+
+    /// The end of the highest RAM.
+    #[inline]
+    pub(crate) fn ram_end(self) -> crate::PhysAddr {
+        Zones::<P>::SHIFT.range(self.zones().extent()).end()
+    }
+
+    /// Whether a zeroed request may find the work done.
+    #[inline]
+    pub(crate) fn has_zeroed_frames(self) -> bool {
+        self.0.zeroes_when_idle.load(Ordering::Relaxed) != 0
+    }
+
+    #[inline]
+    pub(crate) fn is_all_mapped(self) -> bool {
+        self.zones().extent().end <= self.zones().ceiling()
+    }
+
+    /// The error of a request for that many frames which has failed.
+    pub(crate) fn shortage(self, frames: crate::FrameCount) -> super::AllocError {
+        self.0.shortage(frames.to_usize())
+    }
+
+    /// As [`slow_path`](Self::slow_path), for a request whose frames may lie above the direct map.
+    #[cold]
+    pub(crate) fn slow_path_anywhere(
+        self,
+        frames: u64,
+        calls_hook: bool,
+        attempt: Retry<'_>,
+    ) -> Result<(), crate::AllocError> {
+        let frames = Frame::at_most(frames).0;
+        let context = Context::new(Constraints::anywhere(frames), HEAP, P::Cpus::node());
+        let is_served = self.0.make_room(&context, true, calls_hook, attempt);
+        if is_served { Ok(()) } else { Err(self.0.shortage(frames)) }
     }
 }
 

@@ -170,9 +170,9 @@ impl<P: Platform> Frames<P> {
     pub fn purposes(&self) -> impl Iterator<Item = (Purpose, FrameCount)> + Clone + use<P> {
         let (zones, mut counts) = (self.zones_ref(), [0; Purpose::CODES]);
         for held in self.has_purposes().then(|| zones.all_held()).into_iter().flatten() {
-            zones
-                .holder_of(held)
-                .inspect(|it| counts[usize::from(it.purpose())] += held.head.frames);
+            if let Some(holder) = zones.holder_of(held) {
+                counts[usize::from(holder.purpose())] += held.head.frames;
+            }
         }
         Purpose::all()
             .map(move |it| (it, FrameCount::from_usize(counts[it.code()])))
@@ -201,26 +201,20 @@ impl<P: Platform> Frames<P> {
         let zones = self.zones_ref();
         zones.pieces(Extent::ALL, BLOCK).filter_map(move |(zone, piece)| {
             // A block with holes, or with another zone inside it, comes in several pieces. The first stands for all.
-            let own = zones.pieces(piece.start.block(), BLOCK);
-            let mut own = own.filter(|(it, _)| it.key() == zone.key()).peekable();
-            (own.peek()?.1.start == piece.start).then_some(())?;
+            let mut own = zones.pieces_of(zone, piece.start.block()).peekable();
+            (own.peek()?.start == piece.start).then_some(())?;
             let (range, frames) =
-                own.fold((piece, 0), |(all, sum), (_, it)| (all.hull(it), sum + it.len()));
-            let (free, lifetime) =
-                match (zones.table.kind(piece.start), zones.table.record(piece.start)) {
-                    (Kind::SPLIT, Some(block)) => {
-                        let free = if block.role() == Role::Claimed {
-                            block.counted()
-                        } else {
-                            block.free_frames()
-                        };
-                        let free = (free.max(0) as usize).min(frames);
-                        (free, (free < frames).then(|| block.lifetime()))
-                    }
-                    (kind, _) => {
-                        (if kind.held_as().is_some() { 0 } else { frames }, kind.held_as())
-                    }
-                };
+                own.fold((piece, 0), |(all, sum), it| (all.hull(it), sum + it.len()));
+            let kind = zones.table.kind(piece.start);
+            let (free, lifetime) = match zones.table.record(piece.start) {
+                Some(block) if kind == Kind::SPLIT => {
+                    let is_claimed = block.role() == Role::Claimed;
+                    let free = if is_claimed { block.counted() } else { block.free_frames() };
+                    let free = (free.max(0) as usize).min(frames);
+                    (free, (free < frames).then(|| block.lifetime()))
+                }
+                _ => (if kind.held_as().is_some() { 0 } else { frames }, kind.held_as()),
+            };
             let [frames, free] = [frames, free].map(FrameCount::from_usize);
             Some(BlockStats { range: Self::SHIFT.range(range), frames, free, lifetime })
         })
@@ -241,10 +235,8 @@ impl<P: Platform> Frames<P> {
                     [(((frames - free).get() * 4 - 1) / frames.get()) as usize] += 1;
             }
         }
-        let (largest_run, huge_free) = (
-            FrameCount::from_usize(Walk::new(zones, Extent::ALL).longest()),
-            zones.whole_blocks() as u64,
-        );
+        let largest_run = FrameCount::from_usize(Walk::new(zones, Extent::ALL).longest());
+        let huge_free = zones.whole_blocks() as u64;
         let huge_after_compaction = huge_free
             + zones.zones().map(|zone| emptiable_blocks(zones, zone)).sum::<usize>() as u64;
         Fragmentation { largest_run, huge_free, huge_after_compaction, blocks }

@@ -29,6 +29,15 @@ impl<P: Platform> Zones<P> {
         iter::from_fn(move || self.next_piece(&mut left, size))
     }
 
+    /// The RAM that `zone` has `within` an extent, in ascending order and cut at each block.
+    pub(crate) fn pieces_of(
+        &self,
+        zone: &Zone<P>,
+        within: Extent,
+    ) -> impl Iterator<Item = Extent> + Clone {
+        self.pieces(within, BLOCK).filter(|(it, _)| it.key() == zone.key()).map(|(_, piece)| piece)
+    }
+
     #[inline(never)]
     pub(super) fn next_piece(&self, left: &mut Extent, size: usize) -> Option<Piece<P>> {
         while !left.is_empty() {

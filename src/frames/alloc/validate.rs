@@ -58,19 +58,16 @@ pub(crate) fn validate<P: Platform>(allocator: &Allocator<P>) -> Finding {
     });
     let is_cached = shelved == ledger.shelved && claimed == ledger.claimed && are_free;
     check(is_cached, "a frame is lost, or cached while it is elsewhere", Frame(0))?;
-    check(
-        zones.sum(|it| it.reserved.get()) == ledger.reserved,
-        "the huge reserve is miscounted",
-        Frame(0),
-    )?;
+    let reserved = zones.sum(|it| it.reserved.get());
+    check(reserved == ledger.reserved, "the huge reserve is miscounted", Frame(0))?;
     check(zones.total() == ledger.total, "the total is miscounted", Frame(0))
 }
 
 /// The first frame of each block that has RAM of the zone.
 fn blocks_of<P: Platform>(zones: &Zones<P>, zone: &Zone<P>) -> impl Iterator<Item = Frame> + Clone {
-    let (own, mut last) =
-        (zones.pieces(zone.extent(), BLOCK).filter(|(it, _)| it.key() == zone.key()), None);
-    own.map(|(_, piece)| piece.start.block().start).filter(move |&it| last.replace(it) != Some(it))
+    let mut last = None;
+    let starts = zones.pieces_of(zone, zone.extent()).map(|piece| piece.start.block().start);
+    starts.filter(move |&it| last.replace(it) != Some(it))
 }
 
 impl Ledger {
@@ -84,28 +81,20 @@ impl Ledger {
                 self.hold(frame, head, piece)?;
             }
             let is_held = frame < self.held_to;
-            check(
-                is_held == (frame < next) && is_held != free.has(frame.offset()),
-                "a run's record is damaged",
-                frame,
-            )?;
+            let agrees = is_held == (frame < next) && is_held != free.has(frame.offset());
+            check(agrees, "a run's record is damaged", frame)?;
         }
         // A block with holes comes in several pieces, and is counted with the first.
         if Extent::new(block.start, piece.start).frames().all(|it| block.is_absent(it.offset())) {
             let uncounted = (free.count() as isize) - (block.free_frames() as isize);
             let wide = block.heads().filter(|(_, it)| it.descriptor.is_wide()).count();
-            check(
-                wide == block.wide.get() as usize,
-                "a block's side table is miscounted",
-                block.start,
-            )?;
-            match block.role() {
-                Role::Claimed => self.claimed.add(block.start, uncounted as usize),
-                _ => check(
-                    uncounted == 0 && free != FreeMap::FULL,
-                    "a block's free count is wrong",
-                    block.start,
-                )?,
+            let is_counted = wide == block.wide.get() as usize;
+            check(is_counted, "a block's side table is miscounted", block.start)?;
+            if block.role() == Role::Claimed {
+                self.claimed.add(block.start, uncounted as usize);
+            } else {
+                let is_exact = uncounted == 0 && free != FreeMap::FULL;
+                check(is_exact, "a block's free count is wrong", block.start)?;
             }
         }
         Ok(())
@@ -113,22 +102,18 @@ impl Ledger {
 
     fn enter_whole(&mut self, kind: Kind, block: Option<BlockRef>, piece: Extent) -> Finding {
         let (at, is_held) = (piece.start, kind.held_as().is_some());
-        check(
-            piece.len() == BLOCK && kind != Kind::ABSENT && kind != Kind::SPLIT,
-            "a block's kind is damaged",
-            at,
-        )?;
+        let is_whole = piece.len() == BLOCK && kind != Kind::ABSENT && kind != Kind::SPLIT;
+        check(is_whole, "a block's kind is damaged", at)?;
         let mut heads = block.into_iter().flat_map(|it| it.heads()).peekable();
         let first = heads.next_if(|(start, head)| {
             is_held && *start == at && head.descriptor == Descriptor::LONG
         });
         check(heads.next().is_none(), "a whole block has a frame's descriptor", at)?;
         first.map_or(Ok(()), |(_, head)| self.hold(at, head, piece))?;
-        match is_held {
-            true => check(self.held_to >= piece.end, "a held block belongs to no run", at),
-            false => {
-                check(self.held_to <= at, "a run reaches into a block that is not its own", at)
-            }
+        if is_held {
+            check(self.held_to >= piece.end, "a held block belongs to no run", at)
+        } else {
+            check(self.held_to <= at, "a run reaches into a block that is not its own", at)
         }
     }
 

@@ -199,14 +199,15 @@ impl<'a, P: Platform> Evacuator<'a, P> {
             Extent::new(range.end.max(*searched_to), Frame::END),
         ];
         let within = zone.extent().below(ceiling);
-        let pieces = outside.into_iter().flat_map(|it| zones.pieces(it.clip(within), BLOCK));
-        pieces.filter(|(own, _)| own.key() == zone.key()).find_map(|(_, piece)| {
-            let kind = zones.table.kind(piece.start);
-            *searched_to = piece.start;
-            (kind == Kind::SPLIT || (self.may_split && kind.is_free())).then_some(())?;
-            let map = zones.with_block(zone, piece.start, |pool| pool.free_map(piece.start));
-            let mut free = piece.frames().filter(|it| map.has(it.offset()));
-            free.find_map(|it| zones.alloc_exact(Extent::at(it, 1), &context).ok())
-        })
+        outside.into_iter().flat_map(|it| zones.pieces_of(zone, it.clip(within))).find_map(
+            |piece| {
+                let kind = zones.table.kind(piece.start);
+                *searched_to = piece.start;
+                (kind == Kind::SPLIT || (self.may_split && kind.is_free())).then_some(())?;
+                let map = zones.with_block(zone, piece.start, |pool| pool.free_map(piece.start));
+                let mut free = piece.frames().filter(|it| map.has(it.offset()));
+                free.find_map(|it| zones.alloc_exact(Extent::at(it, 1), &context).ok())
+            },
+        )
     }
 }
