@@ -217,7 +217,8 @@ impl<'a, T, P: Platform> FrameData<'a, T, P> {
     ///
     /// `frame` is a leaf, or a directory with `levels - 1` more below it, that nothing else reaches.
     unsafe fn free(&self, frame: NonNull<u8>, levels: u32) {
-        // SAFETY: the caller's promise. The table took the frame from these frames.
+        // SAFETY: nothing else reaches the frame or those below it, and `fill` wrote every entry or link in them. It
+        // took each as one frame of this allocator, whose direct map cannot move while it is borrowed.
         unsafe {
             if levels == 0 {
                 NonNull::slice_from_raw_parts(frame.cast::<T>(), Self::ENTRIES).drop_in_place();

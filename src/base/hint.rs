@@ -17,7 +17,7 @@ pub(crate) fn prefetch(address: usize) {
         core::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
     }
     #[cfg(all(target_arch = "aarch64", not(miri)))]
-    // SAFETY: likewise.
+    // SAFETY: this one never faults either, and changes only the caches.
     unsafe {
         core::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
     }

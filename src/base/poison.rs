@@ -29,7 +29,7 @@ pub(crate) unsafe fn fill(start: NonNull<u8>, len: usize) {
 /// As for `first_other`, if the feature is on.
 #[inline(always)]
 pub(crate) unsafe fn first_damage(start: NonNull<u8>, len: usize) -> Option<usize> {
-    // SAFETY: the contracts are the same.
+    // SAFETY: the bytes are read only with the feature on, and then they are readable and have been filled.
     ENABLED.then(|| unsafe { first_other::<PATTERN>(start, len) }).flatten()
 }
 

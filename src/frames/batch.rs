@@ -45,7 +45,7 @@ impl<P: Platform> Frames<P> {
         start: PhysAddr,
         frames: impl Into<FrameCount>,
     ) -> Result<(), HoldError> {
-        // SAFETY: the contracts are the same.
+        // SAFETY: the caller holds the run as a plain address, so no owner will free it as one run afterwards.
         unsafe { self.scatter(start, frames.into(), false) }
     }
 
@@ -165,7 +165,7 @@ impl<P: Platform> Frames<P> {
             unsafe { self.allocator.free_frames(starts, refuse) };
             self.pressure.reserves.top_up(&self.allocator);
         } else {
-            // SAFETY: as above.
+            // SAFETY: the caller holds each of the runs as a plain address, and has finished with it.
             starts.for_each(|start| outcome = outcome.and(unsafe { self.free(start, frames) }));
         }
         outcome

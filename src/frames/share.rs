@@ -132,7 +132,7 @@ impl<P: Platform> Recounter<'_, P> {
             // SAFETY: the caller has a reference.
             unsafe { frames.share(start) }.is_ok()
         }
-        // SAFETY: as above.
+        // SAFETY: the caller's reference keeps the frame held, and `count` has added none.
         self.count(start, 1) || unsafe { share(self.frames, start) }
     }
 
@@ -147,7 +147,7 @@ impl<P: Platform> Recounter<'_, P> {
             let _ = unsafe { frames.give_up(start, 1, true) };
         }
         if !self.count(start, -1) {
-            // SAFETY: as above.
+            // SAFETY: `count` changed nothing, so the caller's reference is given up only here.
             unsafe { free(self.frames, start) };
         }
     }

@@ -84,7 +84,7 @@ impl Held {
     #[inline]
     pub(crate) unsafe fn replace<P: Platform>(&self, old: Holder, new: Holder) -> Option<bool> {
         let (offset, descriptor) = (self.start.offset(), self.head.descriptor);
-        // SAFETY: as in `holder`.
+        // SAFETY: holding the run, or its zone's lock, keeps a wide descriptor wide.
         if let Some(word) = unsafe { self.block.word(offset, descriptor) } {
             return Some(Smp::atomically::<P, _>(|smp| word.replace(old, new, smp)));
         }
@@ -191,7 +191,7 @@ impl<P: Platform> Allocator<P> {
             let old = unsafe { held.holder() };
             old.owner().admits(Client::Kernel).map_err(misuse)?;
             let new = change(old)?;
-            // SAFETY: as above.
+            // SAFETY: the caller's reference still keeps the run held.
             if unsafe { held.replace::<P>(old, new) }.map_or_else(|| widen(self, held, new), Ok)? {
                 return Ok((held, old));
             }

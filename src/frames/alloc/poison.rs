@@ -45,7 +45,8 @@ pub(crate) fn check<P: Platform>(zones: &Zones<P>, run: &Owned) -> Option<PhysAd
     let mut first = None;
     for (bytes, signature) in mapped(zones, run.extent()) {
         let mut is_poisoned = false;
-        // SAFETY: as in `fill`. The read is volatile, because the program may never have written this RAM.
+        // SAFETY: the frame is mapped and aligned, and nobody else uses an `Owned`. The read is volatile, because the
+        // program may never have written this RAM.
         unsafe {
             for place in places::<P>().map(|at| bytes.add(at)) {
                 if place.cast::<u64>().read_volatile() == signature {

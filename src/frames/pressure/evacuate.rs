@@ -152,7 +152,7 @@ impl<'a, P: Platform> Evacuator<'a, P> {
             // SAFETY: while it is marked as moving or kept it is this compaction's, and only that narrows it.
             let old = unsafe { held.holder() };
             let new = holder.filter(|_| old == MOVING);
-            // SAFETY: as above.
+            // SAFETY: it is still this compaction's, so a wide descriptor keeps its side table.
             if unsafe { held.replace::<P>(old, new.unwrap_or(kept)) } == Some(true) {
                 if new.is_none() {
                     allocator.narrow(held, kept);
