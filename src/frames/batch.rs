@@ -19,10 +19,9 @@ impl<P: Platform> Request<'_, '_, P> {
     pub fn alloc_each(self) -> Result<PhysAddr, AllocError> {
         let (holder, run) = (self.holder(false), self.alloc()?);
         let (frames, count, start) = (run.owner, run.frames(), run.into_raw());
+        let run = Extent::at(Frames::<P>::SHIFT.floor(start), count.to_usize());
         // SAFETY: its only owner has just given it up.
-        unsafe {
-            frames.mark_each(Extent::at(Frames::<P>::SHIFT.floor(start), count.to_usize()), holder)
-        };
+        unsafe { frames.mark_each(run, holder) };
         Ok(start)
     }
 }
@@ -60,15 +59,12 @@ impl<P: Platform> Frames<P> {
         frames: FrameCount,
         may_move: bool,
     ) -> Result<(), HoldError> {
-        // SAFETY: the caller holds the run, and `find_alone` shows that nobody else does.
-        unsafe {
-            let (held, holder) = self.find_alone(start, frames)?;
-            if frames.get() > 1 {
-                self.mark_each(
-                    held.extent(),
-                    if may_move { holder.with_owner(Owner::Movable) } else { holder },
-                );
-            }
+        // SAFETY: the caller holds the run.
+        let (held, holder) = unsafe { self.find_alone(start, frames) }?;
+        let holder = if may_move { holder.with_owner(Owner::Movable) } else { holder };
+        if frames.get() > 1 {
+            // SAFETY: `find_alone` has shown that it is one run, and that nobody else holds it.
+            unsafe { self.mark_each(held.extent(), holder) };
         }
         Ok(())
     }
@@ -76,9 +72,8 @@ impl<P: Platform> Frames<P> {
     /// Whether the kernel holds one run of that many frames at `start`.
     #[cfg(target_has_atomic = "8")]
     pub(crate) fn is_one_run(&self, start: PhysAddr, frames: u64) -> bool {
-        self.zones_ref()
-            .held_at(Self::SHIFT.exact(start))
-            .is_some_and(|it| it.head.frames as u64 == frames)
+        let held = self.zones_ref().held_at(Self::SHIFT.exact(start));
+        held.is_some_and(|it| it.head.frames as u64 == frames)
     }
 
     /// # Safety
@@ -130,16 +125,11 @@ impl<P: Platform> Frames<P> {
     ) -> Result<(), Misuse> {
         let count = frames.into().get();
         let starts = (0..count).map(|index| start + index * Bytes::of(P::FRAME_SIZE));
-        let check = |at: PhysAddr| {
-            self.zones_ref()
-                .find(at, Some(1), Client::Kernel)
-                .map(drop)
-                .map_err(|it| it.at(at.get()))
-        };
-        starts
-            .clone()
-            .try_for_each(check)
-            .inspect_err(|&misuse| _ = self.allocator.note(misuse))?;
+        for at in starts.clone() {
+            let held = self.zones_ref().find(at, Some(1), Client::Kernel);
+            held.map_err(|kind| kind.at(at.get()))
+                .inspect_err(|&it| _ = self.allocator.note(it))?;
+        }
         // SAFETY: each frame is held by itself, and the caller gives it up.
         unsafe { self.free_all(starts, FrameCount::from_usize(1)) }
     }

@@ -175,12 +175,9 @@ impl<P: Platform> Frames<P> {
         self.allocator.check_poison(&run);
         let (needs_zeroing, frames) = (zeroed && !run.clean, run.hand_out());
         if needs_zeroing {
+            let bytes = self.zones_ref().pointer_to(frames.start);
             // SAFETY: they are mapped, and their holder does not know of them yet.
-            unsafe {
-                self.zones_ref()
-                    .pointer_to(frames.start)
-                    .write_bytes(0, frames.len() * P::FRAME_SIZE)
-            };
+            unsafe { bytes.write_bytes(0, frames.len() * P::FRAME_SIZE) };
         }
         frames
     }

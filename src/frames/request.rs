@@ -383,8 +383,8 @@ impl<'a, 'c, P: Platform> Request<'a, 'c, P> {
             None => self.serve_slowly(context)?,
         };
         // SAFETY: if it is to be zeroed, it is below the mapped ceiling.
-        Ok(Frames::<P>::SHIFT
-            .address(unsafe { frames.hand_out(found, self.flags.contains(Flags::ZEROED)) }.start))
+        let run = unsafe { frames.hand_out(found, self.flags.contains(Flags::ZEROED)) };
+        Ok(Frames::<P>::SHIFT.address(run.start))
     }
 
     #[cold]

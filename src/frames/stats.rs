@@ -152,14 +152,13 @@ impl<P: Platform> Frames<P> {
     /// Takes constant time. An interrupt handler may call it.
     #[must_use]
     pub fn peak(&self) -> FrameCount {
-        FrameCount::from_usize(self.allocator.level.peak())
+        FrameCount::from_usize(self.allocator.level.peak.get())
     }
 
     /// Starts the [`peak`](Self::peak) again from what is in use now. Time and context are as for
     /// [`stats`](Self::stats).
     pub fn reset_peak(&self) {
-        self.zones_ref().settle_all();
-        self.allocator.level.reset_peak(self.zones_ref());
+        self.allocator.reset_peak();
     }
 
     /// How many frames are held for each [purpose](super::Request::purpose) that has any.

@@ -97,7 +97,7 @@ impl<P: Platform> Allocator<P> {
         let is_near = *node == P::Cpus::node() && !only_that_node && capabilities.is_empty();
         (is_near && reach(wanted.ceiling) == reach(zones.default_ceiling(*lifetime)))
             .then_some(())?;
-        self.level.look(zones);
+        self.look_at_level();
         let run = self.alloc_cached(context, &mut has_claimed)?;
         if has_claimed {
             self.note_allocated();
@@ -107,7 +107,7 @@ impl<P: Platform> Allocator<P> {
 
     #[inline(never)]
     pub(crate) fn alloc_in_zones(&self, context: &Context, search: Search) -> Option<Owned> {
-        self.level.look(self.zones());
+        self.look_at_level();
         self.zones.search(context, search).inspect(|_| self.note_allocated())
     }
 
@@ -118,7 +118,7 @@ impl<P: Platform> Allocator<P> {
         let ceiling = zones.default_ceiling(lifetime);
         let zone = zones.near(node, ceiling).find(|it| it.counts().spare(false) >= BLOCK);
         let zone = zone.filter(|it| it.extent().end <= ceiling)?;
-        self.level.look(zones);
+        self.look_at_level();
         let wanted = Constraints { align: BLOCK, ceiling, ..Constraints::anywhere(BLOCK) };
         let context = Context { lifetime, ..Context::new(wanted, holder, node) };
         let run = zones.with_pool(
@@ -131,14 +131,8 @@ impl<P: Platform> Allocator<P> {
 
     /// Allocates exactly `extent`, or gives the first frame of it that was not to be had. It drains no cache.
     pub(crate) fn alloc_exact(&self, extent: Extent, context: &Context) -> Result<Owned, Frame> {
-        self.level.look(self.zones());
+        self.look_at_level();
         self.zones().alloc_exact(extent, context).inspect(|_| self.note_allocated())
-    }
-
-    /// Follows whatever takes frames off a zone's count for a request.
-    #[inline(never)]
-    pub(crate) fn note_allocated(&self) {
-        self.level.note_allocated(self.zones());
     }
 
     /// Reports a write to frames that were free until now, if poison shows one.

@@ -4,14 +4,14 @@
 //! locked unless the watermark is crossed or a new peak is reached.
 #![forbid(unsafe_code)]
 
-use super::zones::Zones;
+use super::allocator::Allocator;
 use crate::FrameCount;
 use crate::platform::Platform;
 use crate::sync::Ordering::Relaxed;
 use crate::sync::{AtomicU8, AtomicUsize, Lock, Peak};
 
 pub(crate) struct Level<P> {
-    peak: Peak,
+    pub(crate) peak: Peak,
     watermark: AtomicUsize,
     /// Not zero if the last look found free memory below the watermark.
     below: AtomicU8,
@@ -45,18 +45,27 @@ impl<P: Platform> Level<P> {
         }
     }
 
-    pub(crate) fn peak(&self) -> usize {
-        self.peak.get()
+    #[cold]
+    fn tell(&self, free: usize) {
+        let hook = self.hook.with(|hook| {
+            let is_news = self.below.load(Relaxed) == 0;
+            self.below.store(1, Relaxed);
+            hook.filter(|_| is_news)
+        });
+        hook.inspect(|hook| hook(FrameCount::from_usize(free)));
     }
+}
 
-    pub(crate) fn reset_peak(&self, zones: &Zones<P>) {
-        self.peak.reset(Self::measure(zones).1);
+impl<P: Platform> Allocator<P> {
+    pub(crate) fn reset_peak(&self) {
+        self.zones.settle_all();
+        self.level.peak.reset(self.free_and_used().1);
     }
 
     /// The frames that are free or purged, and those that are held or in a CPU's cache.
     #[inline]
-    fn measure(zones: &Zones<P>) -> (usize, usize) {
-        zones.zones().map(|zone| zone.counts()).fold((0, 0), |(all_free, used), counts| {
+    fn free_and_used(&self) -> (usize, usize) {
+        self.zones.zones().map(|zone| zone.counts()).fold((0, 0), |(all_free, used), counts| {
             let free = counts.free() + counts.purged.get();
             let unused = free + counts.reserved.get();
             (all_free + free, used + counts.total.get().saturating_sub(unused))
@@ -66,29 +75,20 @@ impl<P: Platform> Level<P> {
     /// Comes before a request that may take frames off the counts. Frees do not look at the level, so it may have
     /// risen above the mark unseen.
     #[inline]
-    pub(crate) fn look(&self, zones: &Zones<P>) {
-        if self.below.load(Relaxed) != 0 && Self::measure(zones).0 >= self.watermark.load(Relaxed) {
-            self.below.store(0, Relaxed);
+    pub(super) fn look_at_level(&self) {
+        let Level { watermark, below, .. } = &self.level;
+        if below.load(Relaxed) != 0 && self.free_and_used().0 >= watermark.load(Relaxed) {
+            below.store(0, Relaxed);
         }
     }
 
     /// Follows every such request. No lock is held.
-    #[inline]
-    pub(crate) fn note_allocated(&self, zones: &Zones<P>) {
-        let (free, used) = Self::measure(zones);
-        self.peak.raise::<P>(used);
-        if free < self.watermark.load(Relaxed) && self.below.load(Relaxed) == 0 {
-            self.tell(free);
+    #[inline(never)]
+    pub(crate) fn note_allocated(&self) {
+        let (level, (free, used)) = (&self.level, self.free_and_used());
+        level.peak.raise::<P>(used);
+        if free < level.watermark.load(Relaxed) && level.below.load(Relaxed) == 0 {
+            level.tell(free);
         }
-    }
-
-    #[cold]
-    fn tell(&self, free: usize) {
-        let hook = self.hook.with(|hook| {
-            let is_news = self.below.load(Relaxed) == 0;
-            self.below.store(1, Relaxed);
-            hook.filter(|_| is_news)
-        });
-        hook.inspect(|hook| hook(FrameCount::from_usize(free)));
     }
 }

@@ -138,10 +138,8 @@ impl<P: Platform> Zones<P> {
     fn rewrite(&self, frame: Frame, run: Extent, work: &dyn Fn(BlockRef, Extent, bool)) {
         let mut pieces = self.pieces(run.clip(frame.block()), BLOCK);
         if let Some((zone, part)) = pieces.find(|(_, part)| part.contains(frame)) {
-            let block = self
-                .table
-                .record(frame)
-                .unwrap_or_else(|| self.with_pool(zone, |pool| pool.blocks.at(frame)));
+            let write = || self.with_pool(zone, |pool| pool.blocks.at(frame));
+            let block = self.table.record(frame).unwrap_or_else(write);
             self.with_guard(zone, block, &mut |pool, _| {
                 work(block, part, pool.blocks.kind(frame) == Kind::SPLIT)
             });
@@ -152,17 +150,17 @@ impl<P: Platform> Zones<P> {
     /// runs, or part of one: then `seam` lies in the one other block whose marks are wrong.
     pub(crate) fn label(&self, run: &Owned, holder: Holder, seam: Frame) {
         let run = run.extent();
-        let mark =
-            |block: BlockRef, part: Extent, is_split| match (part.start == run.start, is_split) {
-                (true, true) => {
-                    block.relabel(part, run.len(), holder, part == run && run.len() < BLOCK)
-                }
+        let mark = |block: BlockRef, part: Extent, is_split| {
+            let is_within = part == run && run.len() < BLOCK;
+            match (part.start == run.start, is_split) {
+                (true, true) => block.relabel(part, run.len(), holder, is_within),
                 (true, false) => block.mark(0, run.len(), holder, false),
                 (false, true) => {
                     block.relabel(part, part.len(), Holder::of(Owner::Continued), true)
                 }
                 (false, false) => block.set(0, Descriptor::FREE),
-            };
+            }
+        };
         if seam != run.start {
             self.rewrite(seam, run, &mark);
         }

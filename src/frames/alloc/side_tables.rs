@@ -110,18 +110,14 @@ impl<P: Platform> Allocator<P> {
     pub(crate) fn narrow(&self, held: Held, holder: Holder) {
         if held.head.descriptor.is_wide() {
             let (block, zones) = (held.block, self.zones());
-            // SAFETY: the zone's lock is held, and the table goes only with the block's last wide descriptor.
-            unsafe {
-                self.free_table(zones.with_pool(zones.zone_of(block.key), |_| {
-                    block.set(held.start.offset(), Descriptor::of(holder, held.head.frames > 1));
-                    block.wide.add(-1);
-                    if block.wide.get() == 0 {
-                        block.replace_side(ptr::null_mut())
-                    } else {
-                        ptr::null_mut()
-                    }
-                }));
-            }
+            let unused = zones.with_pool(zones.zone_of(block.key), |_| {
+                block.set(held.start.offset(), Descriptor::of(holder, held.head.frames > 1));
+                block.wide.add(-1);
+                // SAFETY: the zone's lock is held, and the table goes only with the block's last wide descriptor.
+                (block.wide.get() == 0).then(|| unsafe { block.replace_side(ptr::null_mut()) })
+            });
+            // SAFETY: it came from `alloc_table`, and its block has just given it up.
+            unused.inspect(|&table| unsafe { self.free_table(table) });
         }
     }
 

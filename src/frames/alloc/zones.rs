@@ -134,6 +134,13 @@ impl<P: Platform> Zones<P> {
             .filter(|it| context.admits(it.key()) && it.extent().start < context.wanted.ceiling)
     }
 
+    /// As `usable`, with those of the request's own node first.
+    pub(crate) fn usable_near_first(&self, context: &Context) -> impl Iterator<Item = ZoneRef<P>> {
+        let (usable, is_near) =
+            (self.usable(context), |it: &ZoneRef<P>| it.key().node() == context.node);
+        usable.clone().filter(is_near).chain(usable.filter(move |it| !is_near(it)))
+    }
+
     /// The zone of a frame that is allocated or free.
     #[inline]
     pub(crate) fn zone_of(&self, key: ZoneKey) -> ZoneRef<P> {

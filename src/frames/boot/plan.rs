@@ -104,12 +104,8 @@ impl<'a> Plan<'a> {
     pub(super) fn advance(&mut self) -> bool {
         let (count, _) = self.count_and_first();
         self.part = Extent::new(self.part.end, Frame::END);
-        while self
-            .spans
-            .clone()
-            .next()
-            .is_some_and(|it| it.extent(self.shift).end <= self.part.start)
-        {
+        let is_done = |span: Span| span.extent(self.shift).end <= self.part.start;
+        while self.spans.clone().next().is_some_and(is_done) {
             self.spans.next();
         }
         self.keep_spans(2 * count)
@@ -117,11 +113,8 @@ impl<'a> Plan<'a> {
 
     /// Says whether there are any.
     fn keep_spans(&mut self, count: usize) -> bool {
-        let mut spans = self
-            .spans
-            .clone()
-            .map(|it| it.extent(self.shift))
-            .filter(|it| it.end > self.part.start);
+        let extents = self.spans.clone().map(|it| it.extent(self.shift));
+        let mut spans = extents.filter(|it| it.end > self.part.start);
         let has_any = spans.next().is_some();
         self.part.end = spans.nth(count.max(1) - 1).map_or(self.part.end, |it| it.start);
         has_any

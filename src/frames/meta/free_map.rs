@@ -76,12 +76,11 @@ impl FreeMap {
             self.clear(0, offset);
         }
         for row in &mut self.0 {
-            let count = if most == 0 {
+            if most == 0 {
                 *row = 0;
-                0
-            } else {
-                row.count_ones()
-            };
+                continue;
+            }
+            let count = row.count_ones();
             (most..count).for_each(|_| *row ^= 1 << 63 >> row.leading_zeros());
             most -= count.min(most);
         }

@@ -126,9 +126,7 @@ pub(crate) fn compact_for<P: Platform>(
     mover: Mover<'_>,
 ) -> Option<Owned> {
     let (zones, mut evacuator) = (allocator.zones(), Evacuator::new(allocator, mover, true));
-    let usable = zones.usable(context);
-    let is_near = |zone: &&Zone<P>| zone.key().node() == context.node;
-    let mut usable = usable.clone().filter(is_near).chain(usable.filter(|zone| !is_near(zone)));
+    let mut usable = zones.usable_near_first(context);
     let run = allocator
         .without_shelves(|| usable.find_map(|zone| compact_in(zone, context, &mut evacuator)));
     // The moves may have opened a place that crosses into another zone.

@@ -1,6 +1,8 @@
 //! Memory that is kept from ordinary requests: huge pages that small ones must not split, and the emergency
 //! reserve. Both lie in the direct map, where every request can use them.
 
+use core::iter;
+
 use crate::NodeId;
 use crate::base::extent::{Extent, Frame};
 use crate::frames::alloc::{Allocator, Context, Zone, Zones};
@@ -145,9 +147,7 @@ impl<P: Platform> Reserves<P> {
         let (frames, sizes) = (context.wanted.frames, self.installed.with(|it| it.sizes));
         let size =
             sizes.iter().position(|it| it.frames == frames && context.wanted.align >= frames)?;
-        let usable = zones.usable(context);
-        let mut usable =
-            usable.clone().filter(|zone| zone.key().node() == context.node).chain(usable);
+        let mut usable = zones.usable_near_first(context);
         let start = usable.find_map(|zone| Self::unlist(zones, zone, size, &context.wanted))?;
         let page = Extent::at(start, frames);
         for (zone, step) in zones.pieces(page, GIANT) {
@@ -157,8 +157,9 @@ impl<P: Platform> Reserves<P> {
         }
         self.change(|sizes| sizes[size].held -= 1);
         // SAFETY: the page was the reserve's, and this call took it off the list.
-        Some(unsafe { Owned::new(page, false) })
-            .inspect(|it| zones.label(it, context.holder, start))
+        let page = unsafe { Owned::new(page, false) };
+        zones.label(&page, context.holder, start);
+        Some(page)
     }
 
     /// Takes a page off a zone's list. The first one nearly always suits. If it misses the ceiling or the
@@ -169,18 +170,15 @@ impl<P: Platform> Reserves<P> {
         size: usize,
         wanted: &Constraints,
     ) -> Option<Frame> {
-        let take = |start: Frame| {
-            let suits = wanted.allow(start)
-                && zones.held_at(start).is_some_and(|it| it.head.holder.owner() == Owner::Kept);
-            (suits
-                && zones.with_pool(zone, |pool| pool.take_from_reserve(size, start, wanted.frames)))
-            .then_some(start)
+        let take = |&start: &Frame| {
+            wanted.allow(start)
+                && zones.held_at(start).is_some_and(|it| it.head.holder.owner() == Owner::Kept)
+                && zones.with_pool(zone, |pool| pool.take_from_reserve(size, start, wanted.frames))
         };
         let first = zones.with_pool(zone, |pool| pool.first_reserved(size))?;
         let below = zone.extent().below(wanted.ceiling);
-        take(first).or_else(|| {
-            zones.pieces(below, wanted.align.max(BLOCK)).find_map(|(_, piece)| take(piece.start))
-        })
+        let others = zones.pieces(below, wanted.align.max(BLOCK)).map(|(_, piece)| piece.start);
+        iter::once(first).chain(others).find(take)
     }
 
     /// Shares the emergency reserve out among the zones: first the mapped ones, since a plain request can use no other;

@@ -72,12 +72,11 @@ impl<P: Platform> Turns<P> {
     /// Takes a turn if it is free; and unless the caller `has_waited`, only if nobody else is waiting for it.
     fn take_now(&self, index: usize, me: Caller, has_waited: bool) -> Option<Turn<'_, P>> {
         self.0.with(|holders| {
-            (holders.taken & 1 << index == 0 && (has_waited || holders.waiting[index] == 0)).then(
-                || {
-                    (holders.taken, holders.callers[index]) = (holders.taken | 1 << index, me);
-                    Turn { turns: self, index }
-                },
-            )
+            if holders.taken & 1 << index != 0 || (!has_waited && holders.waiting[index] > 0) {
+                return None;
+            }
+            (holders.taken, holders.callers[index]) = (holders.taken | 1 << index, me);
+            Some(Turn { turns: self, index })
         })
     }
 

@@ -57,13 +57,11 @@ impl Pool<'_> {
         frames: usize,
     ) -> bool {
         let is_held = self.blocks.kind(start).held_as().is_some();
-        let page =
-            self.blocks.record(start).filter(|it| is_held && it.bin.get() == reserve as u32 + 1);
-        page.inspect(|page| {
-            self.lists.reserves.remove(page);
-            self.split.counts.reserved.sub(frames);
-        })
-        .is_some()
+        let is_listed = |it: &BlockRef| is_held && it.bin.get() == reserve as u32 + 1;
+        let Some(page) = self.blocks.record(start).filter(is_listed) else { return false };
+        self.lists.reserves.remove(page);
+        self.split.counts.reserved.sub(frames);
+        true
     }
 
     pub(crate) fn first_reserved(&self, reserve: usize) -> Option<Frame> {
