@@ -1,7 +1,8 @@
 //! Hooks, settings for when memory is short, and work for a timer or an idle CPU.
 
+use super::ShrinkRequest;
 use super::meta::BLOCK;
-use super::pressure::{self, Reclaimer, ShrinkRequest};
+use super::pressure::{self, Reclaimer};
 use super::{AllocError, CompactGoal, Compacted, Frames, Move, Purge, ReclaimerError};
 use crate::platform::{Platform, could_ever_block};
 use crate::sync::Ordering;
@@ -31,7 +32,7 @@ impl<P: Platform> Frames<P> {
     ///
     /// Context and time are as for [`on_misuse`](Self::on_misuse). A hook typically wakes a task.
     pub fn set_watermark(&self, mark: impl Into<FrameCount>, hook: fn(FrameCount)) {
-        self.allocator.level().set_watermark(mark.into().to_usize(), hook);
+        self.allocator.level.set_watermark(mark.into().to_usize(), hook);
     }
 
     /// Registers a function that gives memory back and never blocks, such as one that drops clean pages from a page
@@ -54,7 +55,7 @@ impl<P: Platform> Frames<P> {
         &self,
         reclaimer: fn(FrameCount) -> FrameCount,
     ) -> Result<(), ReclaimerError> {
-        self.pressure.reclaimers.add(&[Some(Reclaimer { call: reclaimer, may_block: false })])
+        self.pressure.reclaimers.add(&[Reclaimer { call: Some(reclaimer), may_block: false }])
     }
 
     /// As [`add_nonblocking_reclaimer`](Self::add_nonblocking_reclaimer), for one that may sleep or allocate, such as a
@@ -76,25 +77,26 @@ impl<P: Platform> Frames<P> {
         reclaimer: fn(FrameCount) -> FrameCount,
     ) -> Result<(), ReclaimerError> {
         could_ever_block::<P>().then_some(()).ok_or(ReclaimerError::CouldNeverRun)?;
-        self.pressure.reclaimers.add(&[Some(Reclaimer { call: reclaimer, may_block: true })])
+        self.pressure.reclaimers.add(&[Reclaimer { call: Some(reclaimer), may_block: true }])
     }
 
     /// Keeps that many frames for [critical](super::Request::critical) requests; 0 by default. Frees
     /// restore the reserve before anything else gets the frames. Returns its size, which is less than
     /// asked only if there is less memory.
     ///
-    /// It is a count, not a range, and lies in the most preferred mapped zones that have room. Drains
-    /// the caches, and takes that long. An interrupt handler may call it.
+    /// It is a count, not a range, and lies in the most preferred mapped zones; only what those are too small for lies
+    /// higher. Drains the caches, and takes that long. An interrupt handler may call it.
     pub fn set_emergency_reserve(&self, frames: impl Into<FrameCount>) -> FrameCount {
         let set =
             || self.pressure.reserves.set_emergency(self.zones_ref(), frames.into().to_usize());
-        FrameCount::from_usize(self.slow_path(|it| it.with_all_drained(set)))
+        FrameCount::from_usize(self.with_all_drained(set))
     }
 
     /// Sets aside `pages` pages of `size`, or changes their number. Returns how many are set aside now.
     ///
     /// Only a request for exactly one such page gets them, when the pool has none. While the reserve
-    /// is short, frees of runs and each [`tick`](Self::tick) top it up.
+    /// is short, frees of runs and each [`tick`](Self::tick) top it up. The pages come from the direct map, so that
+    /// every request can use them; if no RAM at all is mapped, from anywhere.
     ///
     /// Drains the caches, and takes time in the number of pages. An interrupt handler may call it.
     ///
@@ -112,7 +114,7 @@ impl<P: Platform> Frames<P> {
         let held = reserves
             .set(self.zones_ref(), frames, FrameCount::new(pages).to_usize())
             .ok_or(AllocError::BadRequest)?;
-        self.slow_path(|it| it.with_all_drained(|| reserves.top_up(&self.allocator)));
+        self.with_all_drained(|| reserves.top_up(&self.allocator));
         Ok(held() as u64)
     }
 
@@ -153,14 +155,14 @@ impl<P: Platform> Frames<P> {
     pub(super) fn stress_refuses(&self, may_wait: bool) -> bool {
         #[cfg(feature = "stress")]
         if self.is_stressed() {
-            let verdict = self.pressure.stress.judge();
-            if verdict == pressure::Verdict::ReclaimFirst {
+            let mode = self.pressure.stress.next();
+            if mode == super::Stress::ReclaimAlways {
                 if may_wait {
-                    self.slow_path(|it| it.reclaim_all());
+                    self.pressure.reclaimers.round(self.turns(), usize::MAX, &mut || false);
                 }
                 self.drain();
             }
-            return verdict == pressure::Verdict::Refuse;
+            return mode.refuses();
         }
         let _ = may_wait;
         false
@@ -172,7 +174,7 @@ impl<P: Platform> Frames<P> {
     /// frames at a time. An interrupt handler may call it.
     pub fn drain(&self) {
         self.pages().shrink_all(ShrinkRequest::Drain);
-        self.allocator.caches().drain();
+        self.allocator.drain();
     }
 
     /// Empties the caches of one CPU, from any CPU: for one that goes offline.
@@ -181,7 +183,7 @@ impl<P: Platform> Frames<P> {
     /// call it.
     pub fn drain_cpu(&self, cpu: CpuId) {
         self.pages().shrink_all(ShrinkRequest::DrainCpu(cpu));
-        self.allocator.caches().drain_cpu(cpu);
+        self.allocator.drain_cpu(cpu);
     }
 
     /// Lets time pass; about once a second suits most kernels. The CPUs give back the frames that they
@@ -192,7 +194,10 @@ impl<P: Platform> Frames<P> {
     /// Takes time as [`drain`](Self::drain) does; with purging on, also in the number of 512-frame
     /// blocks. An interrupt handler may call it.
     pub fn tick(&self) {
-        self.slow_path(|it| it.tick());
+        self.pages().shrink_all(ShrinkRequest::Tick);
+        self.allocator.drain();
+        self.pressure.reserves.top_up(&self.allocator);
+        self.pressure.purger.tick((self.zones_ref(), &self.pressure.turns));
     }
 
     /// Zeroes up to `most` free frames, so that zeroed requests can skip the work. Returns how many it

@@ -5,9 +5,9 @@
 //! | `meta` | all raw metadata, behind a safe face |
 //! | `zone` | the free memory of one zone: a plain data structure |
 //! | `alloc` | the locks, the search, the CPUs' shelves and claims, checked frees and reference counts |
-//! | `pressure` | the slow path, shrinkers, reclaim, reserves, compaction, purging, idle zeroing |
-//! | `boot` | start-up, added memory, the hand-over from a single owner |
-//! | the files here | the public face, and in `source` the one for slabs and heaps |
+//! | `pressure` | reclaim, reserves, compaction, purging, idle zeroing |
+//! | `boot` | plans and carves the metadata of a map, and brings its RAM online |
+//! | the files here | the public face, and in `source` the one for slabs and heaps; the slow path and the shrinkers, which both use |
 //!
 //! Each part imports only from those above it.
 
@@ -26,6 +26,8 @@ mod pressure;
 mod request;
 mod run;
 mod share;
+mod shrinker;
+mod slow_path;
 mod source;
 mod start;
 mod stats;
@@ -37,24 +39,25 @@ pub use self::alloc::HoldError;
 use self::alloc::{Allocator, Zones};
 pub(crate) use self::annex::Annex;
 pub use self::boot::Config;
-use self::boot::Growth;
+use self::boot::Settings;
 pub use self::error::{AllocError, ClaimError, InitError};
 use self::meta::Owned;
 pub use self::meta::{Lifetime, Purpose};
-pub(crate) use self::pressure::ShrinkRequest;
+use self::pressure::Pressure;
 #[cfg(feature = "stress")]
 pub use self::pressure::Stress;
 pub use self::pressure::{CompactGoal, Compacted, Move, Purge, ReclaimerError};
-use self::pressure::{Pressure, Registry, SlowPath};
 pub use self::request::Request;
 pub use self::run::{Dma, Run};
 pub use self::share::SharedRun;
-pub(crate) use self::source::{Effort, PageSource, Shrinker, ShrinkerKind};
+use self::shrinker::Registry;
+pub(crate) use self::shrinker::{ShrinkRequest, Shrinker, ShrinkerKind};
+pub(crate) use self::source::{Effort, PageSource};
 pub use self::stats::{BlockStats, Fragmentation, FrameStats, ZoneStats};
 use crate::PhysAddr;
 use crate::base::extent::{Extent, FrameShift};
 use crate::platform::{Native, Platform};
-use crate::sync::{AtomicU8, Ordering};
+use crate::sync::{AtomicU8, AtomicUsize, Lock, Ordering};
 
 /// The frame allocator: a firmware memory map in, frames and runs of frames out.
 ///
@@ -91,8 +94,11 @@ use crate::sync::{AtomicU8, Ordering};
 pub struct Frames<P: Platform = Native> {
     allocator: Allocator<P>,
     pressure: Pressure<P>,
-    shrinkers: Registry<source::Callback<P>, P>,
-    growth: Growth<P>,
+    shrinkers: Lock<Registry<P>, P>,
+    /// What is needed to add RAM, and whether some call is working with a copy of it.
+    growth: Lock<(Settings, bool), P>,
+    /// One less than the CPUs that have a cache of their own, or would if memory allowed.
+    last_cpu: AtomicUsize,
     /// Not zero once any request has named a purpose.
     has_purposes: AtomicU8,
     /// Not zero once `zero_idle` has been called.
@@ -110,8 +116,9 @@ impl<P: Platform> Frames<P> {
         Self {
             allocator: Allocator::new(),
             pressure: Pressure::new(),
-            shrinkers: Registry::new(),
-            growth: Growth::new(),
+            shrinkers: Lock::new(Registry::EMPTY),
+            growth: Lock::new((Settings::NONE, false)),
+            last_cpu: AtomicUsize::new(0),
             has_purposes: AtomicU8::new(0),
             zeroes_when_idle: AtomicU8::new(0),
             annex: Annex::new(),
@@ -152,12 +159,6 @@ impl<P: Platform> Frames<P> {
         }
     }
 
-    #[inline]
-    fn slow_path<R>(&self, work: impl FnOnce(SlowPath<'_, P>) -> R) -> R {
-        let shrink = &|request| self.pages().shrink_all(request);
-        work(SlowPath { allocator: &self.allocator, pressure: &self.pressure, shrink })
-    }
-
     #[inline(always)]
     fn hand_out_as_it_is(&self, run: Owned) -> PhysAddr {
         // SAFETY: nothing is to be zeroed.
@@ -174,12 +175,9 @@ impl<P: Platform> Frames<P> {
         self.allocator.check_poison(&run);
         let (needs_zeroing, frames) = (zeroed && !run.clean, run.hand_out());
         if needs_zeroing {
+            let bytes = self.zones_ref().pointer_to(frames.start);
             // SAFETY: they are mapped, and their holder does not know of them yet.
-            unsafe {
-                self.zones_ref()
-                    .pointer_to(frames.start)
-                    .write_bytes(0, frames.len() * P::FRAME_SIZE)
-            };
+            unsafe { bytes.write_bytes(0, frames.len() * P::FRAME_SIZE) };
         }
         frames
     }

@@ -97,7 +97,7 @@ impl<P: Platform> Frames<P> {
     }
 }
 
-impl<'a, P: Platform> Request<'a, '_, P> {
+impl<'a, 'c, P: Platform> Request<'a, 'c, P> {
     /// The physical address is a multiple of this power of two.
     #[inline(always)]
     pub fn align(self, align: impl Into<Bytes>) -> Self {
@@ -203,15 +203,8 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     /// let _ = Frames::<Hosted>::new().request(512).compacting(&|_, _| Move::Moved).alloc();
     /// ```
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub unsafe fn compacting<'c>(
-        self,
-        mover: &'c dyn Fn(PhysAddr, PhysAddr) -> Move,
-    ) -> Request<'a, 'c, P> {
-        let (frames, count, purpose) = (self.frames, self.count, self.purpose);
-        let Self { align, boundary, below, node, lifetime, capabilities, flags, .. } = self;
-        let compaction: Option<Compaction<'c, P>> = Some((mover, compact_for));
-        let placed = Request { align, boundary, below, node, ..frames.request(count) };
-        Request { lifetime, capabilities, flags, purpose, compaction, ..placed }
+    pub unsafe fn compacting(self, mover: &'c dyn Fn(PhysAddr, PhysAddr) -> Move) -> Self {
+        Self { compaction: Some((mover, compact_for)), ..self }
     }
 
     /// Allocates the run, with an owner that frees it on drop. An owner's frames never move.
@@ -244,7 +237,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     ///
     /// If any of them cannot be had. Then none is kept, and `addresses` means nothing.
     pub fn alloc_batch(self, addresses: &mut [PhysAddr]) -> Result<(), AllocError> {
-        let (caches, mut done) = (self.frames.allocator.caches(), 0);
+        let (allocator, mut done) = (&self.frames.allocator, 0);
         while done < addresses.len() {
             addresses[done] = self.serve(true).inspect_err(|_| {
                 for &address in &addresses[..done] {
@@ -254,7 +247,11 @@ impl<'a, P: Platform> Request<'a, '_, P> {
             })?;
             done += 1;
             if self.count.get() == 1 && self.suits_any_place() {
-                done += caches.fill(self.lifetime, self.holder(true), &mut addresses[done..]);
+                done += allocator.alloc_frames(
+                    self.lifetime,
+                    self.holder(true),
+                    &mut addresses[done..],
+                );
             }
         }
         Ok(())
@@ -266,7 +263,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     ///
     /// As for [`alloc`](Self::alloc).
     pub fn alloc_dma(self) -> Result<Dma<'a, P>, AllocError> {
-        self.capabilities(self.capabilities | Capabilities::DMA).zeroed().alloc().map(Dma::new)
+        self.capabilities(self.capabilities | Capabilities::DMA).zeroed().alloc().map(Dma)
     }
 
     #[inline(always)]
@@ -316,7 +313,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
             return Ok(start);
         }
         if self.count.get() == 1 && self.suits_any_place() {
-            match self.frames.allocator.caches().alloc_frame(self.lifetime, holder) {
+            match self.frames.allocator.alloc_frame(self.lifetime, holder) {
                 Some(start) => return Ok(start),
                 None => cold_path(),
             }
@@ -370,14 +367,14 @@ impl<'a, P: Platform> Request<'a, '_, P> {
     ) -> Option<PhysAddr> {
         (align.is_power_of_two() && !frames.is_stressed()).then_some(())?;
         let align = (align / P::FRAME_SIZE).max(1);
-        Some(frames.hand_out_as_it_is(frames.allocator.caches().alloc_run(count, align, label)?))
+        Some(frames.hand_out_as_it_is(frames.allocator.alloc_run(count, align, label)?))
     }
 
     #[inline(never)]
     fn serve_any(&self, holder: Holder) -> Result<PhysAddr, AllocError> {
         let (frames, context) = (self.frames, &self.context(holder).ok_or(AllocError::BadRequest)?);
         if frames.stress_refuses(!self.flags.contains(Flags::NO_WAIT)) {
-            return Err(frames.slow_path(|slow| slow.shortage(context.wanted.frames)));
+            return Err(frames.shortage(context.wanted.frames));
         }
         let search =
             if self.flags.contains(Flags::AT_HAND) { Search::Quick } else { Search::Zones };
@@ -386,8 +383,8 @@ impl<'a, P: Platform> Request<'a, '_, P> {
             None => self.serve_slowly(context)?,
         };
         // SAFETY: if it is to be zeroed, it is below the mapped ceiling.
-        Ok(Frames::<P>::SHIFT
-            .address(unsafe { frames.hand_out(found, self.flags.contains(Flags::ZEROED)) }.start))
+        let run = unsafe { frames.hand_out(found, self.flags.contains(Flags::ZEROED)) };
+        Ok(Frames::<P>::SHIFT.address(run.start))
     }
 
     #[cold]
@@ -402,7 +399,7 @@ impl<'a, P: Platform> Request<'a, '_, P> {
                 .and_then(|(mut mover, compact)| compact(&frames.allocator, context, &mut mover))
         };
         let (wait, critical) = (!flags.contains(Flags::NO_WAIT), flags.contains(Flags::CRITICAL));
-        frames.slow_path(|slow| slow.alloc(context, wait, critical, &compact))
+        frames.alloc_slowly(context, wait, critical, &compact)
     }
 
     /// Checks the request and puts it in frames. `None` if it is absurd.

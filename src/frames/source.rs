@@ -9,11 +9,11 @@ use super::Frames;
 use super::alloc::{Context, Search, Zones};
 use super::boot::Placement;
 use super::meta::{Client, Holder, Label, Lifetime, Owned, Owner};
-use super::pressure::{Member, Retry, ShrinkRequest};
+use super::pressure::Retry;
 use super::zone::Constraints;
 use crate::base::extent::{Extent, Frame};
 use crate::platform::{Cpus, Platform};
-use crate::sync::PerCpu;
+use crate::sync::{Ordering, PerCpu};
 use crate::{Misuse, MisuseKind, NodeId, PhysRange};
 
 const HEAP: Holder = Holder::of(Owner::Heap);
@@ -31,31 +31,7 @@ pub(crate) enum Effort {
     Full,
 }
 
-/// The type of the value that a shrinker is the first field of.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum ShrinkerKind {
-    Heap,
-    Cache,
-    #[cfg(target_has_atomic = "8")]
-    Other,
-}
-
-type Shrink<P> = unsafe fn(NonNull<Shrinker<P>>, PageSource<'_, P>, ShrinkRequest);
-
-pub(super) struct Callback<P: Platform>(ShrinkerKind, Shrink<P>);
-
-/// Puts a heap or a cache on the list of those that give memory back.
-#[repr(transparent)]
-pub(crate) struct Shrinker<P: Platform>(Member<Callback<P>>);
-
-impl<P: Platform> Shrinker<P> {
-    /// `shrink` is called with no lock held, in any context, with the pointer that was registered.
-    pub(crate) const fn new(kind: ShrinkerKind, shrink: Shrink<P>) -> Self {
-        Self(Member::new(Callback(kind, shrink)))
-    }
-}
-
-pub(crate) struct PageSource<'a, P: Platform>(&'a Frames<P>);
+pub(crate) struct PageSource<'a, P: Platform>(pub(super) &'a Frames<P>);
 
 impl<P: Platform> Clone for PageSource<'_, P> {
     fn clone(&self) -> Self {
@@ -95,13 +71,13 @@ impl<'a, P: Platform> PageSource<'a, P> {
 
     /// The number that was given to `Config::cpus`.
     pub(crate) fn cpus(self) -> usize {
-        self.0.growth.cpus()
+        self.0.last_cpu.load(Ordering::Relaxed) + 1
     }
 
     /// A lock for each CPU that lasts as long as the frames. There are none if CPUs have no caches.
     #[inline(always)]
     pub(crate) fn cpu_locks(self) -> &'a PerCpu<(), P> {
-        &self.0.allocator.caches().spare_locks
+        &self.0.allocator.spare_locks
     }
 
     /// Whether some request has drained the caches and is searching. Nothing should be cached meanwhile.
@@ -112,19 +88,6 @@ impl<'a, P: Platform> PageSource<'a, P> {
 
     pub(crate) fn total(self) -> u64 {
         self.zones().total() as u64
-    }
-
-    /// Of the frames in the direct map and of those above it: how many there are, and at least how many are
-    /// free and not purged. Takes no lock.
-    #[cfg(target_has_atomic = "8")]
-    pub(crate) fn totals_and_free(self) -> [(u64, u64); 2] {
-        self.zones().zones().fold([(0, 0); 2], |mut sums, zone| {
-            let (total, free) =
-                &mut sums[usize::from(zone.extent().start >= self.zones().ceiling())];
-            (*total, *free) =
-                (*total + zone.counts().total.get() as u64, *free + zone.counts().free() as u64);
-            sums
-        })
     }
 
     /// All RAM in pieces, with that which waits to be reclaimed.
@@ -143,41 +106,9 @@ impl<'a, P: Platform> PageSource<'a, P> {
     }
 
     /// Where physical address 0 is, or would be.
-    #[cfg(target_has_atomic = "8")]
     #[inline]
     pub(crate) fn direct_map(self) -> *mut u8 {
         self.zones().origin()
-    }
-
-    #[cfg(target_has_atomic = "8")]
-    pub(crate) fn mapped_end(self) -> crate::PhysAddr {
-        crate::PhysAddr::new((self.zones().ceiling().0 as u64).saturating_mul(P::FRAME_SIZE as u64))
-    }
-
-    /// The end of the highest RAM.
-    #[cfg(target_has_atomic = "8")]
-    #[inline]
-    pub(crate) fn ram_end(self) -> crate::PhysAddr {
-        Zones::<P>::SHIFT.range(self.zones().extent()).end()
-    }
-
-    /// Whether a zeroed request may find the work done.
-    #[cfg(target_has_atomic = "8")]
-    #[inline]
-    pub(crate) fn has_zeroed_frames(self) -> bool {
-        self.0.zeroes_when_idle.load(crate::sync::Ordering::Relaxed) != 0
-    }
-
-    #[cfg(target_has_atomic = "8")]
-    #[inline]
-    pub(crate) fn is_all_mapped(self) -> bool {
-        self.zones().extent().end <= self.zones().ceiling()
-    }
-
-    /// The error of a request for that many frames which has failed.
-    #[cfg(target_has_atomic = "8")]
-    pub(crate) fn shortage(self, frames: crate::FrameCount) -> super::AllocError {
-        self.0.slow_path(|slow| slow.shortage(frames.to_usize()))
     }
 
     /// A pointer that may reach any mapped frame.
@@ -249,7 +180,7 @@ impl<P: Platform> PageSource<'_, P> {
             found = self.0.allocator.alloc_in_zones(context, Search::Everywhere);
             found.is_some()
         };
-        self.0.slow_path(|slow| slow.alloc_with(context, true, true, attempt));
+        self.0.make_room(context, true, true, attempt);
         found
     }
 
@@ -258,24 +189,7 @@ impl<P: Platform> PageSource<'_, P> {
     #[cold]
     pub(crate) fn slow_path(self, frames: usize, may_reclaim: bool, attempt: Retry<'_>) -> bool {
         let context = self.context(frames.max(1), 1);
-        self.0.slow_path(|slow| slow.alloc_with(&context, may_reclaim, may_reclaim, attempt))
-    }
-
-    /// As [`slow_path`](Self::slow_path), for a request whose frames may lie above the direct map.
-    #[cfg(target_has_atomic = "8")]
-    #[cold]
-    pub(crate) fn slow_path_anywhere(
-        self,
-        frames: u64,
-        calls_hook: bool,
-        attempt: Retry<'_>,
-    ) -> Result<(), crate::AllocError> {
-        let frames = Frame::at_most(frames).0;
-        let context = Context::new(Constraints::anywhere(frames), HEAP, P::Cpus::node());
-        self.0.slow_path(|slow| match slow.alloc_with(&context, true, calls_hook, attempt) {
-            true => Ok(()),
-            false => Err(slow.shortage(frames)),
-        })
+        self.0.make_room(&context, may_reclaim, may_reclaim, attempt)
     }
 
     /// Allocates a recorded run. A short one comes from this CPU's cache if it can.
@@ -290,7 +204,7 @@ impl<P: Platform> PageSource<'_, P> {
         // Unless nothing is mapped, a cache has only mapped frames for unmovable runs.
         let is_mapped = self.zones().default_ceiling(Lifetime::Unmovable) != Frame::END;
         let is_plain = align <= P::FRAME_SIZE && effort != Effort::Permanent && is_mapped;
-        let short = || self.0.allocator.caches().alloc_run(frames, 1, Label::of_run(HEAP));
+        let short = || self.0.allocator.alloc_run(frames, 1, Label::of_run(HEAP));
         let run = is_plain.then(short).flatten().or_else(|| self.alloc(frames, align, effort));
         // SAFETY: both stay below the mapped ceiling.
         NonNull::new(self.zones().pointer_to(unsafe { self.0.hand_out(run?, zeroed) }.start))
@@ -343,7 +257,7 @@ impl<P: Platform> PageSource<'_, P> {
             // The frame in the way may be free, but in this CPU's cache.
             let is_held =
                 zones.held_at(busy).is_some_and(|it| it.head.holder.owner() != Owner::Kept);
-            (!is_held).then(|| allocator.caches().drain_cpu(P::Cpus::id())).ok_or(busy)?;
+            (!is_held).then(|| allocator.drain_cpu(P::Cpus::id())).ok_or(busy)?;
             alloc()
         });
         let Ok(more) = grown else { return false };
@@ -351,6 +265,62 @@ impl<P: Platform> PageSource<'_, P> {
         run.append(more);
         zones.label(&run, HEAP, old.end);
         true
+    }
+}
+
+/// What virtual memory needs of the frames.
+#[cfg(target_has_atomic = "8")]
+impl<P: Platform> PageSource<'_, P> {
+    /// Of the frames in the direct map and of those above it: how many there are, and at least how many are
+    /// free and not purged. Takes no lock.
+    pub(crate) fn totals_and_free(self) -> [(u64, u64); 2] {
+        self.zones().zones().fold([(0, 0); 2], |mut sums, zone| {
+            let (total, free) =
+                &mut sums[usize::from(zone.extent().start >= self.zones().ceiling())];
+            (*total, *free) =
+                (*total + zone.counts().total.get() as u64, *free + zone.counts().free() as u64);
+            sums
+        })
+    }
+
+    pub(crate) fn mapped_end(self) -> crate::PhysAddr {
+        crate::PhysAddr::new((self.zones().ceiling().0 as u64).saturating_mul(P::FRAME_SIZE as u64))
+    }
+
+    /// The end of the highest RAM.
+    #[inline]
+    pub(crate) fn ram_end(self) -> crate::PhysAddr {
+        Zones::<P>::SHIFT.range(self.zones().extent()).end()
+    }
+
+    /// Whether a zeroed request may find the work done.
+    #[inline]
+    pub(crate) fn has_zeroed_frames(self) -> bool {
+        self.0.zeroes_when_idle.load(Ordering::Relaxed) != 0
+    }
+
+    #[inline]
+    pub(crate) fn is_all_mapped(self) -> bool {
+        self.zones().extent().end <= self.zones().ceiling()
+    }
+
+    /// The error of a request for that many frames which has failed.
+    pub(crate) fn shortage(self, frames: crate::FrameCount) -> super::AllocError {
+        self.0.shortage(frames.to_usize())
+    }
+
+    /// As [`slow_path`](Self::slow_path), for a request whose frames may lie above the direct map.
+    #[cold]
+    pub(crate) fn slow_path_anywhere(
+        self,
+        frames: u64,
+        calls_hook: bool,
+        attempt: Retry<'_>,
+    ) -> Result<(), crate::AllocError> {
+        let frames = Frame::at_most(frames).0;
+        let context = Context::new(Constraints::anywhere(frames), HEAP, P::Cpus::node());
+        let is_served = self.0.make_room(&context, true, calls_hook, attempt);
+        if is_served { Ok(()) } else { Err(self.0.shortage(frames)) }
     }
 }
 
@@ -385,49 +355,5 @@ impl<'a, P: Platform> PageSource<'a, P> {
     #[cfg_attr(not(target_has_atomic = "8"), allow(dead_code))]
     pub(crate) fn exempt(self, frames: PhysRange) {
         self.zones().exempt(Zones::<P>::SHIFT.outward(frames));
-    }
-}
-
-/// The shrinkers.
-impl<'a, P: Platform> PageSource<'a, P> {
-    /// Adds a shrinker to the list, unless it is there.
-    ///
-    /// # Safety
-    ///
-    /// It is for no other frames, its function accepts this pointer, and it stays where it is until it is
-    /// unregistered or the frames are gone.
-    pub(crate) unsafe fn register(self, shrinker: NonNull<Shrinker<P>>) {
-        // SAFETY: it stays where it is while it is registered, and its function takes this pointer.
-        unsafe { self.0.shrinkers.register(shrinker.cast()) };
-    }
-
-    /// Takes a shrinker off the list, and waits for any walk that is visiting it.
-    ///
-    /// # Safety
-    ///
-    /// It is live, and is for no other frames.
-    pub(crate) unsafe fn unregister(self, shrinker: NonNull<Shrinker<P>>) {
-        // SAFETY: it is live, and this is the only registry that it can be in.
-        unsafe { self.0.shrinkers.unregister(shrinker.cast()) };
-    }
-
-    /// The shrinkers of one kind, the newest first. Each stays registered until the next is asked for.
-    pub(crate) fn shrinkers(
-        self,
-        kind: ShrinkerKind,
-    ) -> impl Iterator<Item = NonNull<Shrinker<P>>> + use<'a, P> {
-        // SAFETY: the walk keeps the member registered, and so live.
-        self.0
-            .shrinkers
-            .members()
-            .filter(move |it| unsafe { it.as_ref() }.value.0 == kind)
-            .map(NonNull::cast)
-    }
-
-    pub(super) fn shrink_all(self, request: ShrinkRequest) {
-        for member in self.0.shrinkers.members() {
-            // SAFETY: the walk keeps the member registered, and its function accepts this pointer.
-            unsafe { (member.as_ref().value.1)(member.cast(), self, request) };
-        }
     }
 }

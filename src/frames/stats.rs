@@ -123,30 +123,24 @@ impl<P: Platform> Frames<P> {
     /// call or [`tick`](Self::tick). An interrupt handler may call it.
     #[must_use]
     pub fn stats(&self) -> FrameStats {
-        let (zones, caches) = (self.zones_ref(), self.allocator.caches());
+        let (allocator, zones) = (&self.allocator, self.zones_ref());
         zones.settle_all();
-        let sums = [
-            zones.total(),
-            zones.sum(|it| it.free()),
-            zones.sum(|it| it.purged.get()),
-            zones.sum(|it| it.reserved.get()),
-        ];
-        let [total, in_pools, purged, huge_reserve] = sums.map(FrameCount::from_usize);
-        let [cached, cache_capacity] =
-            [caches.cached(), caches.capacity()].map(FrameCount::from_usize);
+        let total = FrameCount::from_usize(zones.total());
+        let in_pools = FrameCount::from_usize(zones.sum(|it| it.free()));
+        let purged = FrameCount::from_usize(zones.sum(|it| it.purged.get()));
+        let huge_reserve = FrameCount::from_usize(zones.sum(|it| it.reserved.get()));
+        let cached = FrameCount::from_usize(allocator.cached());
         let free = (in_pools + purged + cached).min(total - huge_reserve);
-        let (metadata, misuses) =
-            (Bytes::new(self.growth.metadata_bytes()), self.allocator.misuses());
         FrameStats {
             total,
             free,
             used: total - free - huge_reserve,
             huge_reserve,
             cached,
-            cache_capacity,
+            cache_capacity: FrameCount::from_usize(allocator.cache_capacity()),
             purged,
-            metadata,
-            misuses,
+            metadata: Bytes::new(self.growth.with(|(settings, _)| settings.bytes)),
+            misuses: allocator.misuses(),
         }
     }
 
@@ -158,14 +152,13 @@ impl<P: Platform> Frames<P> {
     /// Takes constant time. An interrupt handler may call it.
     #[must_use]
     pub fn peak(&self) -> FrameCount {
-        FrameCount::from_usize(self.allocator.level().peak())
+        FrameCount::from_usize(self.allocator.level.peak.get())
     }
 
     /// Starts the [`peak`](Self::peak) again from what is in use now. Time and context are as for
     /// [`stats`](Self::stats).
     pub fn reset_peak(&self) {
-        self.zones_ref().settle_all();
-        self.allocator.level().reset_peak(self.zones_ref());
+        self.allocator.reset_peak();
     }
 
     /// How many frames are held for each [purpose](super::Request::purpose) that has any.
@@ -176,9 +169,9 @@ impl<P: Platform> Frames<P> {
     pub fn purposes(&self) -> impl Iterator<Item = (Purpose, FrameCount)> + Clone + use<P> {
         let (zones, mut counts) = (self.zones_ref(), [0; Purpose::CODES]);
         for held in self.has_purposes().then(|| zones.all_held()).into_iter().flatten() {
-            zones
-                .holder_of(held)
-                .inspect(|it| counts[usize::from(it.purpose())] += held.head.frames);
+            if let Some(holder) = zones.holder_of(held) {
+                counts[usize::from(holder.purpose())] += held.head.frames;
+            }
         }
         Purpose::all()
             .map(move |it| (it, FrameCount::from_usize(counts[it.code()])))
@@ -207,26 +200,20 @@ impl<P: Platform> Frames<P> {
         let zones = self.zones_ref();
         zones.pieces(Extent::ALL, BLOCK).filter_map(move |(zone, piece)| {
             // A block with holes, or with another zone inside it, comes in several pieces. The first stands for all.
-            let own = zones.pieces(piece.start.block(), BLOCK);
-            let mut own = own.filter(|(it, _)| it.key() == zone.key()).peekable();
-            (own.peek()?.1.start == piece.start).then_some(())?;
+            let mut own = zones.pieces_of(zone, piece.start.block()).peekable();
+            (own.peek()?.start == piece.start).then_some(())?;
             let (range, frames) =
-                own.fold((piece, 0), |(all, sum), (_, it)| (all.hull(it), sum + it.len()));
-            let (free, lifetime) =
-                match (zones.table.kind(piece.start), zones.table.record(piece.start)) {
-                    (Kind::SPLIT, Some(block)) => {
-                        let free = if block.role() == Role::Claimed {
-                            block.counted()
-                        } else {
-                            block.free_frames()
-                        };
-                        let free = (free.max(0) as usize).min(frames);
-                        (free, (free < frames).then(|| block.lifetime()))
-                    }
-                    (kind, _) => {
-                        (if kind.held_as().is_some() { 0 } else { frames }, kind.held_as())
-                    }
-                };
+                own.fold((piece, 0), |(all, sum), it| (all.hull(it), sum + it.len()));
+            let kind = zones.table.kind(piece.start);
+            let (free, lifetime) = match zones.table.record(piece.start) {
+                Some(block) if kind == Kind::SPLIT => {
+                    let is_claimed = block.role() == Role::Claimed;
+                    let free = if is_claimed { block.counted() } else { block.free_frames() };
+                    let free = (free.max(0) as usize).min(frames);
+                    (free, (free < frames).then(|| block.lifetime()))
+                }
+                _ => (if kind.held_as().is_some() { 0 } else { frames }, kind.held_as()),
+            };
             let [frames, free] = [frames, free].map(FrameCount::from_usize);
             Some(BlockStats { range: Self::SHIFT.range(range), frames, free, lifetime })
         })
@@ -247,10 +234,8 @@ impl<P: Platform> Frames<P> {
                     [(((frames - free).get() * 4 - 1) / frames.get()) as usize] += 1;
             }
         }
-        let (largest_run, huge_free) = (
-            FrameCount::from_usize(Walk::new(zones, Extent::ALL).longest()),
-            zones.whole_blocks() as u64,
-        );
+        let largest_run = FrameCount::from_usize(Walk::new(zones, Extent::ALL).longest());
+        let huge_free = zones.whole_blocks() as u64;
         let huge_after_compaction = huge_free
             + zones.zones().map(|zone| emptiable_blocks(zones, zone)).sum::<usize>() as u64;
         Fragmentation { largest_run, huge_free, huge_after_compaction, blocks }

@@ -8,7 +8,7 @@ use core::ptr::NonNull;
 
 use super::zones::Zones;
 use crate::PhysAddr;
-use crate::base::extent::{Extent, Frame};
+use crate::base::extent::Extent;
 use crate::base::poison::{IN_FRAMES, PATTERN, first_other};
 use crate::frames::meta::Owned;
 use crate::platform::Platform;
@@ -16,9 +16,7 @@ use crate::platform::Platform;
 /// Each mapped frame of `run`, with its bytes and its signature; without the feature, none.
 #[inline(always)]
 fn mapped<P: Platform>(zones: &Zones<P>, run: Extent) -> impl Iterator<Item = (NonNull<u8>, u64)> {
-    let frames =
-        if IN_FRAMES { run.clip(Extent::new(Frame(0), zones.ceiling())) } else { Extent::EMPTY }
-            .frames();
+    let frames = if IN_FRAMES { run.below(zones.ceiling()) } else { Extent::EMPTY }.frames();
     frames.filter_map(|frame| {
         Some((NonNull::new(zones.pointer_to(frame))?, frame.0 as u64 ^ 0xdfdf_f4ee_dfdf_dfdf))
     })
@@ -47,7 +45,8 @@ pub(crate) fn check<P: Platform>(zones: &Zones<P>, run: &Owned) -> Option<PhysAd
     let mut first = None;
     for (bytes, signature) in mapped(zones, run.extent()) {
         let mut is_poisoned = false;
-        // SAFETY: as in `fill`. The read is volatile, because the program may never have written this RAM.
+        // SAFETY: the frame is mapped and aligned, and nobody else uses an `Owned`. The read is volatile, because the
+        // program may never have written this RAM.
         unsafe {
             for place in places::<P>().map(|at| bytes.add(at)) {
                 if place.cast::<u64>().read_volatile() == signature {

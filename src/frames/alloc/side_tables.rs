@@ -110,31 +110,27 @@ impl<P: Platform> Allocator<P> {
     pub(crate) fn narrow(&self, held: Held, holder: Holder) {
         if held.head.descriptor.is_wide() {
             let (block, zones) = (held.block, self.zones());
-            // SAFETY: the zone's lock is held, and the table goes only with the block's last wide descriptor.
-            unsafe {
-                self.free_table(zones.with_pool(zones.zone_of(block.key), |_| {
-                    block.set(held.start.offset(), Descriptor::of(holder, held.head.frames > 1));
-                    block.wide.add(-1);
-                    if block.wide.get() == 0 {
-                        block.replace_side(ptr::null_mut())
-                    } else {
-                        ptr::null_mut()
-                    }
-                }));
-            }
+            let unused = zones.with_pool(zones.zone_of(block.key), |_| {
+                block.set(held.start.offset(), Descriptor::of(holder, held.head.frames > 1));
+                block.wide.add(-1);
+                // SAFETY: the zone's lock is held, and the table goes only with the block's last wide descriptor.
+                (block.wide.get() == 0).then(|| unsafe { block.replace_side(ptr::null_mut()) })
+            });
+            // SAFETY: it came from `alloc_table`, and its block has just given it up.
+            unused.inspect(|&table| unsafe { self.free_table(table) });
         }
     }
 
     /// A table of zeroes.
     fn alloc_table(&self) -> Option<*mut SideTable> {
-        let table = self.stock().with(Stock::take).or_else(|| {
+        let table = self.stock.with(Stock::take).or_else(|| {
             let wanted = Constraints {
                 ceiling: self.zones().ceiling(),
                 ..Constraints::anywhere(Self::TABLE_FRAMES)
             };
             let context = Context::new(wanted, Holder::of(Owner::Heap), P::Cpus::node());
             let alloc = || self.alloc_in_zones(&context, Search::Everywhere);
-            let run = alloc().or_else(|| self.caches().while_drained(alloc))?;
+            let run = alloc().or_else(|| self.while_drained(alloc))?;
             self.check_poison(&run);
             Some(self.zones().pointer_to(run.hand_out().start).cast())
         })?;
@@ -149,7 +145,7 @@ impl<P: Platform> Allocator<P> {
     unsafe fn free_table(&self, table: *mut SideTable) {
         // SAFETY: it is unused. If it is not of the stock, it is a run that `alloc_table` took.
         unsafe {
-            if !table.is_null() && !self.stock().with(|it| it.put(table)) {
+            if !table.is_null() && !self.stock.with(|it| it.put(table)) {
                 let start = Zones::<P>::SHIFT.floor(self.zones().to_physical(table.addr()));
                 self.zones().free(Owned::new(Extent::at(start, Self::TABLE_FRAMES), false));
             }

@@ -44,7 +44,7 @@ impl Placement {
 
     /// Considers both ends of each mapped part of `free` that lies between the avoided frames.
     fn consider(&mut self, free: Extent, key: ZoneKey) {
-        let room = free.clip(Extent::new(Frame(0), self.ceiling));
+        let room = free.below(self.ceiling);
         for start in self.avoided.map(|avoided| avoided.end).into_iter().chain([room.start]) {
             let later = self.avoided.iter().filter(|it| !it.is_empty() && it.end > start);
             let end = later.fold(room.end, |end, avoided| end.min(avoided.start));
@@ -85,7 +85,7 @@ impl Placement {
         holder: Holder,
     ) -> Option<Owned> {
         let (zones, frames) = (allocator.zones(), self.frames);
-        allocator.caches().drain();
+        allocator.drain();
         let has_spare = |key| zones.zone(key).is_some_and(|it| it.counts().spare(false) >= frames);
         let context = Context::placed(holder, Lifetime::Unmovable, false);
         // Another CPU may take the place between the walk and the allocation.

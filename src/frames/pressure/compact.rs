@@ -89,7 +89,7 @@ pub(crate) fn compact<P: Platform>(
 ) -> Compacted {
     let (zones, mut evacuator) = (allocator.zones(), Evacuator::new(allocator, mover, false));
     evacuator.budget = goal.budget.to_usize();
-    allocator.caches().without_shelves(|| {
+    allocator.without_shelves(|| {
         let mut is_reached = zones.whole_blocks() as u64 >= goal.huge_pages;
         // Requests that fell back on another lifetime's blocks have mixed them. Put the blocks that cannot be
         // emptied among the unmovable ones, which are filled first.
@@ -126,11 +126,8 @@ pub(crate) fn compact_for<P: Platform>(
     mover: Mover<'_>,
 ) -> Option<Owned> {
     let (zones, mut evacuator) = (allocator.zones(), Evacuator::new(allocator, mover, true));
-    let usable = zones.usable(context);
-    let is_near = |zone: &&Zone<P>| zone.key().node() == context.node;
-    let mut usable = usable.clone().filter(is_near).chain(usable.filter(|zone| !is_near(zone)));
+    let mut usable = zones.usable_near_first(context);
     let run = allocator
-        .caches()
         .without_shelves(|| usable.find_map(|zone| compact_in(zone, context, &mut evacuator)));
     // The moves may have opened a place that crosses into another zone.
     run.or_else(|| {
@@ -145,7 +142,7 @@ fn compact_in<P: Platform>(
 ) -> Option<Owned> {
     let allocator = evacuator.allocator;
     let (zones, frames) = (allocator.zones(), context.wanted.frames);
-    let mut left = zone.extent().clip(Extent::new(Frame(0), context.wanted.ceiling));
+    let mut left = zone.extent().below(context.wanted.ceiling);
     // What moves out of the range needs room elsewhere in the zone.
     while !left.is_empty() && zone.counts().spare(false) >= frames {
         let (mut places, reach) = ([None; CANDIDATES], left.end);

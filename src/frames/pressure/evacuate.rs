@@ -89,7 +89,7 @@ impl<'a, P: Platform> Evacuator<'a, P> {
         for piece in range.by_block() {
             let isolate = || zones.with_block(zone, piece.start, |pool| pool.isolate(piece.start));
             if !isolate() {
-                self.allocator.caches().empty();
+                self.allocator.empty_caches();
                 isolate().then_some(()).ok_or(piece.end - 1)?;
             }
             isolated.set(Extent::new(range.start, piece.end));
@@ -152,7 +152,7 @@ impl<'a, P: Platform> Evacuator<'a, P> {
             // SAFETY: while it is marked as moving or kept it is this compaction's, and only that narrows it.
             let old = unsafe { held.holder() };
             let new = holder.filter(|_| old == MOVING);
-            // SAFETY: as above.
+            // SAFETY: it is still this compaction's, so a wide descriptor keeps its side table.
             if unsafe { held.replace::<P>(old, new.unwrap_or(kept)) } == Some(true) {
                 if new.is_none() {
                     allocator.narrow(held, kept);
@@ -198,15 +198,16 @@ impl<'a, P: Platform> Evacuator<'a, P> {
             Extent::new(*searched_to, range.start),
             Extent::new(range.end.max(*searched_to), Frame::END),
         ];
-        let within = zone.extent().clip(Extent::new(Frame(0), ceiling));
-        let pieces = outside.into_iter().flat_map(|it| zones.pieces(it.clip(within), BLOCK));
-        pieces.filter(|(own, _)| own.key() == zone.key()).find_map(|(_, piece)| {
-            let kind = zones.table.kind(piece.start);
-            *searched_to = piece.start;
-            (kind == Kind::SPLIT || (self.may_split && kind.is_free())).then_some(())?;
-            let map = zones.with_block(zone, piece.start, |pool| pool.free_map(piece.start));
-            let mut free = piece.frames().filter(|it| map.has(it.offset()));
-            free.find_map(|it| zones.alloc_exact(Extent::at(it, 1), &context).ok())
-        })
+        let within = zone.extent().below(ceiling);
+        outside.into_iter().flat_map(|it| zones.pieces_of(zone, it.clip(within))).find_map(
+            |piece| {
+                let kind = zones.table.kind(piece.start);
+                *searched_to = piece.start;
+                (kind == Kind::SPLIT || (self.may_split && kind.is_free())).then_some(())?;
+                let map = zones.with_block(zone, piece.start, |pool| pool.free_map(piece.start));
+                let mut free = piece.frames().filter(|it| map.has(it.offset()));
+                free.find_map(|it| zones.alloc_exact(Extent::at(it, 1), &context).ok())
+            },
+        )
     }
 }

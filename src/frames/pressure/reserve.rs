@@ -1,10 +1,12 @@
 //! Memory that is kept from ordinary requests: huge pages that small ones must not split, and the emergency
-//! reserve.
+//! reserve. Both lie in the direct map, where every request can use them.
+
+use core::iter;
 
 use crate::NodeId;
 use crate::base::extent::{Extent, Frame};
-use crate::frames::alloc::{Allocator, Context, Search, Zone, Zones};
-use crate::frames::meta::{BLOCK, GIANT, Holder, Kind, Owned, Owner};
+use crate::frames::alloc::{Allocator, Context, Zone, Zones};
+use crate::frames::meta::{BLOCK, GIANT, Holder, Kind, Lifetime, Owned, Owner};
 use crate::frames::zone::Constraints;
 use crate::platform::Platform;
 use crate::sync::{AtomicU8, Lock, Ordering};
@@ -74,15 +76,15 @@ impl<P: Platform> Reserves<P> {
         })?;
         let held = move || self.installed.with(|it| it.sizes[size].held);
         while held() > wanted
-            && let Some(page) = self.hand_out(zones, &Self::context(frames))
+            && let Some(page) = self.hand_out(zones, &Self::context(frames, Frame::END))
         {
             zones.free(page);
         }
         Some(held)
     }
 
-    fn context(frames: usize) -> Context {
-        let wanted = Constraints { align: frames, ..Constraints::anywhere(frames) };
+    fn context(frames: usize, ceiling: Frame) -> Context {
+        let wanted = Constraints { align: frames, ceiling, ..Constraints::anywhere(frames) };
         Context::new(wanted, Holder::of(Owner::Kept), NodeId::new(0))
     }
 
@@ -108,12 +110,13 @@ impl<P: Platform> Reserves<P> {
             .max_by_key(|&it| sizes[it].frames)
         {
             below = sizes[size].frames;
-            let context = Self::context(below);
+            let context = Self::context(below, zones.default_ceiling(Lifetime::Unmovable));
             let count_one =
                 |it: &mut Reserve| (it.held < it.wanted).then(|| it.held += 1).is_some();
             while self.change(|sizes| count_one(&mut sizes[size])) {
                 // Frees call this, so the search is the quick one. It finds only whole blocks of one zone.
-                let page = Search::on_any_node(zones, &context);
+                let page =
+                    zones.usable(&context).find_map(|zone| zones.search_quickly(zone, &context));
                 // A long page is taken in steps, and a block that was split meanwhile is on a list already.
                 let is_split = |it: Extent| zones.table.kind(it.start) == Kind::SPLIT;
                 let page = match page {
@@ -134,7 +137,7 @@ impl<P: Platform> Reserves<P> {
     }
 
     /// Serves a request for exactly one page from its reserve.
-    pub(super) fn alloc(&self, allocator: &Allocator<P>, context: &Context) -> Option<Owned> {
+    pub(crate) fn alloc(&self, allocator: &Allocator<P>, context: &Context) -> Option<Owned> {
         self.installed.with(|it| it.alloc)?(self, allocator.zones(), context)
             .inspect(|_| allocator.note_allocated())
     }
@@ -144,9 +147,7 @@ impl<P: Platform> Reserves<P> {
         let (frames, sizes) = (context.wanted.frames, self.installed.with(|it| it.sizes));
         let size =
             sizes.iter().position(|it| it.frames == frames && context.wanted.align >= frames)?;
-        let usable = zones.usable(context);
-        let mut usable =
-            usable.clone().filter(|zone| zone.key().node() == context.node).chain(usable);
+        let mut usable = zones.usable_near_first(context);
         let start = usable.find_map(|zone| Self::unlist(zones, zone, size, &context.wanted))?;
         let page = Extent::at(start, frames);
         for (zone, step) in zones.pieces(page, GIANT) {
@@ -156,8 +157,9 @@ impl<P: Platform> Reserves<P> {
         }
         self.change(|sizes| sizes[size].held -= 1);
         // SAFETY: the page was the reserve's, and this call took it off the list.
-        Some(unsafe { Owned::new(page, false) })
-            .inspect(|it| zones.label(it, context.holder, start))
+        let page = unsafe { Owned::new(page, false) };
+        zones.label(&page, context.holder, start);
+        Some(page)
     }
 
     /// Takes a page off a zone's list. The first one nearly always suits. If it misses the ceiling or the
@@ -168,28 +170,27 @@ impl<P: Platform> Reserves<P> {
         size: usize,
         wanted: &Constraints,
     ) -> Option<Frame> {
-        let take = |start: Frame| {
-            let suits = wanted.allow(start)
-                && zones.held_at(start).is_some_and(|it| it.head.holder.owner() == Owner::Kept);
-            (suits
-                && zones.with_pool(zone, |pool| pool.take_from_reserve(size, start, wanted.frames)))
-            .then_some(start)
+        let take = |&start: &Frame| {
+            wanted.allow(start)
+                && zones.held_at(start).is_some_and(|it| it.head.holder.owner() == Owner::Kept)
+                && zones.with_pool(zone, |pool| pool.take_from_reserve(size, start, wanted.frames))
         };
         let first = zones.with_pool(zone, |pool| pool.first_reserved(size))?;
-        let below = zone.extent().clip(Extent::new(Frame(0), wanted.ceiling));
-        take(first).or_else(|| {
-            zones.pieces(below, wanted.align.max(BLOCK)).find_map(|(_, piece)| take(piece.start))
-        })
+        let below = zone.extent().below(wanted.ceiling);
+        let others = zones.pieces(below, wanted.align.max(BLOCK)).map(|(_, piece)| piece.start);
+        iter::once(first).chain(others).find(take)
     }
 
-    /// Shares the emergency reserve out among the zones: first from what is free in mapped zones, then from what
-    /// is free anywhere, and then from what is in use. Returns its size.
+    /// Shares the emergency reserve out among the zones: first the mapped ones, since a plain request can use no other;
+    /// and in each group from what is free before what is in use. Returns its size.
     pub(crate) fn set_emergency(&self, zones: &Zones<P>, frames: usize) -> usize {
         // The lock keeps two calls from mixing their shares.
         self.installed.with(|_| {
             let mut left = frames;
             zones.zones().for_each(|zone| zones.with_pool(zone, |_| zone.counts().floor.set(0)));
-            for (mapped_only, free_only) in [(true, true), (false, true), (false, false)] {
+            for (mapped_only, free_only) in
+                [(true, true), (true, false), (false, true), (false, false)]
+            {
                 for zone in
                     zones.zones().filter(|it| !mapped_only || it.extent().end <= zones.ceiling())
                 {
