@@ -53,7 +53,7 @@ static MEMORY: Memory<Machine> = Memory::new();
 /// A bad free with no hook and no status leads here, and damaged metadata might. The kernel's fault handler takes over.
 #[panic_handler]
 fn panic(info: &PanicInfo) -> ! {
-    hooks::print(format_args!("framewright {info}\n"));
+    hooks::print(format_args!("framewright: {}\n", info.message()));
     // SAFETY: an undefined instruction, which only traps.
     unsafe {
         #[cfg(target_arch = "aarch64")]

@@ -1,6 +1,6 @@
 //! The locks that everyday calls take, and the room that the caches get.
 
-use framewright::{GIB, KIB, Lifetime, MIB, PhysAddr};
+use framewright::{Capabilities, GIB, KIB, Lifetime, MIB, NodeId, PhysAddr};
 
 use super::machine::*;
 use crate::counted::{Counted, count};
@@ -27,6 +27,28 @@ fn a_warm_frame_or_short_run_takes_only_its_cpus_lock_once_each_way() {
         let counts = count(pairs);
         assert_eq!((counts.stretches, counts.shared_locks), (4, 0), "{length} {lifetime:?}");
     }
+}
+
+#[test]
+fn a_demand_that_all_of_the_cpus_node_meets_is_served_from_its_cache() {
+    let machine = machine();
+    let (node, dma) = (NodeId::new(0), Capabilities::DMA);
+    for request in [machine.request(1).on_node(node), machine.request(4).capabilities(dma)] {
+        let pair = || drop(request.alloc().unwrap());
+        pair();
+        let counts = count(pair);
+        assert_eq!((counts.stretches, counts.shared_locks), (2, 0), "{request:?}");
+    }
+}
+
+#[test]
+fn a_demand_is_not_served_from_a_cache_that_holds_other_frames() {
+    let plain = usable(1 << 20..9 << 17).with_capabilities(Capabilities::empty());
+    let map = [usable(1 << 17..1 << 18), plain];
+    let machine = Machine::<Counted>::exact_with(&map, |config| config.cpus(1).mapped_below(0));
+    assert!(machine.alloc().unwrap().start().get() >= 4 * GIB.get());
+    let run = machine.request(1).capabilities(Capabilities::DMA).alloc().unwrap();
+    assert!(run.start().get() < GIB.get());
 }
 
 #[test]

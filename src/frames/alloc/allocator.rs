@@ -91,12 +91,12 @@ impl<P: Platform> Allocator<P> {
 
     #[inline(never)]
     fn alloc_in_cache(&self, context: &Context) -> Option<Owned> {
-        let Context { wanted, lifetime, capabilities, node, only_that_node, .. } = context;
+        let Context { wanted, lifetime, node, .. } = context;
         let (zones, mut has_claimed) = (self.zones(), false);
         let reach = |ceiling: Frame| ceiling.min(zones.extent().end);
-        let is_near = *node == P::Cpus::node() && !only_that_node && capabilities.is_empty();
-        (is_near && reach(wanted.ceiling) == reach(zones.default_ceiling(*lifetime)))
-            .then_some(())?;
+        (*node == P::Cpus::node()
+            && reach(wanted.ceiling) == reach(zones.default_ceiling(*lifetime)))
+        .then_some(())?;
         self.look_at_level();
         let run = self.alloc_cached(context, &mut has_claimed)?;
         if has_claimed {

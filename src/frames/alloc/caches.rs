@@ -12,7 +12,7 @@ use super::cache::{
 };
 use super::zones::Zones;
 use crate::base::carver::Carver;
-use crate::base::extent::Extent;
+use crate::base::extent::{Extent, Frame};
 use crate::base::hint::cold_path;
 use crate::frames::meta::{
     BLOCK, BlockRef, Descriptor, FreeMap, Holder, HomeId, Label, Lifetime, Owned, ZoneKey,
@@ -120,7 +120,12 @@ impl<P: Platform> Allocator<P> {
         (wanted.frames <= LONGEST.max(self.cache_size().batch() as usize / 2)).then_some(())?;
         shelf_for(wanted.frames, lifetime).inspect(|&it| cpu.has_room[it].store(1, Relaxed));
         let label = Label(holder, Descriptor::of(holder, wanted.frames > 1));
+        let is_choosy = context.only_that_node || !context.capabilities.is_empty();
         let mut serve = |cache: &mut Cache| {
+            // The cache may hold frames of any zone of its source.
+            let admits_all =
+                || self.zones.near(cache.source, Frame::END).all(|it| context.admits(it.key()));
+            (!is_choosy || admits_all()).then_some(())?;
             let run = cache.take_run(wanted, lifetime, label, Zones::<P>::SHIFT);
             let (source, claim) = (cache.source, cache.claim_for(wanted.frames, lifetime));
             *has_claimed = run.is_none();
@@ -163,7 +168,7 @@ impl<P: Platform> Allocator<P> {
             if zone.spare(false) < wanted.frames {
                 continue;
             }
-            (zone.extent().end <= ceiling).then_some(())?;
+            (zone.extent().end <= ceiling && context.admits(zone.key())).then_some(())?;
             let mut is_refused = false;
             let take = &mut |home: &Split<'_>, found: &Found| {
                 let claimed = home.claim(found, frames, batch, lifetime, by);

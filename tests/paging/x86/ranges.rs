@@ -43,6 +43,19 @@ fn a_range_takes_the_largest_pages_and_gives_everything_back() {
 }
 
 #[test]
+fn a_page_with_the_kernels_own_flags_is_not_freed() {
+    let ram = Ram::new(MIB);
+    let (mut space, frame) = (Space::new(&ram), ram.alloc().unwrap());
+    let start = ram.free_frames();
+    space
+        .map_plan(&Plan::new(BASE, frame.range(), PageSizes::X86_64).unwrap(), READ_WRITE)
+        .unwrap();
+    space.raw_entry(BASE, 1).set_flags(WRITABLE | Flags::BIT_9 | Flags::BIT_10 | Flags::BIT_11);
+    assert_eq!(space.unmap(BASE, 4 * KIB), Ok(()));
+    assert_eq!(ram.free_frames(), start);
+}
+
+#[test]
 fn smaller_pages_are_used_only_if_the_caller_allows() {
     let ram = Ram::new(16 * MIB);
     let mut space = Space::new(&ram);
