@@ -63,7 +63,8 @@ pub(crate) unsafe fn realloc(
     old: Layout,
     new: Layout,
 ) -> Option<NonNull<[u8]>> {
-    // SAFETY: the caller's promise. If either block is empty there is nothing to copy.
+    // SAFETY: an old block that is not empty came from this heap, and is given up only after a success.
+    // If either block is empty there is nothing to copy.
     unsafe {
         if old.size() != 0 && new.size() != 0 {
             return without_unwinding(|| heap.realloc_block(block, old, new));
@@ -111,19 +112,19 @@ macro_rules! impl_allocator {
 
                 #[inline]
                 unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
-                    // SAFETY: the trait's contract.
+                    // SAFETY: `Allocator` takes back only a live block of its own, which is not used again.
                     unsafe { free(self, block, layout) }
                 }
 
                 #[inline]
                 unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Block {
-                    // SAFETY: the trait's contract.
+                    // SAFETY: `Allocator` resizes only a live block of its own, whose old pointer a success ends.
                     unsafe { realloc(self, block, old, new) }.ok_or(AllocError)
                 }
 
                 #[inline]
                 unsafe fn grow_zeroed(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Block {
-                    // SAFETY: the trait's contract, under which the block does not get shorter.
+                    // SAFETY: the block is a live one of this heap's, and `grow_zeroed` never makes it shorter.
                     unsafe {
                         let grown = realloc(self, block, old, new).ok_or(AllocError)?;
                         grown.cast::<u8>().add(old.size()).write_bytes(0, grown.len() - old.size());
@@ -133,7 +134,7 @@ macro_rules! impl_allocator {
 
                 #[inline]
                 unsafe fn shrink(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Block {
-                    // SAFETY: the trait's contract.
+                    // SAFETY: `Allocator` resizes only a live block of its own, whose old pointer a success ends.
                     unsafe { realloc(self, block, old, new) }.ok_or(AllocError)
                 }
             }

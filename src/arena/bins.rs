@@ -68,31 +68,31 @@ impl Occupancy {
     /// Marks a bin that was empty, or clears one that was not.
     #[inline(always)]
     pub(super) unsafe fn toggle(self, bin: Bin) {
-        // SAFETY: the type's contract.
+        // SAFETY: the bitmap has a bit for each bin and for the one after the last, and nothing else uses it.
         unsafe { *self.0.as_ptr().add(bin.0 / 32) ^= 1 << (bin.0 % 32) }
     }
 
     #[inline(always)]
     pub(super) unsafe fn toggle_if(self, bin: Bin, wanted: bool) {
-        // SAFETY: the type's contract.
+        // SAFETY: the bitmap has a bit for each bin and for the one after the last, and nothing else uses it.
         unsafe { *self.0.as_ptr().add(bin.0 / 32) ^= u32::from(wanted) << (bin.0 % 32) }
     }
 
     #[inline(always)]
     pub(super) unsafe fn mark(self, bin: Bin) {
-        // SAFETY: the type's contract.
+        // SAFETY: the bitmap has a bit for each bin and for the one after the last, and nothing else uses it.
         unsafe { *self.0.as_ptr().add(bin.0 / 32) |= 1 << (bin.0 % 32) }
     }
 
     pub(super) unsafe fn is_marked(self, bin: Bin) -> bool {
-        // SAFETY: the type's contract.
+        // SAFETY: the bitmap has a bit for each bin and for the one after the last, and nothing else uses it.
         unsafe { self.0.add(bin.0 / 32).read() >> (bin.0 % 32) & 1 != 0 }
     }
 
     /// The first marked bin that is not below `bin`.
     #[inline(always)]
     pub(super) unsafe fn first_from(self, bin: Bin) -> Bin {
-        // SAFETY: the type's contract; the mark after the last bin ends the loop.
+        // SAFETY: the word of `bin` exists, and the mark after the last bin ends the loop.
         unsafe {
             let (mut base, mut word) = (bin.0, self.0.add(bin.0 / 32));
             let mut marks = word.read() >> (base % 32);
@@ -108,7 +108,7 @@ impl Occupancy {
     pub(super) unsafe fn last_before(self, bin: Bin) -> Option<Bin> {
         let (mut index, mut wanted) = (bin.0 / 32, (1 << (bin.0 % 32)) - 1);
         loop {
-            // SAFETY: the type's contract.
+            // SAFETY: `index` only falls from the word of `bin`, and nothing else uses the bitmap.
             if let marks @ 1.. = unsafe { self.0.add(index).read() } & wanted {
                 return Some(Bin(index * 32 + bit_length(marks) - 1));
             }

@@ -91,7 +91,7 @@ pub unsafe trait CCalls: GlobalAlloc {
     /// If a live block begins at `block`, it is the caller's and is not used again.
     #[inline]
     unsafe fn c_free(&self, block: *mut c_void) {
-        // SAFETY: the contracts are the same.
+        // SAFETY: C does not use a block after `free`, so a live one there is given up.
         unsafe { free_with_its_size(self, block) }
     }
 }
@@ -117,7 +117,7 @@ unsafe fn free_with_its_size(calls: &(impl CCalls + ?Sized), block: *mut c_void)
 /// A live block that begins there is the caller's.
 #[inline]
 unsafe fn live_layout(heap: &Heap, block: *mut c_void) -> Option<Layout> {
-    // SAFETY: the contracts are the same.
+    // SAFETY: a live block there is the caller's, so nothing frees it while it is measured.
     Layout::from_size_align(unsafe { heap.size_or_report(block.addr()) }?, MAX_ALIGN).ok()
 }
 
@@ -171,7 +171,7 @@ impl Heap {
     #[must_use]
     #[inline]
     pub unsafe fn c_realloc(&self, block: *mut c_void, size: usize) -> *mut c_void {
-        // SAFETY: both have the same contract.
+        // SAFETY: a live block there is the caller's, who after a success uses only the result.
         unsafe { CCalls::c_realloc(self, block, size) }
     }
 
@@ -182,7 +182,7 @@ impl Heap {
     /// Likewise.
     #[inline]
     pub unsafe fn c_free(&self, block: *mut c_void) {
-        // SAFETY: both have the same contract.
+        // SAFETY: a live block there is the caller's, and is not used again.
         unsafe { CCalls::c_free(self, block) }
     }
 }

@@ -55,7 +55,7 @@ pub fn add_bank(heap: &Heap, bank: impl Fn() -> Bank) -> Result<(), InitError> {
 pub unsafe fn usable_size(heap: &Heap, block: *mut core::ffi::c_void) -> usize {
     #[cfg(feature = "debug")]
     if let Some(layer) = heap.checked() {
-        // SAFETY: the contracts are the same.
+        // SAFETY: a live block there is the caller's, so its header stays while it is read.
         return unsafe { layer.size_of(block.addr()) }.unwrap_or(0);
     }
     core::ptr::NonNull::new(block.cast())

@@ -241,7 +241,7 @@ impl Range {
         if ABSOLUTE {
             start.expose_provenance();
         }
-        // SAFETY: the caller's promise; the plan aligned the control block and left room for it.
+        // SAFETY: nothing else uses the range, and the plan aligned the control block and left room for it.
         unsafe {
             let control = start.add(geometry.lead.into()).cast::<Control>();
             (&raw mut (*control).geometry).write(geometry);
@@ -267,7 +267,7 @@ impl Range {
     #[inline(always)]
     pub(super) unsafe fn reset(self) {
         let all = self.extent();
-        // SAFETY: the caller's promise; afterwards the whole range is one chunk.
+        // SAFETY: nothing else uses the range, and the tables lie between the control block and the granules.
         unsafe {
             words::zero(self.0.byte_add(offset_of!(Control, used)).cast(), size_of::<[u32; 4]>());
             let tables = self.0.add(1).cast();

@@ -110,7 +110,7 @@ macro_rules! allocator {
 
             #[inline]
             unsafe fn dealloc(&$this, block: *mut u8, layout: Layout) {
-                // SAFETY: the trait's contract.
+                // SAFETY: `GlobalAlloc` takes back only a block that its owner has finished with.
                 unsafe { $heap.$free(block.addr(), layout.size()) }
             }
 
@@ -119,7 +119,7 @@ macro_rules! allocator {
                 let Ok(new) = Layout::from_size_align(size, layout.align()) else {
                     return ptr::null_mut();
                 };
-                // SAFETY: the trait's contract.
+                // SAFETY: `GlobalAlloc` resizes only the caller's own block, whose old pointer a success ends.
                 or_null(unsafe { $heap.realloc_in($banks, block.addr(), layout.size(), new, false) })
             }
         }

@@ -115,7 +115,8 @@ impl FirstLayout {
     pub(super) unsafe fn convert(self, start: NonNull<u8>, geometry: Geometry) {
         let all = geometry.extent();
         debug_assert!(all.start.0 <= self.offset(1) && all.end.0 == self.offset(self.granules + 1));
-        // SAFETY: the caller's promise. The new marks are first built at the very start of the range.
+        // SAFETY: nothing else uses the range, and `check` has found that its chunks tile it.
+        // The new marks are first built at the very start of the range.
         // They lag the old bitmap by 8 words there, and the old tables are at most 3 words' worth of
         // granules longer, so no word is overwritten before it has been read.
         unsafe {

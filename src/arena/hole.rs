@@ -89,7 +89,7 @@ impl Hole {
 
     #[inline(never)]
     unsafe fn take_long(&self, range: Range, size: usize) -> Place {
-        // SAFETY: the contracts are the same.
+        // SAFETY: nothing else uses the range, and once the hole is closed every free chunk is on a list.
         unsafe {
             self.close(range);
             range.take(size)

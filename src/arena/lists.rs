@@ -317,7 +317,7 @@ impl Range {
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) unsafe fn unlink(self, node: Place) -> bool {
-        // SAFETY: the contracts are the same.
+        // SAFETY: `node` is that of a chunk whose tags agree, in a range that nothing else uses.
         unsafe { self.unlink_here(node) }
     }
 

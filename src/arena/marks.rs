@@ -111,7 +111,7 @@ impl Marks {
     /// Sets the guards of `range`, which may have blocks already.
     #[inline(always)]
     pub(super) unsafe fn set_guards(self, range: Extent) {
-        // SAFETY: the type's contract.
+        // SAFETY: the bitmap has a word for each edge between the guards, and nothing else uses it.
         unsafe {
             (*self.word(range.start)).ends |= bit(range.start);
             (*self.word(range.end)).starts |= bit(range.end);
@@ -120,21 +120,21 @@ impl Marks {
 
     #[inline(always)]
     pub(super) unsafe fn is_start(self, place: Place) -> bool {
-        // SAFETY: the type's contract.
+        // SAFETY: the bitmap has a word for each edge between the guards, and nothing else uses it.
         unsafe { (*self.word(place)).starts & bit(place) != 0 }
     }
 
     /// Means nothing for a place inside a block.
     #[inline(always)]
     pub(super) unsafe fn is_end(self, place: Place) -> bool {
-        // SAFETY: the type's contract.
+        // SAFETY: the bitmap has a word for each edge between the guards, and nothing else uses it.
         unsafe { (*self.word(place)).ends & bit(place) != 0 }
     }
 
     /// Whether the granule before `place` is free, and the one after it is not.
     #[inline(always)]
     pub(super) unsafe fn ends_free_chunk(self, place: Place) -> bool {
-        // SAFETY: the type's contract.
+        // SAFETY: the bitmap has a word for each edge between the guards, and nothing else uses it.
         let Word { starts, ends } = unsafe { *self.word(place) };
         starts & !ends & bit(place) != 0
     }
@@ -143,7 +143,7 @@ impl Marks {
     #[inline(always)]
     pub(super) unsafe fn toggle(self, block: Extent) {
         let first = self.word(block.start);
-        // SAFETY: the type's contract. The size goes to a word that lies wholly inside the block.
+        // SAFETY: both ends are edges between the guards. The size goes to a word that lies wholly inside the block.
         unsafe {
             (*first).starts ^= bit(block.start);
             let last = self.word(block.end);
@@ -159,7 +159,7 @@ impl Marks {
     #[inline(always)]
     pub(super) unsafe fn remove_any(self, start: Place) -> Option<(Extent, Sides)> {
         let (word, low) = (self.word(start), bit(start));
-        // SAFETY: the type's contract. A live block's own end is the next one.
+        // SAFETY: the block starts at an edge between the guards. A live block's own end is the next one.
         unsafe {
             let Word { starts, ends } = *word;
             let ahead = ends >> (start.0 / GRANULE % 32) >> 1;
@@ -188,7 +188,7 @@ impl Marks {
     /// past the last guard.
     #[inline(always)]
     pub(super) unsafe fn remove_short(self, start: Place, size: usize) -> Option<Sides> {
-        // SAFETY: the type's contract.
+        // SAFETY: the start is an edge between the guards, only its word is touched, and the block is shorter than that.
         unsafe {
             assert_unchecked(size < SPAN);
             let (word, low, high) = (self.word(start), bit(start), bit(start) << (size / GRANULE));
@@ -214,7 +214,7 @@ impl Marks {
     #[inline(always)]
     pub(super) unsafe fn remove_near(self, block: Extent) -> Option<Sides> {
         let (first, last) = (self.word(block.start), self.word(block.end));
-        // SAFETY: the type's contract. After the last word of marks come the list heads, which may be
+        // SAFETY: the block starts at an edge between the guards. After the last word of marks come the list heads, which may be
         // read here. They decide nothing, since a live block's own end comes first.
         unsafe {
             let (here, next) = (*first, *first.add(1));
@@ -239,7 +239,7 @@ impl Marks {
     #[inline(always)]
     pub(super) unsafe fn remove_long(self, block: Extent) -> Option<Sides> {
         let (first, low) = (self.word(block.start), bit(block.start));
-        // SAFETY: the type's contract. The second word is read only for a live block that reaches it,
+        // SAFETY: the block starts at an edge between the guards. The second word is read only for a live block that reaches it,
         // and the last only once the size is known to be right.
         unsafe {
             if (*first).starts & low == 0 || (*first).ends >> 1 >= low {
@@ -268,7 +268,7 @@ impl Marks {
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) unsafe fn end_of(self, start: Place) -> Place {
         let first = self.word(start);
-        // SAFETY: the type's contract. If damage leads past the last word, a list head is read.
+        // SAFETY: the block starts at an edge between the guards. If damage leads past the last word, a list head is read.
         unsafe {
             let (mut near, mut ends) = (start, (*first).ends & !1 << (start.0 / GRANULE % 32));
             if ends == 0 {
@@ -285,7 +285,7 @@ impl Marks {
     /// The last start at or before `place` in its word, or else the last edge of the word before.
     #[inline(always)]
     pub(super) unsafe fn start_near(self, place: Place) -> Result<Place, Place> {
-        // SAFETY: the type's contract.
+        // SAFETY: the bitmap has a word for each edge between the guards, and nothing else uses it.
         match unsafe { (*self.word(place)).starts } & !(!1 << (place.0 / GRANULE % 32)) {
             0 => Err(edge(place, 0) - GRANULE),
             starts => Ok(edge(place, bit_length(starts) - 1)),
@@ -295,7 +295,7 @@ impl Marks {
     /// The first start at or after `place` in its word, or else the first edge of the next word.
     #[inline(always)]
     pub(super) unsafe fn start_ahead(self, place: Place) -> Result<Place, Place> {
-        // SAFETY: the type's contract.
+        // SAFETY: the bitmap has a word for each edge between the guards, and nothing else uses it.
         match unsafe { (*self.word(place)).starts } >> (place.0 / GRANULE % 32) {
             0 => Err(edge(place, 32)),
             starts => Ok(place + lowest_bit(starts) * GRANULE),
@@ -357,7 +357,7 @@ impl Marks {
         for index in 0..=last {
             let from = if index == 0 { (bit(free.start) << 1).wrapping_neg() } else { !0 };
             let to = if index == last { (bit(free.end) << 1).wrapping_sub(1) } else { !0 };
-            // SAFETY: the type's contract.
+            // SAFETY: both ends of `free` are edges between the guards, so each word from one to the other exists.
             unsafe { (*self.word(free.start).add(index)).ends &= !(from & to) };
         }
     }

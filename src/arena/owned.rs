@@ -165,14 +165,14 @@ impl<'a> Arena<'a> {
         growth: Growth,
     ) -> Result<NonNull<[u8]>, ResizeError> {
         let start = self.find(block)?;
-        // SAFETY: `&mut self` is exclusive use; the rest is the caller's promise.
+        // SAFETY: `&mut self` is exclusive use, `find` gave a place in the range, and a block there is the caller's.
         let resize = || unsafe { self.range.resize_block(self, start, size, new_size, growth) };
         #[cfg(target_has_atomic = "32")]
         let _noted = self.shared.then(|| {
             let [old, kept] = [size, size.min(new_size)].map(|size| self.round(self.range, size));
             // SAFETY: likewise, and the range is a pool's.
             unsafe { self.range.begin_resize(Extent::at(start, old), kept) };
-            // SAFETY: likewise.
+            // SAFETY: the range is a pool's, and `&mut self` lasts until this has run.
             crate::base::unwind::Finally(|| unsafe { self.range.end_change() })
         });
         let resized = resize();
@@ -216,7 +216,7 @@ impl<'a> Arena<'a> {
     #[inline]
     pub unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) -> Result<(), Misuse> {
         let start = self.find(block)?;
-        // SAFETY: `&mut self` is exclusive use; the rest is the caller's promise.
+        // SAFETY: `&mut self` is exclusive use, `find` gave a place in the range, and a block there is given up.
         let freed = unsafe { self.range.free(self, start, layout.size()) };
         freed.map_err(|kind| self.refuse(kind, block))
     }
@@ -259,7 +259,8 @@ impl<'a> Arena<'a> {
         new_size: usize,
     ) -> Result<NonNull<[u8]>, ResizeError> {
         let growth = Growth::keeping(layout, block.addr().get());
-        // SAFETY: the caller's promise. `NoRoom` proves that the block is live and has to grow.
+        // SAFETY: a live block there is the caller's. `NoRoom` proves that it is live and has to grow, so the
+        // new block has room for the copy.
         unsafe {
             match self.resize_block(block, layout.size(), new_size, growth) {
                 Err(ResizeError::NoRoom) => {}

@@ -154,7 +154,7 @@ pub struct SharedPool {
 
 // SAFETY: everything in the pool that changes is atomic or behind its lock.
 unsafe impl Send for SharedPool {}
-// SAFETY: as above.
+// SAFETY: `&self` changes the pool only through atomics, or with its lock held.
 unsafe impl Sync for SharedPool {}
 
 impl SharedPool {
@@ -172,7 +172,8 @@ impl SharedPool {
     pub unsafe fn create(start: NonNull<u8>, size: usize) -> Result<Self, PoolError> {
         let geometry = Self::plan(start, size)?;
         let header = start.cast::<Header>().as_ptr();
-        // SAFETY: the caller's promise. Others read nothing but `magic` until it is set.
+        // SAFETY: the bytes are mapped, and the plan has found them aligned and long enough. Others read nothing
+        // but `magic` until it is set.
         unsafe {
             (*header).magic.store(0, Relaxed);
             (*header).version = VERSION;
@@ -224,7 +225,8 @@ impl SharedPool {
     /// and no handle from the earlier release is used after it.
     pub unsafe fn upgrade(start: NonNull<u8>, size: usize) -> Result<Self, PoolError> {
         let is_first = |version| version & !POISONED == FIRST_VERSION;
-        // SAFETY: the caller's promise. The pool's size is no more than is mapped, and has been planned.
+        // SAFETY: nothing else uses a pool of the first layout during the call. Its size is no more than is
+        // mapped, and has been planned.
         unsafe {
             let found = Self::identify(start, size, is_first);
             if !matches!(found, Err(PoolError::Version { .. })) {

@@ -83,7 +83,7 @@ impl<E: Engine> Layer<E> {
         address: usize,
         size: Option<usize>,
     ) -> Result<Found, Misuse> {
-        // SAFETY: the contracts are the same.
+        // SAFETY: a block around `address` is the caller's, so nothing releases it meanwhile.
         let found = unsafe { self.find(address) }?;
         let kind = match size {
             _ if found.header.is_freed() => MisuseKind::Double,
@@ -114,7 +114,7 @@ impl<E: Engine> Layer<E> {
             }
             [found, _] => found.err().unwrap_or(MisuseKind::Interior),
         };
-        // SAFETY: likewise.
+        // SAFETY: only a program that has already made a bad free can race with this search.
         let around =
             (kind == MisuseKind::Interior).then(|| unsafe { self.block_before(address) }).flatten();
         self.misuse(

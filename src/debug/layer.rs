@@ -48,7 +48,7 @@ pub(crate) unsafe trait Engine: Reach {
     /// Likewise.
     #[inline(always)]
     unsafe fn starts_block(&self, address: usize) -> Option<Range<usize>> {
-        // SAFETY: the contracts are the same.
+        // SAFETY: a live block there is the caller's, so nothing releases it meanwhile.
         unsafe { self.block_at(address) }.ok()
     }
 
@@ -154,7 +154,7 @@ impl<E: Engine> Layer<E> {
     ///
     /// If there is such a block, it is the caller's.
     pub(crate) unsafe fn size_of(&self, address: usize) -> Result<usize, Misuse> {
-        // SAFETY: the contracts are the same.
+        // SAFETY: a live block there is the caller's, so its header stays while it is read.
         unsafe { self.find_live(address, None) }.map(|found| found.header.block().len())
     }
 

@@ -65,7 +65,7 @@ impl<A, P: Platform> Recorder<A, P> {
     ///
     /// As for [`GlobalAlloc::alloc`].
     pub unsafe fn alloc_from(&self, handle: &impl GlobalAlloc, layout: Layout) -> *mut u8 {
-        // SAFETY: the contracts are the same.
+        // SAFETY: the layout is not empty, which is all that `alloc` needs.
         self.allocated(unsafe { handle.alloc(layout) }, layout)
     }
 
@@ -88,7 +88,7 @@ impl<A, P: Platform> Recorder<A, P> {
 // SAFETY: every call goes to the wrapped heap unchanged, and the sink cannot unwind through one.
 unsafe impl<A: GlobalAlloc, P: Platform> GlobalAlloc for Recorder<A, P> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the contracts are the same.
+        // SAFETY: the layout is not empty, as this trait asks.
         unsafe { self.alloc_from(&self.inner, layout) }
     }
 

@@ -42,7 +42,7 @@ macro_rules! by_the_same_names {
             }
 
             unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) -> Result<(), Misuse> {
-                // SAFETY: the caller's promise.
+                // SAFETY: the test gives up any live block that begins there.
                 unsafe { $type::free(self, block, layout) }
             }
 
@@ -54,7 +54,7 @@ macro_rules! by_the_same_names {
                 may_move: bool,
             ) -> Result<NonNull<[u8]>, ResizeError> {
                 let resize = if may_move { $type::resize } else { $type::resize_in_place };
-                // SAFETY: the caller's promise.
+                // SAFETY: a live block there is the test's, which after a success uses only the result.
                 unsafe { resize(self, block, layout, size) }
             }
 
@@ -126,7 +126,7 @@ impl Subject for Firmware<'_> {
     }
 
     unsafe fn free(&mut self, block: NonNull<u8>, layout: Layout) -> Result<(), Misuse> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the test gives up any live block that begins there.
         unsafe { self.heap.dealloc(block.as_ptr(), nonempty(layout)) };
         HEARD.take().map_or(Ok(()), Err)
     }
@@ -139,10 +139,10 @@ impl Subject for Firmware<'_> {
         may_move: bool,
     ) -> Result<NonNull<[u8]>, ResizeError> {
         if !may_move {
-            // SAFETY: the caller's promise.
+            // SAFETY: a live block there is the test's, which after a success uses only the result.
             return unsafe { self.heap.resize_in_place(block, nonempty(layout), size.max(1)) };
         }
-        // SAFETY: likewise.
+        // SAFETY: a live block there is the test's, which after a success uses only the result.
         let moved = unsafe { self.heap.realloc(block.as_ptr(), nonempty(layout), size.max(1)) };
         assert_eq!(HEARD.take(), None);
         self.whole(moved).ok_or(ResizeError::NoRoom)

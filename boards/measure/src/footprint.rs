@@ -12,7 +12,7 @@ use crate::Subject;
 /// Called once, in a program that does not otherwise use the RAM after its statics.
 pub unsafe fn exercise(heap: &impl Subject) -> ! {
     let layout = || black_box(Layout::new::<u64>());
-    // SAFETY: the caller's promise; a block is used only if it was granted.
+    // SAFETY: nothing else uses the RAM after the statics, and a block is used only if it was granted.
     unsafe {
         black_box(heap.start(black_box(cortex_m_rt::heap_start().cast()), black_box(4096)));
         black_box(heap.alloc_zeroed(layout()));

@@ -24,7 +24,7 @@ impl Subject for Framewright {
     const EMPTY: Self = Self::new();
 
     unsafe fn start(&self, start: *mut u8, size: usize) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: the range is this heap's alone, and the heap is started only once.
         self.init(unsafe { Bank::from_raw(start, size) }).is_ok()
     }
 }
@@ -37,7 +37,7 @@ impl Subject for TwoBanks {
 
     unsafe fn start(&self, start: *mut u8, size: usize) -> bool {
         let first = size - 256;
-        // SAFETY: the caller's promise.
+        // SAFETY: the two banks are disjoint parts of a range that is this heap's alone.
         unsafe {
             self.0.start(start, first) && self.0.add(Bank::from_raw(start.add(first), 256)).is_ok()
         }
@@ -47,17 +47,17 @@ impl Subject for TwoBanks {
 // SAFETY: every call goes to the heap unchanged.
 unsafe impl GlobalAlloc for TwoBanks {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the trait's contract.
+        // SAFETY: `GlobalAlloc` is never given an empty layout.
         unsafe { self.0.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the trait's contract.
+        // SAFETY: every block of this allocator is the inner one's, with the same layout.
         unsafe { self.0.dealloc(block, layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the trait's contract.
+        // SAFETY: every block of this allocator is the inner one's, with the same layout.
         unsafe { self.0.realloc(block, layout, size) }
     }
 }
@@ -68,7 +68,7 @@ macro_rules! embedded_alloc {
             const EMPTY: Self = Self::empty();
 
             unsafe fn start(&self, start: *mut u8, size: usize) -> bool {
-                // SAFETY: the caller's promise.
+                // SAFETY: the range is this heap's alone, and the heap is started only once.
                 unsafe { self.init(start.expose_provenance(), size) };
                 true
             }
@@ -87,7 +87,7 @@ impl Subject for Talc {
     const EMPTY: Self = Self(TalcCell::new(Manual));
 
     unsafe fn start(&self, start: *mut u8, size: usize) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: the range is this heap's alone, and the heap is started only once.
         critical_section::with(|_| unsafe { self.0.claim(start, size) }).is_some()
     }
 }
@@ -95,17 +95,17 @@ impl Subject for Talc {
 // SAFETY: every call goes to talc unchanged.
 unsafe impl GlobalAlloc for Talc {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the trait's contract.
+        // SAFETY: `GlobalAlloc` is never given an empty layout.
         critical_section::with(|_| unsafe { self.0.alloc(layout) })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the trait's contract.
+        // SAFETY: every block of this allocator is the inner one's, with the same layout.
         critical_section::with(|_| unsafe { self.0.dealloc(block, layout) })
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the trait's contract.
+        // SAFETY: every block of this allocator is the inner one's, with the same layout.
         critical_section::with(|_| unsafe { self.0.realloc(block, layout, size) })
     }
 }

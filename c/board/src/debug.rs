@@ -59,7 +59,7 @@ extern "C" fn fw_board_walk(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn fw_board_blame(block: *const u8, return_address: usize) {
     #[cfg(feature = "debug")]
-    // SAFETY: the contracts are the same.
+    // SAFETY: the header allows only null, or a block that the wrapper has just allocated or freed.
     unsafe {
         heap().blame(block, return_address)
     };

@@ -25,34 +25,34 @@ framewright::export_c_calls!(Watched);
 // SAFETY: every call goes to the heap unchanged.
 unsafe impl GlobalAlloc for Watched {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the contracts are the same.
+        // SAFETY: `GlobalAlloc` is never given an empty layout.
         hooks::watch(|| unsafe { CALLS.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the contracts are the same.
+        // SAFETY: `GlobalAlloc` is never given an empty layout.
         hooks::watch(|| unsafe { CALLS.alloc_zeroed(layout) })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the contracts are the same.
+        // SAFETY: every block of this allocator is that heap's, with the same layout.
         unsafe { CALLS.dealloc(block, layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the contracts are the same.
+        // SAFETY: every block of this allocator is that heap's, with the same layout.
         hooks::watch(|| unsafe { CALLS.realloc(block, layout, size) })
     }
 }
 
-// SAFETY: as above.
+// SAFETY: each `GlobalAlloc` call above reaches the heap of `CALLS` unchanged.
 unsafe impl CCalls for Watched {
     fn heap(&self) -> &Heap {
         CALLS.heap()
     }
 
     unsafe fn c_free(&self, block: *mut c_void) {
-        // SAFETY: the contracts are the same.
+        // SAFETY: a live block there came from `CALLS`, and C does not use it after `free`.
         unsafe { CALLS.c_free(block) }
     }
 }

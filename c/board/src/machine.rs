@@ -32,12 +32,12 @@ critical_section::set_impl!(Lock);
 // SAFETY: the header asks of the two what this trait does, and masking does that on one core.
 unsafe impl critical_section::Impl for Lock {
     unsafe fn acquire() -> u32 {
-        // SAFETY: the contracts are the same.
+        // SAFETY: the lock nests, so it may be taken in any context.
         unsafe { fw_board_lock() }
     }
 
     unsafe fn release(state: u32) {
-        // SAFETY: the contracts are the same.
+        // SAFETY: sections end in reverse order, so `state` is what the matching lock returned.
         unsafe { fw_board_unlock(state) }
     }
 }

@@ -31,7 +31,7 @@ mod chosen {
 ///
 /// The layout is not empty.
 pub(crate) unsafe fn alloc_from(banks: &Demand<'_>, layout: Layout) -> *mut u8 {
-    // SAFETY: the contracts are the same.
+    // SAFETY: the layout is not empty, which is all that either call needs.
     unsafe {
         #[cfg(feature = "record")]
         return CALLS.alloc_from(banks, layout);

@@ -51,7 +51,7 @@ impl Queue {
     /// Gives `slot` to the first waiter, and returns its waker.
     #[cold]
     pub(super) fn hand_over(&self, slot: SlotIndex) -> Option<Waker> {
-        // SAFETY: the type's invariant.
+        // SAFETY: a waiter is pinned, and leaves the queue before it is dropped.
         let waiter = unsafe { self.first.get()?.as_ref() };
         // SAFETY: it is on this queue.
         unsafe { self.remove(waiter) };
@@ -67,7 +67,7 @@ impl Queue {
         let earlier = self.last.replace(new);
         waiter.earlier.set(earlier);
         waiter.later.set(None);
-        // SAFETY: the type's invariant.
+        // SAFETY: the last waiter is still on the queue, so it is alive and in place.
         earlier.map_or(&self.first, |earlier| unsafe { &earlier.as_ref().later }).set(new);
     }
 

@@ -150,7 +150,7 @@ impl Heap {
     ) -> Option<NonNull<[u8]>> {
         #[cfg(feature = "debug")]
         if let Some(layer) = self.checked() {
-            // SAFETY: the contracts are the same.
+            // SAFETY: a live block there is the caller's, who after a success uses only the result.
             return unsafe { layer.realloc_in(banks, (address, size), new) };
         }
         let aligned = !realign || address & (new.align() - 1) == 0;
@@ -176,7 +176,7 @@ impl Heap {
         } else {
             Growth::InPlace
         };
-        // SAFETY: the caller's promise. The resize proves the block live before it is read; for one
+        // SAFETY: a live block there is the caller's. The resize proves it live before it is read; for one
         // that has to move anyway, it does nothing else. Both blocks are made of granules.
         unsafe {
             let new_size = if aligned { new.size() } else { size };
@@ -228,7 +228,7 @@ impl Heap {
         let address = block.addr().get();
         #[cfg(feature = "debug")]
         if let Some(layer) = self.checked() {
-            // SAFETY: the contracts are the same.
+            // SAFETY: a live block there is the caller's, who has finished with what is cut off.
             return unsafe { layer.resize_in_place(address, layout.size(), new_size) };
         }
         let refuse = |kind: MisuseKind| {
@@ -237,7 +237,7 @@ impl Heap {
             misuse
         };
         let (range, start) = self.find(address).ok_or_else(|| refuse(MisuseKind::Foreign))?;
-        // SAFETY: the heap keeps its own ranges; the rest is the caller's promise.
+        // SAFETY: the heap keeps its own ranges, and a live block at `start` is the caller's.
         let resized =
             unsafe { range.resize_block(self, start, layout.size(), new_size, Growth::InPlace) };
         resized.map_err(|unchanged| unchanged.into_error(refuse))
@@ -250,7 +250,7 @@ impl Heap {
     pub(in crate::arena) unsafe fn free_inline(&self, address: usize, size: usize) {
         #[cfg(feature = "debug")]
         if let Some(layer) = self.checked() {
-            // SAFETY: the contracts are the same.
+            // SAFETY: a live block there is the caller's, and is not used again.
             let freed = unsafe { layer.free(address, Some(size)) };
             return freed.unwrap_or_else(|it| layer.0.tell(it, true));
         }
@@ -308,7 +308,7 @@ impl Heap {
     /// Likewise. `size` is that of a layout.
     #[inline(always)]
     pub(in crate::arena) unsafe fn free_at(&self, address: usize, size: usize) {
-        // SAFETY: the caller's promise; `dealloc` uses only the pointer's address.
+        // SAFETY: the block is given up, a layout's size makes a layout, and `dealloc` uses only the address.
         unsafe {
             self.dealloc(
                 ptr::without_provenance_mut(address),

@@ -140,7 +140,7 @@ impl<K: Keeper> Layer<Banks<'_, K>> {
         let take = |shrinks: bool| {
             (!shrinks || has_one_bank).then(|| self.alloc_in(banks, new, shrinks)).flatten()
         };
-        // SAFETY: the contracts are the same.
+        // SAFETY: a live block there is the caller's, who after a success uses only the result.
         unsafe { self.realloc((old.0, Some(old.1)), new, take) }
             .map_err(|it| self.0.tell(it, true))
             .ok()?

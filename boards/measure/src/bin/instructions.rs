@@ -115,7 +115,7 @@ impl<'a> Meter<'a> {
     ///
     /// The slot is from `alloc`, and is freed once.
     unsafe fn free(&mut self, (block, size): Slot) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the slot holds a live block of this heap with that size, which is freed once.
         self.frees.add(unsafe { timed_free(self.heap, block, layout(size.into())) });
     }
 
