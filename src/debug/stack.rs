@@ -1,7 +1,7 @@
 //! A short walk of frame pointers that cannot fault.
 //!
 //! Code that was built without frame pointers leaves anything at all in that register. So a record is read only if it lies
-//! above the last one, and in memory that is known to be there.
+//! above the last one, and all the memory up to it is known to be there. A stack has no gaps, so the walk ends at its guard page.
 
 use core::ptr;
 
@@ -39,7 +39,14 @@ impl Calls {
     /// The calls that led to the function that this is inlined into.
     #[inline(always)]
     pub(crate) fn here(reach: &impl Reach) -> Self {
-        let (mut calls, (mut frame, mut floor)) = ([0; DEPTH], pointers());
+        let (frame, stack) = pointers();
+        Self::follow(frame, stack, reach)
+    }
+
+    /// The calls in the chain of records that begins at `frame`. `floor` is in the running stack.
+    #[inline(always)]
+    fn follow(mut frame: usize, mut floor: usize, reach: &impl Reach) -> Self {
+        let mut calls = [0; DEPTH];
         let end = reach.stack_end(floor).or_else(|| main_stack_end(floor));
         let mut last_readable = end.map_or(floor | (GRAIN - 1), |end| end.wrapping_sub(1));
         for call in &mut calls {
@@ -50,12 +57,11 @@ impl Calls {
             let Some(last) = record.checked_add(2 * WORD - 1).filter(|_| record >= floor) else {
                 break;
             };
-            if last > last_readable {
-                let is_readable = |address| address <= last_readable || reach.is_mapped(address);
-                if end.is_some() || !is_readable(record) || !is_readable(last) {
-                    break;
+            while last > last_readable {
+                if end.is_some() || !reach.is_mapped(last_readable + 1) {
+                    return Self(calls);
                 }
-                last_readable = last | (GRAIN - 1);
+                last_readable += GRAIN;
             }
             // SAFETY: both words are aligned and readable. They may be any of the program's, hence the volatile read.
             let [caller, back] =
@@ -113,4 +119,31 @@ fn main_stack_end(address: usize) -> Option<usize> {
     #[cfg(not(all(target_os = "none", any(target_arch = "arm", target_arch = "riscv32"))))]
     let tops: [usize; 0] = [];
     tops.into_iter().find(|&top| address < top && top - address <= LONGEST_FRAME)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Calls, GRAIN, Reach, WORD};
+
+    /// Every page is mapped but this one.
+    struct Guard(usize);
+
+    impl Reach for Guard {
+        fn stack_end(&self, _: usize) -> Option<usize> {
+            None
+        }
+
+        fn is_mapped(&self, address: usize) -> bool {
+            address / GRAIN != self.0 / GRAIN
+        }
+    }
+
+    #[test]
+    fn a_frame_pointer_is_followed_over_mapped_pages_but_not_over_a_guard_page() {
+        let words = [0x1235_usize; 4 * GRAIN / WORD];
+        let stack = words.as_ptr().expose_provenance().next_multiple_of(GRAIN);
+        let first_call = |guard| Calls::follow(stack + 2 * GRAIN + 64, stack, &Guard(guard)).0[0];
+        assert_eq!(first_call(0), Calls::before(0x1235));
+        assert_eq!(first_call(stack + GRAIN), 0);
+    }
 }
