@@ -6,7 +6,7 @@ use core::ops::Range;
 
 use super::header::{FRONT, Header, Word, pointer};
 use super::layer::Found;
-use super::ledger::Walk;
+use super::ledger::{Taken, Walk};
 use super::{Block, Engine, Inspect, Layer, Ledger, Since};
 use crate::base::hint::MAY_BE_BOARD;
 use crate::base::poison::{PATTERN, first_other};
@@ -249,7 +249,7 @@ impl<E: Engine> Layer<E> {
     ///
     /// It is from `Ledger::take`.
     #[inline(always)]
-    pub(super) unsafe fn check_freed(&self, taken: Result<Header, Header>) -> Result<(), Misuse> {
+    pub(super) unsafe fn check_freed(&self, taken: Taken) -> Result<(), Misuse> {
         let header = taken.map_err(|header| self.overwritten(header))?;
         let (start, len) = (pointer(header.block().start), header.block().len());
         // SAFETY: the header is sound, the block was filled, and it is the caller's alone.
@@ -302,9 +302,7 @@ impl<E: Engine> Layer<E> {
         // Each block leaves its queue to be read with no lock held, and joins it again at the back.
         let ledger = self.0.ledger();
         for (queue, len) in ledger.with(|ledger| ledger.lengths()).into_iter().enumerate() {
-            for taken in (0..len)
-                .map_while(|_| ledger.with(|ledger| ledger.take(queue, |it| self.is_sound(it))))
-            {
+            for taken in (0..len).map_while(|_| ledger.with(|ledger| self.take(ledger, queue))) {
                 // SAFETY: it is from `take`.
                 let outcome = unsafe { self.check_freed(taken) };
                 _ = taken.map(|header| ledger.with(|ledger| ledger.hold(header)));

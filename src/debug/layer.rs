@@ -7,6 +7,7 @@ use core::ops::Range;
 use core::ptr::NonNull;
 
 use super::header::{FRONT, Header, REAR, padded, pointer};
+use super::ledger::Taken;
 use super::{Block, Calls, Ledger, Reach, Stamp};
 use crate::base::hint::MAY_BE_BOARD;
 use crate::base::poison::PATTERN;
@@ -72,8 +73,11 @@ pub(crate) unsafe trait Engine: Reach {
         None
     }
 
-    /// Hears of each block that enters the quarantine, or leaves it.
-    fn count(&self, _whole: &Range<usize>, _enters: bool) {}
+    /// Hears of each block that enters a queue of the quarantine, or leaves it.
+    fn count(&self, _queue: usize, _whole: &Range<usize>, _enters: bool) {}
+
+    /// Hears, under the ledger's lock, that the blocks in a queue will never leave it: a header among them is overwritten.
+    fn lose(&self, _queue: usize) {}
 
     /// A block may be longer than its layout by less than this.
     fn step(&self) -> usize {
@@ -179,29 +183,30 @@ impl<E: Engine> Layer<E> {
     #[inline(always)]
     unsafe fn retire(&self, Found { header, whole }: Found) -> Result<(), Misuse> {
         let (block, stamp, limit) = (header.block(), self.here(), self.0.limit());
+        let (queue, weight) = (Ledger::queue_of(header), Ledger::weight(header));
         let is_apart = self.0.is_mapped_apart(whole.start);
-        let is_held = !is_apart && Ledger::weight(header) <= limit / 2;
+        let is_held = !is_apart && weight <= limit / 2;
         // SAFETY: the bytes are nobody's now. Only a free that came between `find_live` and the lock has changed the state.
         unsafe {
             if is_held {
                 pointer(block.start).write_bytes(PATTERN, block.len());
             }
             let step = self.0.ledger().with(|ledger| {
-                (!header.is_freed()).then(|| {
-                    ledger.leave(header, stamp);
-                    let overfull = is_held
-                        .then(|| ledger.hold(header))
-                        .and_then(|it| ledger.overfull(it, limit));
-                    (
-                        overfull.and_then(|it| ledger.take(it, |it| self.is_sound(it))),
-                        ledger.is_over(limit),
-                    )
-                })
+                if header.is_freed() {
+                    return None;
+                }
+                ledger.leave(header, stamp);
+                if !is_held {
+                    return Some((None, false));
+                }
+                ledger.hold(header);
+                let oldest = ledger.overfull(queue, limit).and_then(|it| self.take(ledger, it));
+                Some((oldest, ledger.is_over(limit)))
             });
             let (mut oldest, mut is_over) =
                 step.ok_or_else(|| self.misuse(MisuseKind::Double, block.start, None))?;
             if is_held {
-                self.0.count(&whole, true);
+                self.0.count(queue, &whole, true);
             } else {
                 if is_apart {
                     self.0.bury(header.describe(self.0.name()));
@@ -210,7 +215,7 @@ impl<E: Engine> Layer<E> {
                 self.0.release(whole);
             }
             // The blocks that this pushes out weigh no more than this one, but for the last.
-            let mut owed = block.len() + FRONT + REAR;
+            let mut owed = weight;
             while let Some(taken) = oldest.take() {
                 owed = owed.saturating_sub(self.discharge(taken));
                 if is_over && owed > 0 {
@@ -221,11 +226,16 @@ impl<E: Engine> Layer<E> {
         Ok(())
     }
 
+    /// The oldest block of a queue.
+    #[inline(always)]
+    pub(super) fn take(&self, ledger: &mut Ledger, queue: usize) -> Option<Taken> {
+        let taken = ledger.take(queue, |header| self.is_sound(header))?;
+        Some(taken.inspect_err(|_| self.0.lose(queue)))
+    }
+
     /// A block of the longest queue, and whether the quarantine is still over `limit` then.
-    fn take_oldest(&self, limit: usize) -> (Option<Result<Header, Header>>, bool) {
-        self.0.ledger().with(|ledger| {
-            (ledger.take(ledger.longest(), |it| self.is_sound(it)), ledger.is_over(limit))
-        })
+    fn take_oldest(&self, limit: usize) -> (Option<Taken>, bool) {
+        self.0.ledger().with(|ledger| (self.take(ledger, ledger.longest()), ledger.is_over(limit)))
     }
 
     /// Checks a block that has left the quarantine, gives it to the engine, and returns its weight.
@@ -234,14 +244,14 @@ impl<E: Engine> Layer<E> {
     ///
     /// It is from `Ledger::take`.
     #[inline(always)]
-    unsafe fn discharge(&self, taken: Result<Header, Header>) -> usize {
+    unsafe fn discharge(&self, taken: Taken) -> usize {
         // SAFETY: the block is the caller's alone.
         unsafe {
             self.check_freed(taken).unwrap_or_else(|misuse| self.0.tell(misuse, true));
             let Ok(header) = taken else { return usize::MAX };
             let weight = Ledger::weight(header);
             if let Some(whole) = self.whole_around(header.block().start) {
-                self.0.count(&whole, false);
+                self.0.count(Ledger::queue_of(header), &whole, false);
                 header.void();
                 self.0.release(whole);
             }

@@ -12,11 +12,13 @@ use core::ptr::NonNull;
 use super::Stamp;
 use super::header::{FRONT, Header, REAR, Word};
 
-const QUEUES: usize = 8;
+pub(crate) const QUEUES: usize = 8;
 /// With room enough, a block stays for at least this many frees.
 const QUEUE_LENGTH: usize = 1024;
 
 type Link = Option<Header>;
+/// A block that has left its queue. The error is a header that was not sound.
+pub(super) type Taken = Result<Header, Header>;
 
 fn address(link: Link) -> usize {
     link.map_or(0, Header::address)
@@ -145,18 +147,22 @@ impl Ledger {
         header.block().len() + FRONT + REAR
     }
 
-    /// Puts a sound header that is on no list in quarantine, and returns its queue.
+    /// The queue that a block waits in.
+    #[inline]
+    pub(super) fn queue_of(header: Header) -> usize {
+        usize::from(header.site().0) % QUEUES
+    }
+
+    /// Puts a sound header that is on no list in quarantine.
     #[inline(always)]
-    pub(super) fn hold(&mut self, header: Header) -> usize {
-        let index = usize::from(header.site().0) % QUEUES;
-        let (queue, weight) = (&mut self.queues[index], Self::weight(header));
+    pub(super) fn hold(&mut self, header: Header) {
+        let (queue, weight) = (&mut self.queues[Self::queue_of(header)], Self::weight(header));
         match queue.newest.replace(header) {
             Some(older) => older.replace(Word::Newer, 0, header.address()),
             None => queue.oldest = Some(header),
         }
         (queue.len, queue.bytes, self.held) =
             (queue.len + 1, queue.bytes + weight, self.held + weight);
-        index
     }
 
     /// The queue that has to give up a block, now that `latest` has gained one.
@@ -189,7 +195,7 @@ impl Ledger {
         &mut self,
         index: usize,
         is_sound: impl FnOnce(Header) -> bool,
-    ) -> Option<Result<Header, Header>> {
+    ) -> Option<Taken> {
         let queue = &mut self.queues[index];
         let header = queue.oldest?;
         if !is_sound(header) {

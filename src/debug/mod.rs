@@ -41,7 +41,7 @@ mod stack;
 pub(crate) use header::{FRONT, padded};
 pub(crate) use layer::{Engine, Layer};
 pub use leaks::{Leak, Leaks};
-pub(crate) use ledger::Ledger;
+pub(crate) use ledger::{Ledger, QUEUES};
 pub(crate) use sites::{SiteId, Stamp};
 pub(crate) use stack::{Calls, Reach};
 

@@ -342,6 +342,28 @@ fn a_check_that_finds_one_damage_in_quarantine_leaves_the_next_for_the_next() {
 }
 
 #[test]
+fn blocks_that_an_overwritten_header_strands_in_quarantine_are_not_counted_as_free() {
+    // The loss is found by a check, or when the quarantine gives way.
+    for is_checked in [true, false] {
+        let heap = board(64 * KIB, |bank| bank);
+        // SAFETY: all three blocks stay in quarantine, and the write hits the first one's header.
+        unsafe {
+            let blocks = Vec::from_iter((0..3).map(|_| heap.alloc(layout(1000, 8))));
+            blocks.iter().for_each(|&block| heap.dealloc(block, layout(1000, 8)));
+            assert_eq!(heap.plain_free().now, heap.plain_free().capacity);
+            scribble(blocks[0], -(size_of::<[usize; 8]>() as isize), size_of::<usize>());
+            assert!(!is_checked || heap.check_blocks().is_err());
+            assert!(heap.alloc(layout(64 * KIB, 8)).is_null());
+        }
+        assert_eq!(heard().len(), 1);
+        let (stats, bank) = (heap.stats(), heap.banks().next().unwrap().stats);
+        assert!(bank.used.get() >= 3000);
+        assert_eq!((stats.free, heap.plain_free().now), (bank.free, bank.free));
+        assert_eq!((stats.used + stats.free + stats.overhead).get(), 64 * KIB as u64);
+    }
+}
+
+#[test]
 fn a_block_that_shrinks_stays_in_its_bank_and_any_address_may_be_measured() {
     let heap = board(64 * KIB, |bank| bank);
     // SAFETY: the RAM is fresh, and the block is used only by its latest address.

@@ -3,14 +3,12 @@
 use core::alloc::Layout;
 use core::ops::Range;
 use core::ptr::NonNull;
-use core::sync::atomic::AtomicUsize;
-use core::sync::atomic::Ordering::Relaxed;
 
 use super::{Heap, call_hook};
 use crate::arena::demand::Selector;
 use crate::arena::place::GRANULE;
 use crate::arena::range::Keeper;
-use crate::debug::{Block, Engine, FRONT, Inspect, Layer, Ledger, Reach, Since};
+use crate::debug::{Block, Engine, FRONT, Inspect, Layer, Ledger, QUEUES, Reach, Since};
 use crate::platform::SingleCore;
 use crate::sync::Lock;
 use crate::{Misuse, MisuseKind, TaskId};
@@ -19,8 +17,9 @@ type NameTask = fn() -> Option<TaskId>;
 
 pub(super) struct Checks {
     ledger: Lock<Ledger, SingleCore>,
-    /// The bytes in quarantine: in closed banks, and in open ones. Changed only in a critical section.
-    held: [AtomicUsize; 2],
+    /// The bytes in each queue of the quarantine: of all banks, and of the open ones. A block may be counted out before it is
+    /// counted in, so they wrap.
+    held: Lock<[(usize, usize); QUEUES], SingleCore>,
     task: Lock<Option<NameTask>, SingleCore>,
 }
 
@@ -28,7 +27,7 @@ impl Checks {
     pub(super) const fn new() -> Self {
         Self {
             ledger: Lock::new(Ledger::EMPTY),
-            held: [const { AtomicUsize::new(0) }; 2],
+            held: Lock::new([(0, 0); QUEUES]),
             task: Lock::new(None),
         }
     }
@@ -40,10 +39,14 @@ impl Checks {
     }
 
     /// The bytes in quarantine: of all banks, and of the open ones.
+    #[inline]
     pub(super) fn held(&self) -> (usize, usize) {
-        let [closed, open] = [0, 1].map(|index| self.held[index].load(Relaxed));
-        (closed.wrapping_add(open), open)
+        self.held.with(|queues| queues.iter().copied().fold((0, 0), add))
     }
+}
+
+fn add(one: (usize, usize), other: (usize, usize)) -> (usize, usize) {
+    (one.0.wrapping_add(other.0), one.1.wrapping_add(other.1))
 }
 
 /// `K` is `Heap`. The parameter makes the layer generic, for the reason at the top of `heap`.
@@ -202,14 +205,16 @@ unsafe impl<K: Keeper> Engine for Banks<'_, K> {
         unsafe { self.0.free_in_any(self.1, whole.start, whole.len()) }
     }
 
-    fn count(&self, whole: &Range<usize>, enters: bool) {
+    fn count(&self, queue: usize, whole: &Range<usize>, enters: bool) {
         let is_open =
             self.0.find(whole.start).is_some_and(|(range, _)| range.control().role.is_open());
-        let (held, change) = (
-            &self.0.checks.held[usize::from(is_open)],
-            if enters { whole.len() } else { whole.len().wrapping_neg() },
-        );
-        self.1.exclusive(|| held.store(held.load(Relaxed).wrapping_add(change), Relaxed));
+        let bytes = if enters { whole.len() } else { whole.len().wrapping_neg() };
+        let change = (bytes, if is_open { bytes } else { 0 });
+        self.0.checks.held.with(|queues| queues[queue] = add(queues[queue], change));
+    }
+
+    fn lose(&self, queue: usize) {
+        self.0.checks.held.with(|queues| queues[queue] = (0, 0));
     }
 
     fn step(&self) -> usize {
