@@ -158,7 +158,8 @@ void vPortDefineHeapRegions(const HeapRegion_t *const regions) {
 /* Only heap_1.c has anything to do here. */
 void vPortInitialiseBlocks(void) {}
 
-/* Live blocks stay, as with heap_3.c, since Rust and the C library have theirs in the same heap. */
+/* Live blocks stay, as with heap_3.c, since Rust and the C library have theirs in the same heap.
+ * A block has no header, so nothing tells which of them pvPortMalloc gave out. */
 void vPortHeapResetState(void) {
     allocations = frees = 0;
     was_reset = true;
