@@ -45,9 +45,7 @@ static void check_the_c_library(void) {
     copy = realloc(copy, 1000);
     CHECK(strcmp(copy, "framewright") == 0 && malloc_usable_size(copy) == 1000);
     free(copy);
-#ifndef __PICOLIBC__
-    CHECK(malloc(1 << 20) == NULL && errno == ENOMEM);
-#endif
+    CHECK(errno == 0 && malloc(1 << 20) == NULL && errno == ENOMEM);
 #else
     CHECK(turns > 0 && depth == 0);
 #endif

@@ -3,7 +3,12 @@
 
 #include "board.h"
 
-extern char data[], data_end[], data_in_flash[], end[], _estack[];
+#if __has_include(<picolibc.h>)
+#include <picolibc.h>
+#include <picotls.h>
+#endif
+
+extern char data[], data_end[], data_in_flash[], thread_locals[], end[], _estack[];
 extern void (*constructors[])(void), (*constructors_end[])(void);
 int main(void);
 
@@ -46,6 +51,9 @@ __attribute__((aligned(4))) void trap(void) {
 
 void run(void) {
     for (volatile char *at = data; at < end; at++) *at = at < data_end ? data_in_flash[at - data] : 0;
+#ifdef PICOLIBC_TLS
+    _set_tls(thread_locals);
+#endif
     for (void (**constructor)(void) = constructors; constructor < constructors_end; constructor++) (*constructor)();
     finish(main());
 }

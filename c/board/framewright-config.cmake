@@ -1,6 +1,6 @@
 # find_package(framewright PATHS <this folder> NO_CMAKE_FIND_ROOT_PATH)
 #
-#   framewright::board      the heap
+#   framewright::board      the heap, and framewright_errno.c for picolibc
 #   framewright::freertos   the same, and heap_framewright.c, which is compiled in the target that links this
 
 if(TARGET framewright::board)
@@ -11,6 +11,7 @@ add_library(framewright::board STATIC IMPORTED)
 set_target_properties(framewright::board PROPERTIES
     IMPORTED_LOCATION "${CMAKE_CURRENT_LIST_DIR}/libframewright_board.a"
     INTERFACE_INCLUDE_DIRECTORIES "${CMAKE_CURRENT_LIST_DIR}"
+    INTERFACE_SOURCES "${CMAKE_CURRENT_LIST_DIR}/framewright_errno.c"
     # The first keeps the archive even if only the C library calls malloc.
     INTERFACE_LINK_OPTIONS "LINKER:--undefined=fw_board_alloc,--gc-sections"
     # pico-sdk would wrap malloc in a mutex, which a handler cannot take, and panic on NULL.

@@ -26,14 +26,17 @@ pub struct Mallinfo {
     keepcost: usize,
 }
 
-/// Passes a block on. If it is null, this sets `errno` to `ENOMEM` in a program that reads newlib's.
+/// Passes a block on. If it is null, this sets `errno` to `ENOMEM` in a program that reads newlib's, or has
+/// `framewright_errno.c` for picolibc's.
 #[inline]
 pub fn or_errno(block: *mut c_void) -> *mut c_void {
     #[cfg(all(target_os = "none", any(target_arch = "arm", target_arch = "riscv32")))]
     if block.is_null() {
-        crate::weak_addresses!(framewright_errno: Option<extern "C" fn() -> *mut c_int> = __errno);
-        // SAFETY: newlib gives the running thread's own.
-        framewright_errno[0].inspect(|errno| unsafe { errno().write(ENOMEM) });
+        crate::weak_addresses!(framewright_errno: Option<extern "C" fn() -> *mut c_int> = fw_board_errno, __errno);
+        if let Some(errno) = framewright_errno[0].or(framewright_errno[1]) {
+            // SAFETY: either function gives the running thread's own `errno`.
+            unsafe { errno().write(ENOMEM) };
+        }
     }
     block
 }
@@ -118,8 +121,9 @@ pub fn malloc_stats(heap: &Heap, print: fn(&str)) {
 /// | newlib's own calls | `_malloc_r` and the other `_r` forms of those |
 /// | `c/freertos/heap_framewright.c`, which takes the place of FreeRTOS's `heap_4.c` | `fw_board_…` |
 ///
-/// The linker drops those that nothing calls. A failure sets newlib's `errno`, but not picolibc's. Use the macro once, in a
-/// program for a board. If C code allocates before `main`, have the heap [start itself](crate::arena::Heap::starting_with).
+/// The linker drops those that nothing calls. A failure sets newlib's `errno`, and picolibc's in a program that compiles
+/// `c/board/framewright_errno.c`. Use the macro once, in a program for a board. If C code allocates before `main`,
+/// have the heap [start itself](crate::arena::Heap::starting_with).
 #[macro_export]
 macro_rules! export_c_calls {
     ($heap:expr) => {
