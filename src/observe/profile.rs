@@ -9,7 +9,7 @@ use super::Site;
 use super::blocks::{Block, Blocks};
 use super::snapshot::{Snapshot, Usage};
 use crate::Bytes;
-use crate::base::unwind::without_unwinding;
+use crate::base::unwind::{Finally, without_unwinding};
 use crate::platform::{Cpus, Platform};
 use crate::sync::Lock;
 
@@ -62,11 +62,9 @@ impl<const SITES: usize, const BLOCKS: usize> Table<SITES, BLOCKS> {
         match known.or_else(|| self.sites.iter().position(|usage| usage.blocks == 0)) {
             Some(index) if self.blocks.insert(Block { address, bytes, site: index as u16 }) => {
                 let usage = &mut self.sites[index];
-                *usage = Usage {
-                    site,
-                    bytes: usage.bytes.wrapping_add(bytes),
-                    blocks: usage.blocks + 1,
-                };
+                usage.site = site;
+                usage.bytes = usage.bytes.wrapping_add(bytes);
+                usage.blocks += 1;
             }
             _ => self.missed += 1,
         }
@@ -98,26 +96,15 @@ impl<P: Platform, const SITES: usize, const BLOCKS: usize> Profile<P, SITES, BLO
         Self { table: Lock::new(table) }
     }
 
-    fn with<R>(&self, work: impl FnOnce(&mut Table<SITES, BLOCKS>) -> R) -> R {
-        self.table.with(work)
-    }
-
     /// Runs `work`, and charges what this CPU allocates meanwhile to `site`. Calls nest, and each
     /// adds constant time.
     ///
     /// That includes a handler that interrupts `work` without naming a site of its own. If tasks
     /// can be switched during `work`, use [`set_locator`](Self::set_locator) instead.
     pub fn charge<R>(&self, site: impl Into<Site>, work: impl FnOnce() -> R) -> R {
-        struct Restore<F: FnMut()>(F);
-        impl<F: FnMut()> Drop for Restore<F> {
-            fn drop(&mut self) {
-                (self.0)();
-            }
-        }
-
         let (site, cpu) = (site.into(), P::Cpus::id().get() % CPUS);
-        let outer = self.with(|table| replace(&mut table.current[cpu], site));
-        let _restore = Restore(|| self.with(|table| table.current[cpu] = outer));
+        let outer = self.table.with(|table| replace(&mut table.current[cpu], site));
+        let _restore = Finally(|| self.table.with(|table| table.current[cpu] = outer));
         work()
     }
 
@@ -127,7 +114,7 @@ impl<P: Platform, const SITES: usize, const BLOCKS: usize> Profile<P, SITES, BLO
     /// `locate` runs in the context of the allocation, with no lock held, and must not allocate or
     /// unwind.
     pub fn set_locator(&self, locate: fn() -> Site) {
-        self.with(|table| table.locate = Some(locate));
+        self.table.with(|table| table.locate = Some(locate));
     }
 
     /// From now on follows about one block for each `interval` of bytes allocated, and every block
@@ -135,7 +122,7 @@ impl<P: Platform, const SITES: usize, const BLOCKS: usize> Profile<P, SITES, BLO
     /// heap. Zero follows all blocks; more than 1 GiB counts as that. Takes constant time.
     pub fn set_sampling(&self, interval: impl Into<Bytes>) {
         let interval = interval.into().get().min(1 << 30) as u32;
-        self.with(|table| table.interval = interval);
+        self.table.with(|table| table.interval = interval);
     }
 
     /// The live memory of each site at this moment. Holds the lock for O(`SITES`), and then sorts in
@@ -143,8 +130,11 @@ impl<P: Platform, const SITES: usize, const BLOCKS: usize> Profile<P, SITES, BLO
     #[must_use]
     pub fn snapshot(&self) -> Snapshot<SITES> {
         let mut snapshot = Snapshot::EMPTY;
-        self.with(|table| snapshot.copy_from(&table.sites, table.missed));
-        snapshot.sort();
+        self.table.with(|table| {
+            snapshot.entries[0] = table.sites;
+            snapshot.missed = table.missed;
+        });
+        snapshot.rank();
         snapshot
     }
 }
@@ -186,7 +176,7 @@ impl<P: Platform + Sync, const SITES: usize, const BLOCKS: usize> Ledger
 {
     fn enter(&self, address: usize, size: usize, owner: Option<Site>) {
         let cpu = without_unwinding(P::Cpus::id).get() % CPUS;
-        let unplaced = self.with(|table| {
+        let unplaced = self.table.with(|table| {
             let bytes = table.sample(size)?;
             match (owner, table.current[cpu], table.locate) {
                 (None, Site::Untagged, Some(locate)) => return Some((bytes, locate)),
@@ -200,10 +190,10 @@ impl<P: Platform + Sync, const SITES: usize, const BLOCKS: usize> Ledger
     }
 
     fn remove(&self, address: usize) -> Option<Charge> {
-        self.with(|table| table.remove(address))
+        self.table.with(|table| table.remove(address))
     }
 
     fn restore(&self, address: usize, charge: Charge) {
-        self.with(|table| table.add(address, charge));
+        self.table.with(|table| table.add(address, charge));
     }
 }

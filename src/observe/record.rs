@@ -75,13 +75,8 @@ impl defmt::Format for Record {
         defmt::write!(f, "@fw1 {=u32} {=u32} ", self.sequence, self.cpu);
         match self.call {
             Call::Alloc { address, size, align } => {
-                defmt::write!(
-                    f,
-                    "a {=u64:x} {=u64} {=u64}",
-                    address as u64,
-                    size as u64,
-                    align as u64
-                );
+                let (address, size, align) = (address as u64, size as u64, align as u64);
+                defmt::write!(f, "a {=u64:x} {=u64} {=u64}", address, size, align);
             }
             Call::Free { address } => defmt::write!(f, "f {=u64:x}", address as u64),
             Call::Resize { old, new, size, began } => {

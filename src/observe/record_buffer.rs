@@ -55,9 +55,13 @@ impl<const N: usize, P: Platform> RecordBuffer<N, P> {
 
     /// Adds a record. If the buffer is full it is lost, and `cargo lab` says so when it reads the others.
     pub fn push(&self, record: Record) {
-        self.0.with(|ring| match (ring.after_oldest(ring.len), ring.len < N) {
-            (index, true) => (ring.records[index], ring.len) = (record, ring.len + 1),
-            (_, false) => ring.lost = ring.lost.saturating_add(1),
+        self.0.with(|ring| {
+            if ring.len < N {
+                ring.records[ring.after_oldest(ring.len)] = record;
+                ring.len += 1;
+            } else {
+                ring.lost = ring.lost.saturating_add(1);
+            }
         });
     }
 

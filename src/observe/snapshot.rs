@@ -23,63 +23,63 @@ impl Usage {
     pub(super) const NONE: Self = Self { site: Site::Untagged, bytes: 0, blocks: 0 };
 }
 
-/// Moves the entries that say something to the front, most bytes first, and counts them. An
-/// insertion sort, because `core`'s takes kilobytes of flash.
-fn rank(entries: &mut [Usage]) -> usize {
-    let mut len = 0;
-    for index in 0..entries.len() {
-        let usage = entries[index];
-        if usage.bytes != 0 || usage.blocks != 0 {
-            let mut place = len;
-            while place > 0 && entries[place - 1].bytes < usage.bytes {
-                entries[place] = entries[place - 1];
-                place -= 1;
+/// Live memory by site at one moment. `Display` and `defmt::Format` give a table.
+///
+/// It has room for the sites of `MOMENTS` moments, which is 2 only in a [`Difference`].
+#[derive(Clone)]
+pub struct Snapshot<const SITES: usize, const MOMENTS: usize = 1> {
+    pub(super) entries: [[Usage; SITES]; MOMENTS],
+    len: usize,
+    pub(super) missed: u64,
+}
+
+/// The change between two snapshots. It has twice the room, since they may have no site in common.
+pub type Difference<const SITES: usize> = Snapshot<SITES, 2>;
+
+impl<const SITES: usize, const MOMENTS: usize> Snapshot<SITES, MOMENTS> {
+    pub(super) const EMPTY: Self =
+        Self { entries: [[Usage::NONE; SITES]; MOMENTS], len: 0, missed: 0 };
+
+    /// Moves the entries that say something to the front, most bytes first, and counts them. An
+    /// insertion sort, because `core`'s takes kilobytes of flash.
+    pub(super) fn rank(&mut self) {
+        let entries = self.entries.as_flattened_mut();
+        self.len = 0;
+        for index in 0..entries.len() {
+            let usage = entries[index];
+            if usage.bytes != 0 || usage.blocks != 0 {
+                let mut place = self.len;
+                while place > 0 && entries[place - 1].bytes < usage.bytes {
+                    entries[place] = entries[place - 1];
+                    place -= 1;
+                }
+                entries[place] = usage;
+                self.len += 1;
             }
-            entries[place] = usage;
-            len += 1;
         }
     }
-    len
-}
 
-/// Live memory by site at one moment. `Display` and `defmt::Format` give a table.
-#[derive(Clone)]
-pub struct Snapshot<const SITES: usize> {
-    entries: [Usage; SITES],
-    len: usize,
-    missed: u64,
-}
-
-impl<const SITES: usize> Snapshot<SITES> {
-    pub(super) const EMPTY: Self = Self { entries: [Usage::NONE; SITES], len: 0, missed: 0 };
-
-    pub(super) fn copy_from(&mut self, entries: &[Usage; SITES], missed: u64) {
-        self.entries = *entries;
-        self.missed = missed;
-    }
-
-    pub(super) fn sort(&mut self) {
-        self.len = rank(&mut self.entries);
-    }
-
-    /// The sites that hold memory, most bytes first. Takes constant time in any context.
+    /// The sites that hold memory, most bytes first; of a difference, those that changed, most growth
+    /// first. Takes constant time in any context.
     #[must_use]
     pub fn sites(&self) -> &[Usage] {
-        &self.entries[..self.len]
+        &self.entries.as_flattened()[..self.len]
     }
 
-    /// How many blocks have found the table full so far. Unless it is zero, the figures may be too
-    /// low. Takes constant time in any context.
+    /// How many blocks have found the table full so far, or between the two snapshots of a difference.
+    /// Unless it is zero, the figures may be too low. Takes constant time in any context.
     #[must_use]
     pub fn missed(&self) -> u64 {
         self.missed
     }
+}
 
+impl<const SITES: usize> Snapshot<SITES> {
     /// What has changed since `earlier`. Takes O(`SITES`²) in any context.
     #[must_use]
     pub fn since(&self, earlier: &Self) -> Difference<SITES> {
         let missed = self.missed.saturating_sub(earlier.missed);
-        let mut difference = Difference { entries: [[Usage::NONE; SITES]; 2], len: 0, missed };
+        let mut difference = Difference { missed, ..Difference::EMPTY };
         let [present, gone] = &mut difference.entries;
         let present = &mut present[..self.len];
         present.copy_from_slice(self.sites());
@@ -89,31 +89,8 @@ impl<const SITES: usize> Snapshot<SITES> {
             change.bytes = change.bytes.wrapping_sub(before.bytes);
             change.blocks -= before.blocks;
         }
-        difference.len = rank(difference.entries.as_flattened_mut());
+        difference.rank();
         difference
-    }
-}
-
-/// The change between two snapshots. `Display` and `defmt::Format` give a table.
-#[derive(Clone)]
-pub struct Difference<const SITES: usize> {
-    /// Twice the room, since the two may have no site in common.
-    entries: [[Usage; SITES]; 2],
-    len: usize,
-    missed: u64,
-}
-
-impl<const SITES: usize> Difference<SITES> {
-    /// The sites that changed, most growth first. Takes constant time in any context.
-    #[must_use]
-    pub fn sites(&self) -> &[Usage] {
-        &self.entries.as_flattened()[..self.len]
-    }
-
-    /// How many blocks found the table full between the two. Takes constant time in any context.
-    #[must_use]
-    pub fn missed(&self) -> u64 {
-        self.missed
     }
 }
 
@@ -130,38 +107,35 @@ impl defmt::Format for Usage {
     }
 }
 
-macro_rules! tabulate {
-    ($($name:ident),*) => {$(
-        impl<const SITES: usize> fmt::Debug for $name<SITES> {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                let mut fields = f.debug_struct(stringify!($name));
-                fields.field("sites", &self.sites()).field("missed", &self.missed).finish()
-            }
-        }
-
-        impl<const SITES: usize> fmt::Display for $name<SITES> {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("     bytes  blocks  site")?;
-                self.sites().iter().try_for_each(|usage| write!(f, "\n{usage}"))?;
-                if self.missed > 0 {
-                    let advice = "enlarge it, or sample";
-                    write!(f, "\nthe table was full for {} blocks: {advice}", self.missed)?;
-                }
-                Ok(())
-            }
-        }
-
-        #[cfg(feature = "defmt-1")]
-        impl<const SITES: usize> defmt::Format for $name<SITES> {
-            fn format(&self, f: defmt::Formatter<'_>) {
-                defmt::write!(f, "bytes\tblocks\tsite");
-                self.sites().iter().for_each(|usage| defmt::write!(f, "\n{}", usage));
-                if self.missed > 0 {
-                    let missed = self.missed;
-                    defmt::write!(f, "\nthe table was full for {=u64} blocks: enlarge it, or sample", missed);
-                }
-            }
-        }
-    )*};
+impl<const SITES: usize, const MOMENTS: usize> fmt::Debug for Snapshot<SITES, MOMENTS> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Snapshot");
+        fields.field("sites", &self.sites()).field("missed", &self.missed).finish()
+    }
 }
-tabulate!(Snapshot, Difference);
+
+impl<const SITES: usize, const MOMENTS: usize> fmt::Display for Snapshot<SITES, MOMENTS> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("     bytes  blocks  site")?;
+        self.sites().iter().try_for_each(|usage| write!(f, "\n{usage}"))?;
+        if self.missed > 0 {
+            write!(f, "\nthe table was full for {} blocks: enlarge it, or sample", self.missed)?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(feature = "defmt-1")]
+impl<const SITES: usize, const MOMENTS: usize> defmt::Format for Snapshot<SITES, MOMENTS> {
+    fn format(&self, f: defmt::Formatter<'_>) {
+        defmt::write!(f, "bytes\tblocks\tsite");
+        self.sites().iter().for_each(|usage| defmt::write!(f, "\n{}", usage));
+        if let missed @ 1.. = self.missed {
+            defmt::write!(
+                f,
+                "\nthe table was full for {=u64} blocks: enlarge it, or sample",
+                missed
+            );
+        }
+    }
+}
