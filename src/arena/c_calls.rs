@@ -5,13 +5,7 @@ use core::ffi::c_void;
 use core::ptr;
 
 use super::Heap;
-use super::c_exports::MAX_ALIGN;
-
-/// An empty block takes a byte, so that it has an address of its own.
-#[inline]
-fn layout(size: usize, align: usize) -> Option<Layout> {
-    Layout::from_size_align(size.max(1), align).ok()?.align_to(MAX_ALIGN).ok()
-}
+use super::c_exports::{MAX_ALIGN, layout};
 
 /// Calls for C code that is linked into the firmware, on a [`Heap`] or on a wrapper around one, such as a
 /// [`Recorder`](crate::observe::Recorder), which then sees them. [`export_c_calls!`](crate::export_c_calls)

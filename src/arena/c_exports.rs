@@ -1,7 +1,9 @@
-//! The names under which C finds the firmware heap. The items here are public only for the macro.
+//! The names under which C finds the firmware heap. The items here are public only for the macro and for `c/board`.
 
+use core::alloc::Layout;
 use core::ffi::{c_int, c_void};
-use core::fmt::{self, Write};
+use core::fmt;
+use core::ptr::NonNull;
 
 use super::{Bank, Heap, InitError};
 
@@ -24,6 +26,12 @@ pub struct Mallinfo {
     uordblks: usize,
     fordblks: usize,
     keepcost: usize,
+}
+
+/// The layout of a request from C. An empty block takes a byte, so that it has an address of its own.
+#[inline]
+pub fn layout(size: usize, align: usize) -> Option<Layout> {
+    Layout::from_size_align(size.max(1), align).ok()?.align_to(MAX_ALIGN).ok()
 }
 
 /// Passes a block on. If it is null, this sets `errno` to `ENOMEM` in a program that reads newlib's, or has
@@ -55,15 +63,13 @@ pub fn add_bank(heap: &Heap, bank: impl Fn() -> Bank) -> Result<(), InitError> {
 ///
 /// If one does, it is the caller's.
 #[inline]
-pub unsafe fn usable_size(heap: &Heap, block: *mut core::ffi::c_void) -> usize {
+pub unsafe fn usable_size(heap: &Heap, block: *mut c_void) -> usize {
     #[cfg(feature = "debug")]
     if let Some(layer) = heap.checked() {
         // SAFETY: a live block there is the caller's, so its header stays while it is read.
         return unsafe { layer.size_of(block.addr()) }.unwrap_or(0);
     }
-    core::ptr::NonNull::new(block.cast())
-        .and_then(|block| heap.usable_size(block).ok())
-        .unwrap_or(0)
+    NonNull::new(block.cast()).and_then(|block| heap.usable_size(block).ok()).unwrap_or(0)
 }
 
 /// C's `mallinfo`.
@@ -82,24 +88,29 @@ pub fn mallinfo(heap: &Heap) -> Mallinfo {
     }
 }
 
-/// Gives `print` the text of newlib's `malloc_stats`, in pieces.
-#[inline]
-pub fn malloc_stats(heap: &Heap, print: fn(&str)) {
-    struct Printer(fn(&str));
+/// Gives `sink` the pieces of `text`.
+pub fn write_to(sink: impl FnMut(&str), text: fmt::Arguments<'_>) {
+    struct Writer<F>(F);
 
-    impl Write for Printer {
-        fn write_str(&mut self, text: &str) -> fmt::Result {
-            self.0(text);
+    impl<F: FnMut(&str)> fmt::Write for Writer<F> {
+        fn write_str(&mut self, piece: &str) -> fmt::Result {
+            self.0(piece);
             Ok(())
         }
     }
 
+    // The writer never fails.
+    _ = fmt::write(&mut Writer(sink), text);
+}
+
+/// Gives `print` the text of newlib's `malloc_stats`, in pieces.
+#[inline]
+pub fn malloc_stats(heap: &Heap, print: fn(&str)) {
     let free = heap.plain_free();
     let (all, used) = (free.capacity.get(), free.capacity.get() - free.now.get());
     for (name, bytes) in [("max system bytes", all), ("system bytes", all), ("in use bytes", used)]
     {
-        // The printer never fails.
-        let _ = writeln!(Printer(print), "{name:16} = {bytes:10}");
+        write_to(print, format_args!("{name:16} = {bytes:10}\n"));
     }
 }
 

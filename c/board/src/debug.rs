@@ -31,10 +31,10 @@ extern "C" fn fw_board_mark() {
 #[unsafe(no_mangle)]
 extern "C" fn fw_board_leaks(by_task: bool) {
     #[cfg(feature = "debug")]
-    hooks::print(format_args!(
-        "{}\n",
-        if by_task { heap().leaks_by_task() } else { heap().leaks() }
-    ));
+    {
+        let leaks = if by_task { heap().leaks_by_task() } else { heap().leaks() };
+        hooks::print(format_args!("{leaks}\n"));
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -46,12 +46,8 @@ extern "C" fn fw_board_walk(
     if let Some(visit) = visit {
         _ = heap().walk(Since::Start, &mut |it| {
             let mut calls = it.allocated.calls();
-            visit(
-                it.address as usize,
-                it.size.get() as usize,
-                &core::array::from_fn(|_| calls.next().unwrap_or(0)),
-                context,
-            );
+            let calls = core::array::from_fn(|_| calls.next().unwrap_or(0));
+            visit(it.address as usize, it.size.get() as usize, &calls, context);
         });
     }
 }

@@ -2,11 +2,12 @@
 
 use core::cell::Cell;
 use core::ffi::{c_char, c_int};
-use core::fmt::{self, Write};
+use core::fmt;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
 use critical_section::Mutex;
+use framewright::arena::c_exports::write_to;
 use framewright::{Misuse, MisuseKind};
 
 use crate::heap;
@@ -48,7 +49,7 @@ extern "C" fn fw_board_set_hooks(new: Option<&fw_board_hooks>) {
         });
     });
     heap().on_out_of_memory(|request| {
-        _ = hooks().out_of_memory.map(|hook| hook(request.size.get() as usize))
+        hooks().out_of_memory.inspect(|hook| hook(request.size.get() as usize));
     });
     if new.misuse.is_some() {
         heap().on_misuse(hear);
@@ -92,18 +93,13 @@ pub(crate) fn watch<R>(request: impl FnOnce() -> R) -> R {
     }
     // A free or a new bank may have ended the last shortage.
     look(false);
-    (request(), look(true)).0
+    let result = request();
+    look(true);
+    result
 }
 
 pub(crate) fn print(text: fmt::Arguments) {
-    struct Console(extern "C" fn(*const c_char, usize));
-
-    impl Write for Console {
-        fn write_str(&mut self, text: &str) -> fmt::Result {
-            self.0(text.as_ptr().cast(), text.len());
-            Ok(())
-        }
+    if let Some(hook) = hooks().print {
+        write_to(|piece| hook(piece.as_ptr().cast(), piece.len()), text);
     }
-
-    hooks().print.inspect(|&hook| _ = Console(hook).write_fmt(text));
 }

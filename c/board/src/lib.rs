@@ -92,11 +92,13 @@ unsafe extern "C" fn fw_board_add_bank(given: Option<&fw_board_bank>) -> bool {
 }
 
 fn alloc_from(banks: Demand<'_>, align: usize, size: usize) -> *mut u8 {
-    let layout = Layout::from_size_align(size.max(1), align)
-        .and_then(|it| it.align_to(c_exports::MAX_ALIGN));
-    layout.map_or(ptr::null_mut(), |layout| {
-        // SAFETY: the layout is not empty.
-        hooks::watch(|| unsafe { record::alloc_from(&banks, layout) })
+    let Some(layout) = c_exports::layout(size, align) else { return ptr::null_mut() };
+    // SAFETY: the layout is not empty.
+    hooks::watch(|| unsafe {
+        #[cfg(feature = "record")]
+        return CALLS.alloc_from(&banks, layout);
+        #[cfg(not(feature = "record"))]
+        banks.alloc(layout)
     })
 }
 
@@ -125,14 +127,10 @@ struct fw_board_stats {
 }
 
 impl From<Stats> for fw_board_stats {
-    fn from(
-        Stats { used, free, overhead, peak, largest_free, failures, misuses, .. }: Stats,
-    ) -> Self {
-        Self {
-            bytes: [used, free, overhead, peak, largest_free].map(|it| it.get() as usize),
-            failures,
-            misuses,
-        }
+    fn from(stats: Stats) -> Self {
+        let Stats { used, free, overhead, peak, largest_free, failures, misuses, .. } = stats;
+        let bytes = [used, free, overhead, peak, largest_free].map(|it| it.get() as usize);
+        Self { bytes, failures, misuses }
     }
 }
 
