@@ -157,14 +157,8 @@ impl Bank {
         };
         let start = core::ptr::with_exposed_provenance_mut(low.start.addr());
         let capabilities_if_first = self.capabilities_if_first & other.capabilities_if_first;
-        Ok(Self {
-            start,
-            size,
-            role,
-            step: self.step.max(other.step),
-            capabilities_if_first,
-            ..self
-        })
+        let step = self.step.max(other.step);
+        Ok(Self { start, size, role, step, capabilities_if_first, ..self })
     }
 }
 

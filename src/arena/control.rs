@@ -24,9 +24,9 @@ use crate::Bytes;
 use crate::base::poison;
 
 /// The largest range, which 32-bit places can span.
-const MAX_SIZE: u64 = 1 << 32;
+pub(super) const MAX_SIZE: u64 = 1 << 32;
 /// The smallest range. It has room for one granule wherever it starts.
-const MIN_SIZE: usize = 128;
+pub(super) const MIN_SIZE: usize = 128;
 
 /// Where the parts of a range lie. Never changes.
 #[derive(Clone, Copy, PartialEq, Eq)]

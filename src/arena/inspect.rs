@@ -22,13 +22,13 @@ impl Range {
     }
 
     pub(super) unsafe fn stats(self) -> Stats {
-        let control = self.control();
-        let free = self.extent().size() - control.used.get() as usize;
+        let (control, (used, peak)) = (self.control(), self.figures());
+        let free = self.extent().size() - used;
         Stats {
-            used: Bytes::of(control.used.get() as usize),
+            used: Bytes::of(used),
             free: Bytes::of(free),
             overhead: Bytes::of(control.geometry.overhead()),
-            peak: Bytes::of(control.peak.get() as usize),
+            peak: Bytes::of(peak),
             // SAFETY: the caller has the range to itself.
             largest_free: Bytes::of(unsafe { self.largest_free() }.min(free)),
             failures: control.failures.get(),
@@ -105,8 +105,7 @@ impl Range {
                     && poison::first_damage(self.pointer(chunk.start + WORD), body).is_none()
             });
             audit.map_err(|place| corrupt_at(self.address(place)))?;
-            let sound =
-                self.count_listed(free)? == free && used == self.control().used.get() as usize;
+            let sound = self.count_listed(free)? == free && used == self.figures().0;
             if sound { Ok(()) } else { Err(corrupt_at(self.base().addr().get())) }
         }
     }

@@ -13,7 +13,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicU32, fence};
 
 use super::bank::Role;
-use super::control::{Geometry, Range};
+use super::control::{Geometry, MAX_SIZE, MIN_SIZE, Range};
 use super::first_layout::FirstLayout;
 use super::place::GRANULE;
 use super::{Arena, InitError, OutOfMemory};
@@ -29,6 +29,10 @@ const FIRST_VERSION: u32 = 1;
 /// Goes up with any change to the header or to the arena's layout.
 const VERSION: u32 = 2 | if poison::ENABLED { POISONED } else { 0 };
 const UNLOCKED: u32 = 0;
+
+fn is_first(version: u32) -> bool {
+    version & !POISONED == FIRST_VERSION
+}
 
 /// The first three fields keep their place in every version.
 #[repr(C)]
@@ -91,16 +95,12 @@ impl fmt::Display for PoolError {
                 write!(f, "the pool is damaged: its records disagree near offset {offset:#x}")
             }
             Self::Version { found, expected } => {
-                write!(
-                    f,
-                    "the pool has layout version {found:#x}; this program uses {expected:#x}"
-                )?;
-                let earlier = found & !POISONED == FIRST_VERSION;
-                f.write_str(if earlier {
-                    ", to which `SharedPool::upgrade` converts it"
-                } else {
-                    ""
-                })
+                write!(f, "the pool has layout version {found:#x}; ")?;
+                write!(f, "this program uses {expected:#x}")?;
+                if is_first(*found) {
+                    f.write_str(", to which `SharedPool::upgrade` converts it")?;
+                }
+                Ok(())
             }
             Self::WordSize { bits } => {
                 write!(f, "the pool is for {bits}-bit programs; this one is {}-bit", usize::BITS)
@@ -224,7 +224,6 @@ impl SharedPool {
     /// As for `attach`. If the pool has the earlier layout, nothing else uses the range during the call,
     /// and no handle from the earlier release is used after it.
     pub unsafe fn upgrade(start: NonNull<u8>, size: usize) -> Result<Self, PoolError> {
-        let is_first = |version| version & !POISONED == FIRST_VERSION;
         // SAFETY: nothing else uses a pool of the first layout during the call. Its size is no more than is
         // mapped, and has been planned.
         unsafe {
@@ -283,24 +282,16 @@ impl SharedPool {
     }
 
     fn plan(start: NonNull<u8>, size: usize) -> Result<Geometry, PoolError> {
-        const LIMIT: Bytes = Bytes::new(1 << 32);
         if !start.addr().get().is_multiple_of(ALIGN) {
             return Err(PoolError::Misaligned);
         }
-        if Bytes::of(size) > LIMIT {
-            return Err(PoolError::Size(InitError::TooLarge { limit: LIMIT }));
+        // The limits are those of the whole pool, with its header.
+        if size as u64 > MAX_SIZE {
+            return Err(PoolError::Size(InitError::TooLarge { limit: Bytes::new(MAX_SIZE) }));
         }
-        Geometry::plan(start.addr().get() + HEADER, size.saturating_sub(HEADER), GRANULE).map_err(
-            |error| {
-                PoolError::Size(match error {
-                    InitError::TooSmall { needed, .. } => InitError::TooSmall {
-                        needed: needed + Bytes::of(HEADER),
-                        available: Bytes::of(size),
-                    },
-                    other => other,
-                })
-            },
-        )
+        let (needed, available) = (Bytes::of(HEADER + MIN_SIZE), Bytes::of(size));
+        Geometry::plan(start.addr().get() + HEADER, size.saturating_sub(HEADER), GRANULE)
+            .or(Err(PoolError::Size(InitError::TooSmall { needed, available })))
     }
 
     fn header(&self) -> &Header {

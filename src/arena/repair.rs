@@ -9,6 +9,11 @@ use super::lists::{WORD, end_of, node_of};
 use super::place::{Extent, Place};
 
 impl Range {
+    unsafe fn free_chunks(self) -> impl Iterator<Item = Extent> {
+        // SAFETY: the marks are whole, and nothing else uses the range.
+        unsafe { self.scan() }.filter(|&(_, live)| !live).map(|(chunk, _)| chunk)
+    }
+
     /// Whether both tags of the free `chunk` give its size.
     pub(super) unsafe fn is_tagged(self, chunk: Extent) -> bool {
         // SAFETY: the words lie in the chunk.
@@ -53,9 +58,9 @@ impl Range {
     pub(super) unsafe fn repair(self, suspect: Place) -> Place {
         // SAFETY: the marks are whole, and say which chunks are free.
         unsafe {
-            let free = || self.scan().filter(|&(_, live)| !live).map(|(chunk, _)| chunk);
-            let damaged = free().find(|&chunk| !self.is_tagged(chunk));
-            let damaged = damaged.or_else(|| free().find(|&chunk| !self.has_links(chunk)));
+            let damaged = self.free_chunks().find(|&chunk| !self.is_tagged(chunk));
+            let damaged =
+                damaged.or_else(|| self.free_chunks().find(|&chunk| !self.has_links(chunk)));
             self.rebuild_lists();
             damaged.map_or(suspect, |chunk| chunk.start)
         }
@@ -64,15 +69,12 @@ impl Range {
     /// Makes the poison, the lists and the bytes in use again, from the marks alone.
     #[cfg(target_has_atomic = "32")]
     pub(super) unsafe fn rebuild(self) {
-        let (control, mut used) = (self.control(), 0);
+        let (control, mut used) = (self.control(), self.extent().size() as u32);
         // SAFETY: the marks are whole, and what they call free is nobody's.
         unsafe {
-            for (chunk, live) in self.scan() {
-                if live {
-                    used += chunk.size() as u32;
-                } else {
-                    crate::base::poison::fill(self.pointer(chunk.start), chunk.size());
-                }
+            for chunk in self.free_chunks() {
+                used -= chunk.size() as u32;
+                crate::base::poison::fill(self.pointer(chunk.start), chunk.size());
             }
             self.rebuild_lists();
         }
@@ -85,7 +87,7 @@ impl Range {
         // SAFETY: the marks are whole, and a scan reads nothing else.
         unsafe {
             self.clear_lists();
-            self.scan().filter(|&(_, live)| !live).for_each(|(chunk, _)| self.link_spare(chunk));
+            self.free_chunks().for_each(|chunk| self.link_spare(chunk));
         }
     }
 }

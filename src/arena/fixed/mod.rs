@@ -12,7 +12,7 @@ use core::mem::{ManuallyDrop, MaybeUninit};
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
-use critical_section::{CriticalSection, Mutex};
+use critical_section::Mutex;
 
 use crate::base::unwind::Finally;
 use crate::{Misuse, MisuseKind, Refused};
@@ -77,11 +77,9 @@ impl<const N: usize> Ledger<N> {
 /// drop(second);
 /// assert_eq!((packet[0], PACKETS.used(), PACKETS.free()), (7, 1, 1));
 /// ```
-pub struct FixedPool<T, const N: usize>(Parts<T, N>);
-
-/// The ledger comes first, within reach of the short loads of a Cortex-M0.
 #[repr(C)]
-struct Parts<T, const N: usize> {
+pub struct FixedPool<T, const N: usize> {
+    /// It comes first, within reach of the short loads of a Cortex-M0.
     ledger: Mutex<Ledger<N>>,
     slots: UnsafeCell<MaybeUninit<[Slot<T>; N]>>,
 }
@@ -95,7 +93,7 @@ impl<T, const N: usize> FixedPool<T, N> {
     #[must_use]
     pub const fn new() -> Self {
         const { assert!(N <= u16::MAX as usize, "a fixed pool has at most 65,535 slots") };
-        Self(Parts {
+        Self {
             ledger: Mutex::new(Ledger {
                 top: Cell::new(0),
                 used: Cell::new(0),
@@ -103,12 +101,12 @@ impl<T, const N: usize> FixedPool<T, N> {
                 links: [const { Cell::new(0) }; N],
             }),
             slots: UnsafeCell::new(MaybeUninit::uninit()),
-        })
+        }
     }
 
     #[inline(always)]
     fn with_ledger<R>(&self, work: impl FnOnce(&Ledger<N>) -> R) -> R {
-        critical_section::with(|section: CriticalSection<'_>| work(self.0.ledger.borrow(section)))
+        critical_section::with(|section| work(self.ledger.borrow(section)))
     }
 
     /// Moves `value` into a free slot.
@@ -147,7 +145,7 @@ impl<T, const N: usize> FixedPool<T, N> {
     /// If a raw pointer holds that slot, it is the caller's and is not used again.
     pub unsafe fn pooled_from_raw(&self, value: NonNull<T>) -> Result<Pooled<'_, T, N>, Misuse> {
         let address = value.addr().get();
-        let offset = address.wrapping_sub(self.0.slots.get().addr());
+        let offset = address.wrapping_sub(self.slots.get().addr());
         let slot = SlotIndex(divide_exactly(offset, const { Divisor::of(size_of::<Slot<T>>()) }));
         let kind = if offset >= size_of::<[Slot<T>; N]>() {
             MisuseKind::Foreign
@@ -268,13 +266,9 @@ impl<T, const N: usize> Pooled<'_, T, N> {
     #[inline(always)]
     fn pointer(&self) -> NonNull<T> {
         debug_assert!(self.slot.0 < N);
+        let slots = self.pool.slots.get().cast::<Slot<T>>();
         // SAFETY: an owner's slot is in the pool.
-        unsafe {
-            NonNull::new_unchecked(self.pool.0.slots.get())
-                .cast::<Slot<T>>()
-                .add(self.slot.0)
-                .cast()
-        }
+        unsafe { NonNull::new_unchecked(slots).add(self.slot.0).cast() }
     }
 
     /// Moves the value out, and frees the slot.

@@ -259,10 +259,8 @@ impl Heap {
         let bank = bank.into();
         self.ensure_started();
         let (start, end) = (bank.start.addr(), bank.start.addr().saturating_add(bank.size));
-        if self
-            .ranges()
-            .any(|range| range.start() < end && start < range.address(range.extent().end))
-        {
+        let overlaps = |it: Range| it.start() < end && start < it.address(it.extent().end);
+        if self.ranges().any(overlaps) {
             return Err(InitError::InUse);
         }
         let range = self.accept(&bank, false)?;
@@ -361,6 +359,12 @@ impl Heap {
         })
     }
 
+    /// Those that serve plain requests.
+    #[inline]
+    fn open_ranges(&self) -> impl Iterator<Item = Range> {
+        self.ranges().filter(|range| range.control().role.is_open())
+    }
+
     #[inline(always)]
     fn with_events<R>(&self, work: impl FnOnce(&Events) -> R) -> R {
         critical_section::with(|section| work(self.events.borrow(section)))
@@ -401,18 +405,11 @@ impl Heap {
     #[must_use]
     #[inline]
     pub fn stats(&self) -> Stats {
-        let mut total = critical_section::with(|section| {
-            let (events, (used, peak)) =
-                (self.events.borrow(section), self.figures(&self.all, section));
-            Stats {
-                used: Bytes::of(used),
-                peak: Bytes::of(peak),
-                failures: events.failures.get(),
-                misuses: events.misuses.get(),
-                ..Stats::default()
-            }
+        let ((taken, peak), failures, misuses) = critical_section::with(|section| {
+            let events = self.events.borrow(section);
+            (self.figures(&self.all, section), events.failures.get(), events.misuses.get())
         });
-        // The chain is read after `used`, so it has every bank that holds a part of that.
+        // The chain is read after `taken`, so it has every bank that holds a part of that.
         let (mut capacity, mut overhead, mut largest) = (0, 0, 0);
         for range in self.ranges() {
             capacity += range.extent().size();
@@ -422,15 +419,18 @@ impl Heap {
                 largest = largest.max(self.exclusive(|| unsafe { range.largest_free() }));
             }
         }
-        let free = capacity - total.used.get() as usize;
-        (total.free, total.overhead) = (Bytes::of(free), Bytes::of(overhead));
-        total.largest_free = Bytes::of(largest.min(free));
-        #[cfg(feature = "debug")]
-        {
-            let asked = Bytes::of(self.used()).min(total.used);
-            (total.used, total.overhead) = (asked, total.overhead + (total.used - asked));
+        // Red zones, and blocks that were lost in quarantine, are overhead.
+        let used = if cfg!(feature = "debug") { self.used().min(taken) } else { taken };
+        let free = capacity - taken;
+        Stats {
+            used: Bytes::of(used),
+            free: Bytes::of(free),
+            overhead: Bytes::of(overhead + (taken - used)),
+            peak: Bytes::of(peak),
+            largest_free: Bytes::of(largest.min(free)),
+            failures,
+            misuses,
         }
-        total
     }
 
     /// The bytes in live blocks, as in [`stats`](Self::stats). Takes constant time.
@@ -457,8 +457,7 @@ impl Heap {
     #[inline]
     pub fn plain_free(&self) -> PlainFree {
         let (used, peak) = critical_section::with(|section| self.figures(&self.plain, section));
-        let open = self.ranges().filter(|range| range.control().role.is_open());
-        let capacity: usize = open.map(|range| range.extent().size()).sum();
+        let capacity: usize = self.open_ranges().map(|range| range.extent().size()).sum();
         let [now, least, capacity] = [used, peak, 0].map(|taken| Bytes::of(capacity - taken));
         PlainFree { now, least, capacity }
     }
@@ -469,7 +468,7 @@ impl Heap {
     #[inline]
     pub fn holes(&self) -> Holes {
         let mut holes = Holes::default();
-        for range in self.ranges().filter(|range| range.control().role.is_open()) {
+        for range in self.open_ranges() {
             let note = |size| {
                 let size = Bytes::of(size);
                 holes.smallest = if holes.count == 0 { size } else { holes.smallest.min(size) };
