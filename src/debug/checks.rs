@@ -4,7 +4,7 @@
 
 use core::ops::Range;
 
-use super::header::{FRONT, Header, Word, pointer};
+use super::header::{Damage, FRONT, Header, Word, pointer};
 use super::layer::Found;
 use super::ledger::{Taken, Walk};
 use super::{Block, Engine, Inspect, Layer, Ledger, Since};
@@ -28,6 +28,10 @@ impl<E: Engine> Layer<E> {
         (header.is_freed() || is_link(header.get(Word::Older)))
             && is_link(header.get(Word::Newer))
             && self.0.holds(header.end() - 1)
+    }
+
+    pub(super) fn describe(&self, header: Header) -> Block {
+        header.describe(self.0.name())
     }
 
     #[cold]
@@ -92,7 +96,7 @@ impl<E: Engine> Layer<E> {
             }
             _ => return Ok(found),
         };
-        Err(self.misuse(kind, address, Some(found.header.describe(self.0.name()))))
+        Err(self.misuse(kind, address, Some(self.describe(found.header))))
     }
 
     /// Names the free of an address that has no header's room before it.
@@ -106,22 +110,22 @@ impl<E: Engine> Layer<E> {
             return self.misuse(MisuseKind::Double, address, Some(block));
         }
         // SAFETY: the block is only looked for.
-        let kind = match unsafe { [address, Header::place(address)].map(|at| self.0.block_at(at)) }
-        {
+        let found = [address, Header::place(address)].map(|at| unsafe { self.0.block_at(at) });
+        let kind = match found {
             // A slab takes any address inside a slot for an interior one, whether the slot is free or not.
             [Err(MisuseKind::Interior), Err(MisuseKind::Double)] if !MAY_BE_BOARD => {
                 MisuseKind::Double
             }
             [found, _] => found.err().unwrap_or(MisuseKind::Interior),
         };
-        // SAFETY: only a program that has already made a bad free can race with this search.
-        let around =
-            (kind == MisuseKind::Interior).then(|| unsafe { self.block_before(address) }).flatten();
-        self.misuse(
-            kind,
-            address,
-            around.map(|it| it.0).filter(|it| address as u64 <= it.address + it.size.get()),
-        )
+        if kind == MisuseKind::Interior
+            // SAFETY: only a program that has already made a bad free can race with this search.
+            && let Some((block, _)) = unsafe { self.block_before(address) }
+            && address as u64 <= block.address + block.size.get()
+        {
+            return self.misuse(kind, address, Some(block));
+        }
+        self.misuse(kind, address, None)
     }
 
     /// The nearest block that starts below `address`, and the damage to its red zones.
@@ -130,13 +134,11 @@ impl<E: Engine> Layer<E> {
     ///
     /// The blocks there are not being released.
     #[cold]
-    unsafe fn block_before(&self, address: usize) -> Option<(Block, Option<(MisuseKind, usize)>)> {
-        let starts =
+    unsafe fn block_before(&self, address: usize) -> Option<(Block, Option<Damage>)> {
+        let mut starts =
             (address.saturating_sub(SEARCH)..address).rev().filter(|it| it.is_multiple_of(8));
         // SAFETY: each header's place lies in the block that was found.
-        starts
-            .into_iter()
-            .find_map(|start| unsafe { self.block_near(&self.whole_around(start)?, start) })
+        starts.find_map(|start| unsafe { self.block_near(&self.whole_around(start)?, start) })
     }
 
     /// The block whose header is where that of one at `start` would be, and the damage to its red zones.
@@ -148,14 +150,12 @@ impl<E: Engine> Layer<E> {
         &self,
         whole: &Range<usize>,
         start: usize,
-    ) -> Option<(Block, Option<(MisuseKind, usize)>)> {
+    ) -> Option<(Block, Option<Damage>)> {
         // SAFETY: the zones are read only if the header is sound.
         unsafe {
             let header = Header::at(Header::place(start))?;
             let is_block = || self.is_sound(header) && header.end() <= whole.end;
-            self.0
-                .ledger()
-                .with(|_| is_block().then(|| (header.describe(self.0.name()), header.damage())))
+            self.0.ledger().with(|_| is_block().then(|| (self.describe(header), header.damage())))
         }
     }
 
@@ -174,18 +174,18 @@ impl<E: Engine> Layer<E> {
                     (header.end() <= whole.end).then(|| self.mend(ledger, header)).flatten();
                 (self.is_at(&found, address), mended)
             });
-            mended.inspect(|&(at, block)| {
-                self.0.tell(self.misuse(MisuseKind::Underflow, at, Some(block)), true)
-            });
+            if let Some((at, block)) = mended {
+                self.0.tell(self.misuse(MisuseKind::Underflow, at, Some(block)), true);
+            }
             if is_there {
                 return Ok(found);
             }
             // Any other address in the engine's block is an interior one. A guarded block may begin anywhere in its first page.
             let aligned = (FRONT.ilog2()..usize::BITS).map(|bits| 1 << bits);
-            let fronts = aligned
+            let mut fronts = aligned
                 .take_while(|&it| it <= whole.len())
                 .chain((FRONT..whole.len().min(SEARCH)).step_by(8));
-            match fronts.into_iter().find_map(|front| self.block_near(whole, whole.start + front)) {
+            match fronts.find_map(|front| self.block_near(whole, whole.start + front)) {
                 Some((block, _)) => Err(self.misuse(MisuseKind::Interior, address, Some(block))),
                 None => Err(self.overwritten(header)),
             }
@@ -197,7 +197,9 @@ impl<E: Engine> Layer<E> {
     fn mend(&self, ledger: &Ledger, header: Header) -> Option<(usize, Block)> {
         let is_suspect =
             MAY_BE_BOARD && !header.adds_up() && !header.is_front_whole() && !header.is_freed();
-        (is_suspect && self.is_plausible(header)).then_some(())?;
+        if !is_suspect || !self.is_plausible(header) {
+            return None;
+        }
         // SAFETY: a plausible link is aligned and in RAM, and so is the end of the block.
         unsafe {
             let returns = |link, back| {
@@ -207,7 +209,7 @@ impl<E: Engine> Layer<E> {
                 && returns(Word::Newer, Word::Older).unwrap_or_else(|| ledger.is_newest(header));
             (is_linked && header.damage()?.0 == MisuseKind::Underflow).then(|| {
                 header.paint();
-                (header.seal(), header.describe(self.0.name()))
+                (header.seal(), self.describe(header))
             })
         }
     }
@@ -238,7 +240,7 @@ impl<E: Engine> Layer<E> {
         unsafe {
             if let Some((kind, at)) = header.damage() {
                 self.0.ledger().with(|_| header.paint());
-                self.0.tell(self.misuse(kind, at, Some(header.describe(self.0.name()))), true);
+                self.0.tell(self.misuse(kind, at, Some(self.describe(header))), true);
             }
         }
     }
@@ -260,7 +262,7 @@ impl<E: Engine> Layer<E> {
             };
             start.write_bytes(PATTERN, len);
             header.paint();
-            Err(self.misuse(MisuseKind::WriteAfterFree, at, Some(header.describe(self.0.name()))))
+            Err(self.misuse(MisuseKind::WriteAfterFree, at, Some(self.describe(header))))
         }
     }
 
@@ -269,7 +271,7 @@ impl<E: Engine> Layer<E> {
         &self,
         since: Since,
         checks: bool,
-        mut visit: impl FnMut(Block, Option<(MisuseKind, usize)>) -> Result<(), Misuse>,
+        mut visit: impl FnMut(Block, Option<Damage>) -> Result<(), Misuse>,
     ) -> Result<(), Misuse> {
         let (ledger, walk) = (self.0.ledger(), &Walk::default());
         // SAFETY: the walk ends when this returns or unwinds.
@@ -279,15 +281,16 @@ impl<E: Engine> Layer<E> {
             let header =
                 walk.next.get().filter(|&it| since == Since::Start || ledger.mark != Some(it))?;
             let mended = checks.then(|| self.mend(ledger, header)).flatten();
+            if !self.is_sound(header) {
+                return Some(Err(header));
+            }
             // SAFETY: a sound header links to a live block, and its own stays while the lock is held.
-            Some(self.is_sound(header).then_some(header).ok_or(header).map(|header| unsafe {
+            unsafe {
                 walk.next.set(Header::at(header.get(Word::Older)));
                 let damage = checks.then(|| header.damage()).flatten().inspect(|_| header.paint());
-                (
-                    header.describe(self.0.name()),
-                    mended.map(|it| (MisuseKind::Underflow, it.0)).or(damage),
-                )
-            }))
+                let damage = mended.map(|(at, _)| (MisuseKind::Underflow, at)).or(damage);
+                Some(Ok((self.describe(header), damage)))
+            }
         }) {
             let (block, damage) = step.map_err(|header| self.overwritten(header))?;
             visit(block, damage)?;
@@ -305,7 +308,9 @@ impl<E: Engine> Layer<E> {
             for taken in (0..len).map_while(|_| ledger.with(|ledger| self.take(ledger, queue))) {
                 // SAFETY: it is from `take`.
                 let outcome = unsafe { self.check_freed(taken) };
-                _ = taken.map(|header| ledger.with(|ledger| ledger.hold(header)));
+                if let Ok(header) = taken {
+                    ledger.with(|ledger| ledger.hold(header));
+                }
                 outcome?;
             }
         }
@@ -319,7 +324,10 @@ impl<E: Engine> Inspect for Layer<E> {
     }
 
     fn walk(&self, since: Since, visit: &mut dyn FnMut(Block)) -> Result<(), Misuse> {
-        self.each(since, false, |block, _| (visit(block), Ok(())).1)
+        self.each(since, false, |block, _| {
+            visit(block);
+            Ok(())
+        })
     }
 
     fn check_blocks(&self) -> Result<(), Misuse> {

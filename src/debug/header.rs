@@ -33,9 +33,13 @@ pub(super) const REAR: usize = if MAY_BE_BOARD { 8 } else { 16 };
 const RED_FROM: usize = WORDS * size_of::<usize>() + size_of::<Sum>();
 /// Not the pattern of freed memory, which a program could copy past a block's end.
 const RED: u8 = 0xfd;
+const WHOLE_FRONT: [u8; FRONT - RED_FROM] = [RED; FRONT - RED_FROM];
 /// Odd, so that a header that was filled with one byte has no aligned link if it adds up.
 const SEED: u32 = 0x6b3d_91b7;
 const SITE_BITS: u32 = if MAY_BE_BOARD { 8 } else { 0 };
+
+/// How a red zone was overwritten, and the address of the first such byte.
+pub(super) type Damage = (MisuseKind, usize);
 
 /// The words of a header. A board has only the first three, and reads 0 from the others.
 #[derive(Clone, Copy)]
@@ -259,14 +263,17 @@ impl Header {
         }
     }
 
-    /// Whether the part of the first red zone that every block has is whole.
+    /// The part of the first red zone that every block has.
+    #[inline]
+    fn front(self) -> NonNull<[u8; FRONT - RED_FROM]> {
+        // SAFETY: a header has `FRONT` bytes.
+        unsafe { self.0.byte_add(RED_FROM).cast() }
+    }
+
     #[inline(always)]
     pub(super) fn is_front_whole(self) -> bool {
         // SAFETY: the type's invariant covers those bytes, whatever the words say.
-        unsafe {
-            self.0.byte_add(RED_FROM).cast::<[u8; FRONT - RED_FROM]>().read()
-                == [RED; FRONT - RED_FROM]
-        }
+        unsafe { self.front().read() == WHOLE_FRONT }
     }
 
     /// # Safety
@@ -276,16 +283,13 @@ impl Header {
     pub(super) unsafe fn paint(self) {
         // SAFETY: a sound header's zones are part of the engine's block. The usual lengths are constants, for speed.
         unsafe {
-            self.0
-                .byte_add(RED_FROM)
-                .cast::<[u8; FRONT - RED_FROM]>()
-                .write([RED; FRONT - RED_FROM]);
+            self.front().write(WHOLE_FRONT);
             if self.is_plain() {
                 pointer(self.block().end).cast::<[u8; REAR]>().write([RED; REAR]);
             } else {
-                self.zones()
-                    .into_iter()
-                    .for_each(|(_, zone)| pointer(zone.start).write_bytes(RED, zone.len()));
+                for (_, zone) in self.zones() {
+                    pointer(zone.start).write_bytes(RED, zone.len());
+                }
             }
         }
     }
@@ -306,7 +310,7 @@ impl Header {
     ///
     /// The header is sound.
     #[inline(always)]
-    pub(super) unsafe fn damage(self) -> Option<(MisuseKind, usize)> {
+    pub(super) unsafe fn damage(self) -> Option<Damage> {
         // SAFETY: as in `paint`, which has written them.
         unsafe {
             if self.is_plain()

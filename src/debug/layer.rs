@@ -127,12 +127,13 @@ impl<E: Engine> Layer<E> {
     ) -> Option<NonNull<[u8]>> {
         let size = layout.pad_to_align().size();
         let whole = (size.next_multiple_of(8) + FRONT).checked_next_multiple_of(page)?;
-        (layout.align() <= page && !MAY_BE_BOARD).then_some(())?;
+        if layout.align() > page || MAY_BE_BOARD {
+            return None;
+        }
         let start = take(whole)?.as_ptr().expose_provenance() + whole - size;
+        let rear = REAR.min(size - layout.size());
         // SAFETY: the pages are new. The header lies in the first, and the second red zone in the padding.
-        Some(unsafe {
-            self.enter(start..start + layout.size(), REAR.min(size - layout.size()), zeroed)
-        })
+        Some(unsafe { self.enter(start..start + layout.size(), rear, zeroed) })
     }
 
     /// # Safety
@@ -209,7 +210,7 @@ impl<E: Engine> Layer<E> {
                 self.0.count(queue, &whole, true);
             } else {
                 if is_apart {
-                    self.0.bury(header.describe(self.0.name()));
+                    self.0.bury(self.describe(header));
                 }
                 header.void();
                 self.0.release(whole);
@@ -326,7 +327,9 @@ impl<E: Engine> Layer<E> {
         let old = header.block();
         // Keeps the red zone out of a cache line that the block had to itself.
         let size = size.max(size.checked_next_multiple_of(self.0.step())?.min(old.len()));
-        (size <= old.len() + (whole.end - header.end())).then_some(())?;
+        if size > old.len() + (whole.end - header.end()) {
+            return None;
+        }
         self.0.ledger().with(|ledger| {
             header.set_size(size).then(|| {
                 ledger.used = ledger.used - old.len() + size;
@@ -350,10 +353,8 @@ impl<E: Engine> Layer<E> {
             // SAFETY: the header's place lies in the engine's block, which stays while the lock is held.
             let found =
                 unsafe { self.whole_around(address).zip(Header::at(Header::place(address))) };
-            match found
-                .map(|(whole, header)| Found { header, whole })
-                .filter(|it| self.is_at(it, address))
-            {
+            match found.map(|(whole, header)| Found { header, whole }) {
+                Some(found) if !self.is_at(&found, address) => {}
                 Some(Found { header, .. }) if header.is_freed() => header.set_freed(stamp),
                 Some(Found { header, .. }) => header.set_allocated(stamp),
                 None => {}

@@ -90,9 +90,9 @@ impl Ledger {
     #[inline(always)]
     pub(super) fn enter(&mut self, header: Header) {
         header.replace(Word::Older, 0, address(self.newest));
-        self.newest
-            .replace(header)
-            .inspect(|older| older.replace(Word::Newer, 0, header.address()));
+        if let Some(older) = self.newest.replace(header) {
+            older.replace(Word::Newer, 0, header.address());
+        }
         self.used += header.block().len();
     }
 
@@ -135,9 +135,10 @@ impl Ledger {
     }
 
     pub(super) fn end_walk(&mut self, walk: &Walk) {
-        let newer = self.walks().find(|it| it.other.get() == Some(walk.into()));
-        if newer.map(|newer| newer.other.set(walk.other.get())).is_none() {
+        if self.walks == Some(walk.into()) {
             self.walks = walk.other.get();
+        } else if let Some(newer) = self.walks().find(|it| it.other.get() == Some(walk.into())) {
+            newer.other.set(walk.other.get());
         }
     }
 
@@ -161,8 +162,9 @@ impl Ledger {
             Some(older) => older.replace(Word::Newer, 0, header.address()),
             None => queue.oldest = Some(header),
         }
-        (queue.len, queue.bytes, self.held) =
-            (queue.len + 1, queue.bytes + weight, self.held + weight);
+        queue.len += 1;
+        queue.bytes += weight;
+        self.held += weight;
     }
 
     /// The queue that has to give up a block, now that `latest` has gained one.
@@ -208,8 +210,9 @@ impl Ledger {
         crate::base::hint::prefetch(address(queue.oldest));
         header.set(Word::Newer, 0);
         let weight = Self::weight(header);
-        (queue.len, queue.bytes, self.held) =
-            (queue.len - 1, queue.bytes - weight, self.held - weight);
+        queue.len -= 1;
+        queue.bytes -= weight;
+        self.held -= weight;
         Some(Ok(header))
     }
 }

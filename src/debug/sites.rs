@@ -3,7 +3,7 @@
 //! A site is written once and then linked into its bucket, so a search takes no lock. Two CPUs may add the same one.
 #![forbid(unsafe_code)]
 
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use core::sync::atomic::Ordering::{self, Acquire, Relaxed};
 use core::sync::atomic::{AtomicU16, AtomicU32};
 
 use super::Calls;
@@ -49,13 +49,12 @@ static TABLE: Table = Table {
 macro_rules! update {
     ($cell:expr, $change:expr) => {{
         #[cfg(target_has_atomic = "32")]
-        let old = $cell.fetch_update(AcqRel, Acquire, $change).ok();
+        let old = $cell.fetch_update(Ordering::AcqRel, Acquire, $change).ok();
         #[cfg(not(target_has_atomic = "32"))]
         let old = critical_section::with(|_| {
-            let (old, _) = ($cell.load(Acquire), AcqRel);
-            $change(old)
-                .map(|new| $cell.store(new, core::sync::atomic::Ordering::Release))
-                .map(|()| old)
+            let old = $cell.load(Acquire);
+            $cell.store($change(old)?, Ordering::Release);
+            Some(old)
         });
         old
     }};
@@ -94,7 +93,10 @@ impl SiteId {
         TABLE.signature.store(u32::from_le_bytes(*b"fwS1"), Relaxed);
         TABLE.sites[id].calls.iter().zip(calls).for_each(|(cell, &call)| cell.store(call, Relaxed));
         TABLE.sites[id].task.store(task, Relaxed);
-        let link = |first: u16| (TABLE.next[id].store(first, Relaxed), Some(id as u16)).1;
+        let link = |first: u16| {
+            TABLE.next[id].store(first, Relaxed);
+            Some(id as u16)
+        };
         update!(bucket, link).map(|_| Self(id as u16))
     }
 }
