@@ -16,12 +16,6 @@ impl BankId {
     pub const fn new(id: u8) -> Self {
         Self(id)
     }
-
-    /// The plain number.
-    #[must_use]
-    pub const fn get(self) -> u8 {
-        self.0
-    }
 }
 
 /// Which requests a bank serves, and in what turn. Any bytes are a role, since a shared pool stores one.
@@ -163,14 +157,8 @@ impl Bank {
         };
         let start = core::ptr::with_exposed_provenance_mut(low.start.addr());
         let capabilities_if_first = self.capabilities_if_first & other.capabilities_if_first;
-        Ok(Self {
-            start,
-            size,
-            role,
-            step: self.step.max(other.step),
-            capabilities_if_first,
-            ..self
-        })
+        let step = self.step.max(other.step);
+        Ok(Self { start, size, role, step, capabilities_if_first, ..self })
     }
 }
 

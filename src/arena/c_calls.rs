@@ -5,13 +5,7 @@ use core::ffi::c_void;
 use core::ptr;
 
 use super::Heap;
-use super::c_exports::MAX_ALIGN;
-
-/// An empty block takes a byte, so that it has an address of its own.
-#[inline]
-fn layout(size: usize, align: usize) -> Option<Layout> {
-    Layout::from_size_align(size.max(1), align).ok()?.align_to(MAX_ALIGN).ok()
-}
+use super::c_exports::{MAX_ALIGN, layout};
 
 /// Calls for C code that is linked into the firmware, on a [`Heap`] or on a wrapper around one, such as a
 /// [`Recorder`](crate::observe::Recorder), which then sees them. [`export_c_calls!`](crate::export_c_calls)
@@ -91,7 +85,7 @@ pub unsafe trait CCalls: GlobalAlloc {
     /// If a live block begins at `block`, it is the caller's and is not used again.
     #[inline]
     unsafe fn c_free(&self, block: *mut c_void) {
-        // SAFETY: the contracts are the same.
+        // SAFETY: C does not use a block after `free`, so a live one there is given up.
         unsafe { free_with_its_size(self, block) }
     }
 }
@@ -117,7 +111,7 @@ unsafe fn free_with_its_size(calls: &(impl CCalls + ?Sized), block: *mut c_void)
 /// A live block that begins there is the caller's.
 #[inline]
 unsafe fn live_layout(heap: &Heap, block: *mut c_void) -> Option<Layout> {
-    // SAFETY: the contracts are the same.
+    // SAFETY: a live block there is the caller's, so nothing frees it while it is measured.
     Layout::from_size_align(unsafe { heap.size_or_report(block.addr()) }?, MAX_ALIGN).ok()
 }
 
@@ -171,7 +165,7 @@ impl Heap {
     #[must_use]
     #[inline]
     pub unsafe fn c_realloc(&self, block: *mut c_void, size: usize) -> *mut c_void {
-        // SAFETY: both have the same contract.
+        // SAFETY: a live block there is the caller's, who after a success uses only the result.
         unsafe { CCalls::c_realloc(self, block, size) }
     }
 
@@ -182,7 +176,7 @@ impl Heap {
     /// Likewise.
     #[inline]
     pub unsafe fn c_free(&self, block: *mut c_void) {
-        // SAFETY: both have the same contract.
+        // SAFETY: a live block there is the caller's, and is not used again.
         unsafe { CCalls::c_free(self, block) }
     }
 }

@@ -1,7 +1,9 @@
-//! The names under which C finds the firmware heap. The items here are public only for the macro.
+//! The names under which C finds the firmware heap. The items here are public only for the macro and for `c/board`.
 
+use core::alloc::Layout;
 use core::ffi::{c_int, c_void};
-use core::fmt::{self, Write};
+use core::fmt;
+use core::ptr::NonNull;
 
 use super::{Bank, Heap, InitError};
 
@@ -26,14 +28,23 @@ pub struct Mallinfo {
     keepcost: usize,
 }
 
-/// Passes a block on. If it is null, this sets `errno` to `ENOMEM` in a program that reads newlib's.
+/// The layout of a request from C. An empty block takes a byte, so that it has an address of its own.
+#[inline]
+pub fn layout(size: usize, align: usize) -> Option<Layout> {
+    Layout::from_size_align(size.max(1), align).ok()?.align_to(MAX_ALIGN).ok()
+}
+
+/// Passes a block on. If it is null, this sets `errno` to `ENOMEM` in a program that reads newlib's, or has
+/// `framewright_errno.c` for picolibc's.
 #[inline]
 pub fn or_errno(block: *mut c_void) -> *mut c_void {
     #[cfg(all(target_os = "none", any(target_arch = "arm", target_arch = "riscv32")))]
     if block.is_null() {
-        crate::weak_addresses!(framewright_errno: Option<extern "C" fn() -> *mut c_int> = __errno);
-        // SAFETY: newlib gives the running thread's own.
-        framewright_errno[0].inspect(|errno| unsafe { errno().write(ENOMEM) });
+        crate::weak_addresses!(framewright_errno: Option<extern "C" fn() -> *mut c_int> = fw_board_errno, __errno);
+        if let Some(errno) = framewright_errno[0].or(framewright_errno[1]) {
+            // SAFETY: either function gives the running thread's own `errno`.
+            unsafe { errno().write(ENOMEM) };
+        }
     }
     block
 }
@@ -52,15 +63,13 @@ pub fn add_bank(heap: &Heap, bank: impl Fn() -> Bank) -> Result<(), InitError> {
 ///
 /// If one does, it is the caller's.
 #[inline]
-pub unsafe fn usable_size(heap: &Heap, block: *mut core::ffi::c_void) -> usize {
+pub unsafe fn usable_size(heap: &Heap, block: *mut c_void) -> usize {
     #[cfg(feature = "debug")]
     if let Some(layer) = heap.checked() {
-        // SAFETY: the contracts are the same.
+        // SAFETY: a live block there is the caller's, so its header stays while it is read.
         return unsafe { layer.size_of(block.addr()) }.unwrap_or(0);
     }
-    core::ptr::NonNull::new(block.cast())
-        .and_then(|block| heap.usable_size(block).ok())
-        .unwrap_or(0)
+    NonNull::new(block.cast()).and_then(|block| heap.usable_size(block).ok()).unwrap_or(0)
 }
 
 /// C's `mallinfo`.
@@ -79,24 +88,29 @@ pub fn mallinfo(heap: &Heap) -> Mallinfo {
     }
 }
 
-/// Gives `print` the text of newlib's `malloc_stats`, in pieces.
-#[inline]
-pub fn malloc_stats(heap: &Heap, print: fn(&str)) {
-    struct Printer(fn(&str));
+/// Gives `sink` the pieces of `text`.
+pub fn write_to(sink: impl FnMut(&str), text: fmt::Arguments<'_>) {
+    struct Writer<F>(F);
 
-    impl Write for Printer {
-        fn write_str(&mut self, text: &str) -> fmt::Result {
-            self.0(text);
+    impl<F: FnMut(&str)> fmt::Write for Writer<F> {
+        fn write_str(&mut self, piece: &str) -> fmt::Result {
+            self.0(piece);
             Ok(())
         }
     }
 
+    // The writer never fails.
+    _ = fmt::write(&mut Writer(sink), text);
+}
+
+/// Gives `print` the text of newlib's `malloc_stats`, in pieces.
+#[inline]
+pub fn malloc_stats(heap: &Heap, print: fn(&str)) {
     let free = heap.plain_free();
     let (all, used) = (free.capacity.get(), free.capacity.get() - free.now.get());
     for (name, bytes) in [("max system bytes", all), ("system bytes", all), ("in use bytes", used)]
     {
-        // The printer never fails.
-        let _ = writeln!(Printer(print), "{name:16} = {bytes:10}");
+        write_to(print, format_args!("{name:16} = {bytes:10}\n"));
     }
 }
 
@@ -118,8 +132,9 @@ pub fn malloc_stats(heap: &Heap, print: fn(&str)) {
 /// | newlib's own calls | `_malloc_r` and the other `_r` forms of those |
 /// | `c/freertos/heap_framewright.c`, which takes the place of FreeRTOS's `heap_4.c` | `fw_board_…` |
 ///
-/// The linker drops those that nothing calls. A failure sets newlib's `errno`, but not picolibc's. Use the macro once, in a
-/// program for a board. If C code allocates before `main`, have the heap [start itself](crate::arena::Heap::starting_with).
+/// The linker drops those that nothing calls. A failure sets newlib's `errno`, and picolibc's in a program that compiles
+/// `c/board/framewright_errno.c`. Use the macro once, in a program for a board. If C code allocates before `main`,
+/// have the heap [start itself](crate::arena::Heap::starting_with).
 #[macro_export]
 macro_rules! export_c_calls {
     ($heap:expr) => {

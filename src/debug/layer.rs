@@ -7,6 +7,7 @@ use core::ops::Range;
 use core::ptr::NonNull;
 
 use super::header::{FRONT, Header, REAR, padded, pointer};
+use super::ledger::Taken;
 use super::{Block, Calls, Ledger, Reach, Stamp};
 use crate::base::hint::MAY_BE_BOARD;
 use crate::base::poison::PATTERN;
@@ -48,7 +49,7 @@ pub(crate) unsafe trait Engine: Reach {
     /// Likewise.
     #[inline(always)]
     unsafe fn starts_block(&self, address: usize) -> Option<Range<usize>> {
-        // SAFETY: the contracts are the same.
+        // SAFETY: a live block there is the caller's, so nothing releases it meanwhile.
         unsafe { self.block_at(address) }.ok()
     }
 
@@ -72,8 +73,11 @@ pub(crate) unsafe trait Engine: Reach {
         None
     }
 
-    /// Hears of each block that enters the quarantine, or leaves it.
-    fn count(&self, _whole: &Range<usize>, _enters: bool) {}
+    /// Hears of each block that enters a queue of the quarantine, or leaves it.
+    fn count(&self, _queue: usize, _whole: &Range<usize>, _enters: bool) {}
+
+    /// Hears, under the ledger's lock, that the blocks in a queue will never leave it: a header among them is overwritten.
+    fn lose(&self, _queue: usize) {}
 
     /// A block may be longer than its layout by less than this.
     fn step(&self) -> usize {
@@ -123,12 +127,13 @@ impl<E: Engine> Layer<E> {
     ) -> Option<NonNull<[u8]>> {
         let size = layout.pad_to_align().size();
         let whole = (size.next_multiple_of(8) + FRONT).checked_next_multiple_of(page)?;
-        (layout.align() <= page && !MAY_BE_BOARD).then_some(())?;
+        if layout.align() > page || MAY_BE_BOARD {
+            return None;
+        }
         let start = take(whole)?.as_ptr().expose_provenance() + whole - size;
+        let rear = REAR.min(size - layout.size());
         // SAFETY: the pages are new. The header lies in the first, and the second red zone in the padding.
-        Some(unsafe {
-            self.enter(start..start + layout.size(), REAR.min(size - layout.size()), zeroed)
-        })
+        Some(unsafe { self.enter(start..start + layout.size(), rear, zeroed) })
     }
 
     /// # Safety
@@ -154,7 +159,7 @@ impl<E: Engine> Layer<E> {
     ///
     /// If there is such a block, it is the caller's.
     pub(crate) unsafe fn size_of(&self, address: usize) -> Result<usize, Misuse> {
-        // SAFETY: the contracts are the same.
+        // SAFETY: a live block there is the caller's, so its header stays while it is read.
         unsafe { self.find_live(address, None) }.map(|found| found.header.block().len())
     }
 
@@ -179,38 +184,39 @@ impl<E: Engine> Layer<E> {
     #[inline(always)]
     unsafe fn retire(&self, Found { header, whole }: Found) -> Result<(), Misuse> {
         let (block, stamp, limit) = (header.block(), self.here(), self.0.limit());
+        let (queue, weight) = (Ledger::queue_of(header), Ledger::weight(header));
         let is_apart = self.0.is_mapped_apart(whole.start);
-        let is_held = !is_apart && Ledger::weight(header) <= limit / 2;
+        let is_held = !is_apart && weight <= limit / 2;
         // SAFETY: the bytes are nobody's now. Only a free that came between `find_live` and the lock has changed the state.
         unsafe {
             if is_held {
                 pointer(block.start).write_bytes(PATTERN, block.len());
             }
             let step = self.0.ledger().with(|ledger| {
-                (!header.is_freed()).then(|| {
-                    ledger.leave(header, stamp);
-                    let overfull = is_held
-                        .then(|| ledger.hold(header))
-                        .and_then(|it| ledger.overfull(it, limit));
-                    (
-                        overfull.and_then(|it| ledger.take(it, |it| self.is_sound(it))),
-                        ledger.is_over(limit),
-                    )
-                })
+                if header.is_freed() {
+                    return None;
+                }
+                ledger.leave(header, stamp);
+                if !is_held {
+                    return Some((None, false));
+                }
+                ledger.hold(header);
+                let oldest = ledger.overfull(queue, limit).and_then(|it| self.take(ledger, it));
+                Some((oldest, ledger.is_over(limit)))
             });
             let (mut oldest, mut is_over) =
                 step.ok_or_else(|| self.misuse(MisuseKind::Double, block.start, None))?;
             if is_held {
-                self.0.count(&whole, true);
+                self.0.count(queue, &whole, true);
             } else {
                 if is_apart {
-                    self.0.bury(header.describe(self.0.name()));
+                    self.0.bury(self.describe(header));
                 }
                 header.void();
                 self.0.release(whole);
             }
             // The blocks that this pushes out weigh no more than this one, but for the last.
-            let mut owed = block.len() + FRONT + REAR;
+            let mut owed = weight;
             while let Some(taken) = oldest.take() {
                 owed = owed.saturating_sub(self.discharge(taken));
                 if is_over && owed > 0 {
@@ -221,11 +227,16 @@ impl<E: Engine> Layer<E> {
         Ok(())
     }
 
+    /// The oldest block of a queue.
+    #[inline(always)]
+    pub(super) fn take(&self, ledger: &mut Ledger, queue: usize) -> Option<Taken> {
+        let taken = ledger.take(queue, |header| self.is_sound(header))?;
+        Some(taken.inspect_err(|_| self.0.lose(queue)))
+    }
+
     /// A block of the longest queue, and whether the quarantine is still over `limit` then.
-    fn take_oldest(&self, limit: usize) -> (Option<Result<Header, Header>>, bool) {
-        self.0.ledger().with(|ledger| {
-            (ledger.take(ledger.longest(), |it| self.is_sound(it)), ledger.is_over(limit))
-        })
+    fn take_oldest(&self, limit: usize) -> (Option<Taken>, bool) {
+        self.0.ledger().with(|ledger| (self.take(ledger, ledger.longest()), ledger.is_over(limit)))
     }
 
     /// Checks a block that has left the quarantine, gives it to the engine, and returns its weight.
@@ -234,14 +245,14 @@ impl<E: Engine> Layer<E> {
     ///
     /// It is from `Ledger::take`.
     #[inline(always)]
-    unsafe fn discharge(&self, taken: Result<Header, Header>) -> usize {
+    unsafe fn discharge(&self, taken: Taken) -> usize {
         // SAFETY: the block is the caller's alone.
         unsafe {
             self.check_freed(taken).unwrap_or_else(|misuse| self.0.tell(misuse, true));
             let Ok(header) = taken else { return usize::MAX };
             let weight = Ledger::weight(header);
             if let Some(whole) = self.whole_around(header.block().start) {
-                self.0.count(&whole, false);
+                self.0.count(Ledger::queue_of(header), &whole, false);
                 header.void();
                 self.0.release(whole);
             }
@@ -316,7 +327,9 @@ impl<E: Engine> Layer<E> {
         let old = header.block();
         // Keeps the red zone out of a cache line that the block had to itself.
         let size = size.max(size.checked_next_multiple_of(self.0.step())?.min(old.len()));
-        (size <= old.len() + (whole.end - header.end())).then_some(())?;
+        if size > old.len() + (whole.end - header.end()) {
+            return None;
+        }
         self.0.ledger().with(|ledger| {
             header.set_size(size).then(|| {
                 ledger.used = ledger.used - old.len() + size;
@@ -340,10 +353,8 @@ impl<E: Engine> Layer<E> {
             // SAFETY: the header's place lies in the engine's block, which stays while the lock is held.
             let found =
                 unsafe { self.whole_around(address).zip(Header::at(Header::place(address))) };
-            match found
-                .map(|(whole, header)| Found { header, whole })
-                .filter(|it| self.is_at(it, address))
-            {
+            match found.map(|(whole, header)| Found { header, whole }) {
+                Some(found) if !self.is_at(&found, address) => {}
                 Some(Found { header, .. }) if header.is_freed() => header.set_freed(stamp),
                 Some(Found { header, .. }) => header.set_allocated(stamp),
                 None => {}
