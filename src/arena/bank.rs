@@ -16,6 +16,12 @@ impl BankId {
     pub const fn new(id: u8) -> Self {
         Self(id)
     }
+
+    /// The plain number.
+    #[must_use]
+    pub const fn get(self) -> u8 {
+        self.0
+    }
 }
 
 /// Which requests a bank serves, and in what turn. Any bytes are a role, since a shared pool stores one.

@@ -191,6 +191,18 @@ impl<'a> Arena<'a> {
         block.ok_or(OutOfMemory::new(layout, Capabilities::empty()))
     }
 
+    /// As [`alloc`](Self::alloc), and zeroes the block's whole usable length.
+    ///
+    /// # Errors
+    ///
+    /// No free block was found.
+    pub fn alloc_zeroed(&mut self, layout: Layout) -> Result<NonNull<[u8]>, OutOfMemory> {
+        let block = self.alloc(layout)?;
+        // SAFETY: the block was just allocated.
+        unsafe { block.cast::<u8>().write_bytes(0, block.len()) };
+        Ok(block)
+    }
+
     /// Frees a block in constant time. The size in `layout` may be anything from the one asked for
     /// to the usable one.
     ///

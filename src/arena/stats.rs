@@ -75,6 +75,14 @@ pub struct BankStats {
     pub stats: Stats,
 }
 
+impl fmt::Display for BankStats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "bank at {:#x} [", self.start)?;
+        bitflags::parser::to_writer(&self.capabilities, &mut *f)?;
+        write!(f, "]: {}", self.stats)
+    }
+}
+
 /// A live block, or a piece of free memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "defmt-1", derive(defmt::Format))]
@@ -86,4 +94,11 @@ pub struct Chunk {
     pub size: Bytes,
     /// Whether it is a live block.
     pub used: bool,
+}
+
+impl fmt::Display for Chunk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = if self.used { "used" } else { "free" };
+        write!(f, "{} {state} at offset {:#x}", self.size, self.offset.get())
+    }
 }

@@ -131,6 +131,15 @@ impl<'a, T, P: Platform> Pool<'a, T, P> {
         self.locate(handle.addr()).is_some_and(|(slab, index)| slab.mark(index))
     }
 
+    /// Whether the object is live and has been marked since the last sweep started, for clearing
+    /// weak references before the next.
+    #[must_use]
+    pub fn is_marked(&self, handle: Handle<T>) -> bool {
+        self.locate(handle.addr()).is_some_and(|(slab, index)| {
+            slab.header().phase.get() == self.phase && slab.is_marked(index)
+        })
+    }
+
     /// The live objects, in no particular order. Linear in the slots.
     pub fn iter(&self) -> impl Iterator<Item = (Handle<T>, &T)> {
         let lists = [&self.open, &self.full].into_iter().chain(&self.unswept);

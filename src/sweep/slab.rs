@@ -170,6 +170,10 @@ impl<T, P: Platform> PoolSlab<T, P> {
         new != 0
     }
 
+    pub(super) fn is_marked(self, index: usize) -> bool {
+        self.groups()[index / GROUP].marked.get() >> (index % GROUP) & 1 != 0
+    }
+
     /// Moves `value` into the first free slot. The slab must not be full.
     pub(super) fn insert(self, value: T) -> NonNull<T> {
         let (header, groups) = (self.header(), self.groups());

@@ -56,7 +56,8 @@ impl Block {
         Ok(())
     }
 
-    /// Keeps the block and returns its address, for [`KernelSpace::free`](super::KernelSpace::free).
+    /// Keeps the block and returns its address, for [`KernelSpace::free`](super::KernelSpace::free)
+    /// or [`KernelSpace::block_from_raw`](super::KernelSpace::block_from_raw).
     #[must_use = "the block leaks without its address"]
     pub fn into_raw(self) -> NonNull<u8> {
         pointer(ManuallyDrop::new(self).start)

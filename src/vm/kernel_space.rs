@@ -368,6 +368,23 @@ impl<P: Tlb> KernelSpace<P> {
         self.checked(start, |space, at| unsafe { space.free(at, suits) })
     }
 
+    /// Gives an owner back to a block from [`Block::into_raw`], in any context.
+    ///
+    /// # Errors
+    ///
+    /// As for [`free`](Self::free), to which a stack or a mapping is foreign here.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the block as a plain address, and all its bytes are initialised.
+    pub unsafe fn block_from_raw(&'static self, start: NonNull<u8>) -> Result<Block, Misuse> {
+        self.checked(start, |space, at| {
+            let size = space.areas.owned_at(at, |owner| owner == Owner::Block)?.given.len();
+            // SAFETY: such a block starts there, and the caller gives it up.
+            Ok(unsafe { Block::new(space, at, size) })
+        })
+    }
+
     /// Runs a call on a plain address, and reports its refusal.
     pub(super) fn checked<'a, R>(
         &'a self,

@@ -1,5 +1,7 @@
 //! Faults that users of other heaps have met.
 
+use std::ptr::NonNull;
+
 use framewright::ResizeError;
 use framewright::arena::{Arena, InitError};
 
@@ -180,4 +182,12 @@ fn the_control_block_leaves_room_for_one_block_of_each_size() {
     let mut ram = Ram::new(16 * KIB);
     let mut arena = ram.arena();
     assert!((16..=512).step_by(16).all(|size| arena.alloc(bytes(size)).is_ok()));
+}
+
+#[test]
+fn a_zeroed_block_is_zero_over_its_usable_length() {
+    let mut ram = Ram::new(KIB);
+    let block: NonNull<[u8]> = ram.arena().alloc_zeroed(bytes(97)).unwrap();
+    // SAFETY: the block was zeroed.
+    assert_eq!(unsafe { block.as_ref() }, [0; 104]);
 }

@@ -3,7 +3,7 @@
 use std::alloc::GlobalAlloc;
 
 use framewright::Capabilities;
-use framewright::arena::{Buffer, FixedPool, Heap, InitError, PoolError, PoolOffset};
+use framewright::arena::{BankId, Buffer, FixedPool, Heap, InitError, PoolError, PoolOffset};
 
 use super::firmware::{bank, take};
 use super::ram::{self, KIB, Ram, bytes};
@@ -14,19 +14,19 @@ fn a_heap_and_its_parts_show_their_figures() {
     let mut arena = ram.arena();
     ram::take(&mut arena, 100);
     assert_eq!(format!("{arena:?}"), format!("Arena({:?})", arena.stats()));
-    let chunks: Vec<_> =
-        arena.chunks().map(|it| (it.size.get(), it.used, it.offset.get())).collect();
-    assert_eq!(chunks, [(104, true, 0xd0), (712, false, 0x138)]);
+    let chunks: Vec<_> = arena.chunks().map(|it| it.to_string()).collect();
+    assert_eq!(chunks, ["104 B used at offset 0xd0", "712 B free at offset 0x138"]);
 
     let heap = Heap::default();
     heap.init(bank(KIB).with_capabilities(Capabilities::DMA)).unwrap();
     take(&heap, 100).unwrap();
     assert_eq!(format!("{heap:?}"), format!("Heap({:?})", heap.stats()));
     let only = heap.banks().next().unwrap();
-    assert_eq!(only.capabilities, Capabilities::DMA);
+    assert_eq!(only.to_string(), format!("bank at {:#x} [DMA]: {}", only.start, only.stats));
     assert!(only.stats.to_string().starts_with("104 B used (peak 104 B), 712 B free"));
 
     assert_eq!(format!("{:?}", Buffer::<256>::default()), "Buffer { size: 256 }");
+    assert_eq!(BankId::new(7).get(), 7);
     assert_eq!(PoolOffset::new(255.try_into().unwrap()).to_string(), "0xff");
 }
 

@@ -22,8 +22,8 @@ fn a_sweep_finalizes_exactly_the_unmarked_and_clears_the_marks() {
     let mut pool = Pool::new(&ram);
     let all: Vec<_> = (0..100).map(|id| pool.alloc(Mortal { id, graves }).unwrap()).collect();
     for &handle in all.iter().step_by(3) {
-        assert!(pool.mark(handle));
-        assert!(!pool.mark(handle));
+        assert!(!pool.is_marked(handle) && pool.mark(handle));
+        assert!(pool.is_marked(handle) && !pool.mark(handle));
     }
     pool.sweep();
     graves.borrow_mut().sort();
@@ -85,7 +85,7 @@ fn marking_during_a_lazy_sweep_starts_from_clean_marks() {
     let all: Vec<_> = (0..200u64).map(|n| pool.alloc(n).unwrap()).collect();
     all.iter().for_each(|&handle| assert!(pool.mark(handle)));
     pool.start_sweep();
-    assert!(pool.mark(all[7]));
+    assert!(!pool.is_marked(all[7]) && pool.mark(all[7]));
     pool.sweep();
     assert_eq!(pool.iter().collect::<Vec<_>>(), [(all[7], &7)]);
 }

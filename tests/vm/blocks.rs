@@ -213,13 +213,16 @@ fn bad_frees_are_refused_and_reported() {
         let free = |pointer| machine.space.free(pointer).map_err(|misuse| misuse.kind);
         assert_eq!(free(block.add(PAGE)), Err(MisuseKind::Interior));
         assert_eq!(free(std::ptr::NonNull::dangling()), Err(MisuseKind::Foreign));
+        assert_eq!(machine.space.block_from_raw(stack).unwrap_err().kind, MisuseKind::Foreign);
+        let owner = machine.space.block_from_raw(block).unwrap();
+        assert_eq!((owner.len(), owner.into_raw()), (10_000, block));
         for pointer in [block, stack] {
             assert_eq!([free(pointer), free(pointer)], [Ok(()), Err(MisuseKind::Double)]);
         }
         machine.assert_clean();
         assert_eq!(free(block), Err(MisuseKind::Double));
     }
-    assert_eq!((REPORTS.take().len(), machine.frames.stats().misuses), (5, 5));
+    assert_eq!((REPORTS.take().len(), machine.frames.stats().misuses), (6, 6));
 }
 
 #[test]

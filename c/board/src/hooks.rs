@@ -3,8 +3,8 @@
 use core::cell::Cell;
 use core::ffi::{c_char, c_int};
 use core::fmt;
-use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicUsize};
 
 use critical_section::Mutex;
 use framewright::arena::c_exports::write_to;
@@ -29,6 +29,7 @@ static HOOKS: Mutex<Cell<fw_board_hooks>> = Mutex::new(Cell::new(fw_board_hooks 
     low_memory: None,
     task_id: None,
 }));
+static IS_TOLD: AtomicBool = AtomicBool::new(false);
 static WATERMARK: AtomicUsize = AtomicUsize::new(0);
 static IS_LOW: Mutex<Cell<bool>> = Mutex::new(Cell::new(false));
 
@@ -49,6 +50,13 @@ extern "C" fn fw_board_set_hooks(new: Option<&fw_board_hooks>) {
         });
     });
     heap().on_out_of_memory(|request| {
+        // Only once, since the hook that prints may itself allocate.
+        if heap().used() + heap().free() == 0 && !IS_TOLD.load(Relaxed) {
+            IS_TOLD.store(true, Relaxed);
+            print(format_args!(
+                "framewright: the heap has no RAM; see FW_BOARD_HEAP in its header\n"
+            ));
+        }
         hooks().out_of_memory.inspect(|hook| hook(request.size.get() as usize));
     });
     if new.misuse.is_some() {

@@ -269,8 +269,14 @@ fn freertos_starter() -> Result<()> {
     copy_sources(&unpack_package(scratch.path())?.join("c/board/starter"), &project.folder)?;
     let mut make = Tool::Make.command();
     make.current_dir(&project.folder).arg(format!("CC={}", Tool::ArmGcc.path().display()));
-    capture(make.arg(format!("FREERTOS={}", freertos_source()?.display())))?;
-    project.boot(&project.folder.join("firmware"), true, &["is done", "is done"]).map(drop)
+    make.arg("--always-make").arg(format!("FREERTOS={}", freertos_source()?.display()));
+    let (image, script) = (project.folder.join("firmware"), project.folder.join("board.ld"));
+    capture(&mut make)?;
+    project.boot(&image, true, &["is done", "is done"])?;
+
+    fs::write(&script, fs::read_to_string(&script)?.replace("_Min_Stack_Size", "unknown"))?;
+    capture(&mut make)?;
+    project.boot(&image, false, &["the heap has no RAM"]).map(drop)
 }
 
 /// The same checks and tasks with each of `flags`, on each of `peers`. The empty name is our heap.

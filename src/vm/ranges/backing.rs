@@ -6,7 +6,7 @@ use core::fmt;
 use crate::paging::{Attributes, PageSizes};
 use crate::platform::Platform;
 use crate::vm::tables::frames_in;
-use crate::{AllocError, Bytes, Frames, Lifetime, PhysAddr};
+use crate::{AllocError, Bytes, Frames, Lifetime, NodeId, PhysAddr};
 
 /// How [`RangeMapper::map`](super::RangeMapper::map) finds and maps a range's memory.
 ///
@@ -19,6 +19,7 @@ pub struct Backing {
     pub(super) or_smaller: bool,
     zeroed: bool,
     lifetime: Lifetime,
+    node: Option<NodeId>,
 }
 
 impl Backing {
@@ -26,7 +27,7 @@ impl Backing {
     /// [`Format::page_sizes`](crate::paging::Format::page_sizes).
     pub const fn new(attributes: Attributes, sizes: PageSizes) -> Self {
         let lifetime = Lifetime::Unmovable;
-        Self { attributes, sizes, or_smaller: false, zeroed: true, lifetime }
+        Self { attributes, sizes, or_smaller: false, zeroed: true, lifetime, node: None }
     }
 
     /// Goes on with smaller pages when none of a size is at hand or in a reserve, instead of failing.
@@ -46,6 +47,11 @@ impl Backing {
         Self { lifetime, ..self }
     }
 
+    /// Takes the memory from `node` while it has any, rather than from the running CPU's node.
+    pub const fn prefer_node(self, node: NodeId) -> Self {
+        Self { node: Some(node), ..self }
+    }
+
     /// Takes the run for one page, which an entry can hold if it lies below `end`.
     pub(super) fn take<P: Platform>(
         &self,
@@ -59,7 +65,9 @@ impl Backing {
         if !self.zeroed && frames.pages().ram_end() > end {
             request = request.below(end);
         }
-
+        if let Some(node) = self.node {
+            request = request.prefer_node(node);
+        }
         if !self.or_smaller || size == self.sizes.base() {
             return request.alloc_raw();
         }
