@@ -39,7 +39,7 @@ impl Role {
     pub(super) const DEFAULT: Self =
         Self { closed: 0, capabilities: Capabilities::DMA, rank: 128, id: BankId(0) };
 
-    #[inline(always)]
+    #[inline]
     pub(super) const fn is_open(&self) -> bool {
         self.closed == 0
     }
@@ -94,13 +94,13 @@ impl Bank {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) const fn into_first(self) -> Self {
         let capabilities = self.capabilities_if_first;
         self.with_capabilities(capabilities)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) const fn into_buffer(self) -> Self {
         Self { is_buffer: true, ..self }
     }

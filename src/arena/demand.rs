@@ -30,12 +30,12 @@ impl Selector for Plain {
         heap.alloc_plain(layout)
     }
 
-    #[inline(always)]
+    #[inline]
     fn admits(self, bank: &Role) -> bool {
         bank.is_open()
     }
 
-    #[inline(always)]
+    #[inline]
     fn capabilities(self) -> Capabilities {
         Capabilities::empty()
     }
@@ -48,7 +48,7 @@ pub(super) struct Wanted {
 }
 
 impl Selector for Wanted {
-    #[inline(always)]
+    #[inline]
     fn admits(self, bank: &Role) -> bool {
         match self.id {
             Some(id) => bank.id == id,
@@ -57,7 +57,7 @@ impl Selector for Wanted {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn capabilities(self) -> Capabilities {
         self.capabilities
     }
@@ -89,7 +89,7 @@ impl Heap {
     }
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn or_null(block: Option<NonNull<[u8]>>) -> *mut u8 {
     block.map_or(ptr::null_mut(), |block| block.as_ptr().cast())
 }

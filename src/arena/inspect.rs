@@ -16,7 +16,7 @@ use crate::{Bytes, Corruption};
 
 impl Range {
     /// The bytes in use, and their peak.
-    #[inline(always)]
+    #[inline]
     pub(super) fn figures(self) -> (usize, usize) {
         (self.control().used.get() as usize, self.control().peak.get() as usize)
     }

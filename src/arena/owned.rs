@@ -55,13 +55,13 @@ unsafe impl Send for Arena<'_> {}
 unsafe impl Sync for Arena<'_> {}
 
 impl Keeper for Arena<'_> {
-    #[inline(always)]
+    #[inline]
     fn exclusive<R>(&self, step: impl FnOnce() -> R) -> R {
         step()
     }
 
     /// An arena has no cache line.
-    #[inline(always)]
+    #[inline]
     fn round(&self, _: Range, size: usize) -> usize {
         round_up(size, GRANULE - 1)
     }
@@ -72,7 +72,7 @@ impl Keeper for Arena<'_> {
     }
 
     #[cfg(target_has_atomic = "32")]
-    #[inline(always)]
+    #[inline]
     unsafe fn move_down(&self, range: Range, from: Extent, to: Place) {
         // SAFETY: both lie in the caller's block, and a shared range has a journal.
         unsafe {
@@ -137,7 +137,7 @@ impl<'a> Arena<'a> {
     }
 
     /// The place of a `block` that is about to be freed or resized.
-    #[inline(always)]
+    #[inline]
     fn find(&mut self, block: NonNull<u8>) -> Result<Place, Misuse> {
         self.range.place_of(block.addr().get()).ok_or_else(|| {
             self.range.count_misuse(self);

@@ -28,7 +28,7 @@ impl Place {
 impl Add<usize> for Place {
     type Output = Self;
 
-    #[inline(always)]
+    #[inline]
     fn add(self, bytes: usize) -> Self {
         Self(self.0.wrapping_add(bytes))
     }
@@ -37,7 +37,7 @@ impl Add<usize> for Place {
 impl Sub<usize> for Place {
     type Output = Self;
 
-    #[inline(always)]
+    #[inline]
     fn sub(self, bytes: usize) -> Self {
         Self(self.0.wrapping_sub(bytes))
     }
@@ -46,7 +46,7 @@ impl Sub<usize> for Place {
 impl Sub for Place {
     type Output = usize;
 
-    #[inline(always)]
+    #[inline]
     fn sub(self, lower: Self) -> usize {
         self.0.wrapping_sub(lower.0)
     }
@@ -60,22 +60,22 @@ pub(super) struct Extent {
 }
 
 impl Extent {
-    #[inline(always)]
+    #[inline]
     pub(super) const fn new(start: Place, end: Place) -> Self {
         Self { start, end }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn at(start: Place, size: usize) -> Self {
         Self { start, end: start + size }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn size(self) -> usize {
         self.end - self.start
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn contains(self, place: Place) -> bool {
         place - self.start < self.size()
     }

@@ -11,7 +11,7 @@ const ON_BOARD: bool = cfg!(all(target_pointer_width = "32", target_os = "none")
 /// # Safety
 ///
 /// The caller may write `len` bytes at `start`, and both are multiples of 4.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn zero(start: NonNull<u8>, len: usize) {
     // SAFETY: those bytes may be written, and are whole aligned words.
     unsafe { if ON_BOARD { zero_words(start, len) } else { start.write_bytes(0, len) } }
@@ -20,7 +20,7 @@ pub(super) unsafe fn zero(start: NonNull<u8>, len: usize) {
 /// # Safety
 ///
 /// As for `ptr::copy`. Both pointers and `len` are multiples of 4, and if the two overlap, `to` is lower.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn copy(from: NonNull<u8>, to: NonNull<u8>, len: usize) {
     // SAFETY: both ranges are whole aligned words, and an upward copy is right when `to` is lower.
     unsafe { if ON_BOARD { copy_words(from, to, len) } else { from.copy_to(to, len) } }

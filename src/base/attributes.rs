@@ -52,7 +52,7 @@ pub struct CpuId(usize);
 impl CpuId {
     /// Its place in a table of `mask + 1` entries, a power of two. A larger id folds in its higher
     /// bytes, where APIC ids and affinity levels tell clusters apart.
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn slot(self, mask: usize) -> usize {
         let id = self.0;
         if id <= mask {

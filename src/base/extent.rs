@@ -18,25 +18,25 @@ impl FrameShift {
         Self(bytes.trailing_zeros())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn bits(self) -> u32 {
         self.0
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn bytes(self) -> u64 {
         1 << self.0
     }
 
     /// The frame that holds `address`.
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn floor(self, address: PhysAddr) -> Frame {
         Frame::at_most(address.get() >> self.0)
     }
 
     /// The frame that starts at `address`. If none does, the result is above every real frame, and is good
     /// only for a lookup, which will fail.
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn exact(self, address: PhysAddr) -> Frame {
         let number = address.get().rotate_right(self.0);
         if usize::BITS < u64::BITS { Frame::at_most(number) } else { Frame(number as usize) }
@@ -47,7 +47,7 @@ impl FrameShift {
         Frame::at_most((address.get() >> self.0) + (address.get() & (self.bytes() - 1) != 0) as u64)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn address(self, frame: Frame) -> PhysAddr {
         PhysAddr::new((frame.0 as u64) << self.0)
     }
@@ -71,7 +71,7 @@ impl Frame {
     pub(crate) const END: Self = Self(1 << if usize::BITS < u64::BITS { 30 } else { 60 });
 
     /// For a number that is at most `END` on a 64-bit target.
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn at_most(number: u64) -> Self {
         if usize::BITS < u64::BITS && number > Self::END.0 as u64 {
             Self::END
@@ -83,7 +83,7 @@ impl Frame {
 
 impl Add<usize> for Frame {
     type Output = Self;
-    #[inline(always)]
+    #[inline]
     fn add(self, frames: usize) -> Self {
         Self(self.0 + frames)
     }
@@ -91,7 +91,7 @@ impl Add<usize> for Frame {
 
 impl Sub<usize> for Frame {
     type Output = Self;
-    #[inline(always)]
+    #[inline]
     fn sub(self, frames: usize) -> Self {
         Self(self.0 - frames)
     }
@@ -99,7 +99,7 @@ impl Sub<usize> for Frame {
 
 impl Sub for Frame {
     type Output = usize;
-    #[inline(always)]
+    #[inline]
     fn sub(self, earlier: Self) -> usize {
         self.0 - earlier.0
     }
@@ -116,27 +116,27 @@ impl Extent {
     pub(crate) const ALL: Self = Self { start: Frame(0), end: Frame::END };
     pub(crate) const EMPTY: Self = Self { start: Frame(0), end: Frame(0) };
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn new(start: Frame, end: Frame) -> Self {
         Self { start, end }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn at(start: Frame, frames: usize) -> Self {
         Self { start, end: Frame(start.0 + frames) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn len(self) -> usize {
         self.end.0.saturating_sub(self.start.0)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn is_empty(self) -> bool {
         self.end.0 <= self.start.0
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn contains(self, frame: Frame) -> bool {
         self.start <= frame && frame < self.end
     }

@@ -25,7 +25,7 @@ pub(crate) fn prefetch(address: usize) {
 }
 
 /// Marks one look at a block, a section or a descriptor, for the tests that bound the work under a lock.
-#[inline(always)]
+#[inline]
 pub(crate) fn step() {
     #[cfg(all(test, not(loom)))]
     STEPS.set(STEPS.get() + 1);

@@ -14,7 +14,7 @@ pub(crate) const PATTERN: u8 = 0xdf;
 /// # Safety
 ///
 /// The caller may write `len` bytes at `start`.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn fill(start: NonNull<u8>, len: usize) {
     if ENABLED {
         // SAFETY: those are the bytes that the caller may write.
@@ -27,7 +27,7 @@ pub(crate) unsafe fn fill(start: NonNull<u8>, len: usize) {
 /// # Safety
 ///
 /// As for `first_other`, if the feature is on.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn first_damage(start: NonNull<u8>, len: usize) -> Option<usize> {
     // SAFETY: the bytes are read only with the feature on, and then they are readable and have been filled.
     ENABLED.then(|| unsafe { first_other::<PATTERN>(start, len) }).flatten()
@@ -38,7 +38,7 @@ pub(crate) unsafe fn first_damage(start: NonNull<u8>, len: usize) -> Option<usiz
 /// # Safety
 ///
 /// The caller may read `len` bytes at `start`, and they were filled.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn first_other<const BYTE: u8>(start: NonNull<u8>, len: usize) -> Option<usize> {
     // SAFETY: the bytes are readable and initialised.
     let bytes = unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() };

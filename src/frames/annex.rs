@@ -17,7 +17,7 @@ impl Annex {
         Self(UnsafeCell::new(unsafe { core::mem::zeroed() }))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn start(&self) -> NonNull<u8> {
         NonNull::from(&self.0).cast()
     }

@@ -137,7 +137,7 @@ impl<P: Platform> Frames<P> {
     /// # Safety
     ///
     /// As for `free`, for each run.
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     unsafe fn free_all(
         &self,
         starts: impl Iterator<Item = PhysAddr>,

@@ -142,7 +142,7 @@ impl<P: Platform> Frames<P> {
     }
 
     /// Whether a stress mode is on, so that fast paths must not serve requests.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_stressed(&self) -> bool {
         #[cfg(feature = "stress")]
         return self.pressure.stress.is_on();
@@ -151,7 +151,7 @@ impl<P: Platform> Frames<P> {
     }
 
     /// Applies the stress mode to one request, and says whether that is to fail.
-    #[inline(always)]
+    #[inline]
     pub(super) fn stress_refuses(&self, may_wait: bool) -> bool {
         #[cfg(feature = "stress")]
         if self.is_stressed() {

@@ -135,7 +135,7 @@ impl<P: Platform> Frames<P> {
         ptr::NonNull::new(zones.origin().wrapping_add(address.get() as usize)).filter(|_| is_mapped)
     }
 
-    #[inline(always)]
+    #[inline]
     fn zones_ref(&self) -> &Zones<P> {
         self.allocator.zones()
     }
@@ -147,19 +147,19 @@ impl<P: Platform> Frames<P> {
         crate::sync::modelled::constant(first + 8..first + 512);
     }
 
-    #[inline(always)]
+    #[inline]
     fn has_purposes(&self) -> bool {
         self.has_purposes.load(Ordering::Relaxed) != 0
     }
 
-    #[inline(always)]
+    #[inline]
     fn note_purpose(&self) {
         if !self.has_purposes() {
             self.has_purposes.store(1, Ordering::Relaxed);
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn hand_out_as_it_is(&self, run: Owned) -> PhysAddr {
         // SAFETY: nothing is to be zeroed.
         Self::SHIFT.address(unsafe { self.hand_out(run, false) }.start)

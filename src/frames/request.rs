@@ -73,7 +73,7 @@ impl<P: Platform> Frames<P> {
     }
 
     /// Begins a request for exactly that many contiguous frames.
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     pub fn request(&self, frames: impl Into<FrameCount>) -> Request<'_, 'static, P> {
         Request {
             frames: self,
@@ -91,7 +91,7 @@ impl<P: Platform> Frames<P> {
     }
 
     /// Begins a request for one page of `size`, such as `2 * MIB`: a run that long and that aligned.
-    #[inline(always)]
+    #[inline]
     pub fn request_page(&self, size: Bytes) -> Request<'_, 'static, P> {
         self.request(size.get() >> Self::SHIFT.bits()).align(size)
     }
@@ -99,75 +99,75 @@ impl<P: Platform> Frames<P> {
 
 impl<'a, 'c, P: Platform> Request<'a, 'c, P> {
     /// The physical address is a multiple of this power of two.
-    #[inline(always)]
+    #[inline]
     pub fn align(self, align: impl Into<Bytes>) -> Self {
         Self { align: align.into(), ..self }
     }
 
     /// The run ends at or below this address.
-    #[inline(always)]
+    #[inline]
     pub fn below(self, ceiling: impl Into<PhysAddr>) -> Self {
         Self { below: Some(ceiling.into()), ..self }
     }
 
     /// The run crosses no multiple of this power of two.
-    #[inline(always)]
+    #[inline]
     pub fn boundary(self, boundary: impl Into<Bytes>) -> Self {
         Self { boundary: Some(boundary.into()), ..self }
     }
 
     /// The run lies in the direct map, even if it is movable.
-    #[inline(always)]
+    #[inline]
     pub fn mapped(self) -> Self {
         self.with(Flags::MAPPED)
     }
 
     /// The run may lie above the direct map, and does if there is room: the caller maps it itself.
     /// [`zeroed`](Self::zeroed) and [`mapped`](Self::mapped) overrule this, in either order.
-    #[inline(always)]
+    #[inline]
     pub fn anywhere(self) -> Self {
         self.with(Flags::ANYWHERE)
     }
 
     /// The run lies in the direct map, and is filled with zeroes, outside any lock.
-    #[inline(always)]
+    #[inline]
     pub fn zeroed(self) -> Self {
         self.with(Flags::MAPPED | Flags::ZEROED)
     }
 
     /// How long the run will stay; [`Lifetime::Unmovable`] by default.
-    #[inline(always)]
+    #[inline]
     pub fn lifetime(self, lifetime: Lifetime) -> Self {
         Self { lifetime, ..self }
     }
 
     /// The memory has all of these.
-    #[inline(always)]
+    #[inline]
     pub fn capabilities(self, capabilities: Capabilities) -> Self {
         Self { capabilities, ..self }
     }
 
     /// The run lies on this node, or the request fails.
-    #[inline(always)]
+    #[inline]
     pub fn on_node(self, node: NodeId) -> Self {
         Self { node: Some(node), ..self }.with(Flags::ONLY_THAT_NODE)
     }
 
     /// This node is tried first, in place of the CPU's own; then the others by distance.
-    #[inline(always)]
+    #[inline]
     pub fn prefer_node(self, node: NodeId) -> Self {
         Self { node: Some(node), flags: self.flags - Flags::ONLY_THAT_NODE, ..self }
     }
 
     /// When all else fails, the run may come from the
     /// [emergency reserve](Frames::set_emergency_reserve).
-    #[inline(always)]
+    #[inline]
     pub fn critical(self) -> Self {
         self.with(Flags::CRITICAL)
     }
 
     /// No reclaimer runs and no purged memory is restored, even where the caller could wait.
-    #[inline(always)]
+    #[inline]
     pub fn no_wait(self) -> Self {
         self.with(Flags::NO_WAIT)
     }
@@ -177,13 +177,13 @@ impl<'a, 'c, P: Platform> Request<'a, 'c, P> {
     /// It then takes bounded time however large and fragmented memory is. It looks at a few places in each
     /// zone, drains no cache, uses no reserve and calls no hook. So it can fail, with
     /// [`AllocError::NotAtHand`], where an ordinary request would succeed.
-    #[inline(always)]
+    #[inline]
     pub fn at_hand(self) -> Self {
         self.with(Flags::AT_HAND | Flags::NO_WAIT)
     }
 
     /// What the run is for, so that [`Frames::purposes`] can count it. Allocating and freeing take no longer.
-    #[inline(always)]
+    #[inline]
     pub fn purpose(self, purpose: Purpose) -> Self {
         self.frames.note_purpose();
         Self { purpose: Some(purpose), ..self }
@@ -202,7 +202,7 @@ impl<'a, 'c, P: Platform> Request<'a, 'c, P> {
     /// # use framewright::{Frames, Move, platform::Hosted};
     /// let _ = Frames::<Hosted>::new().request(512).compacting(&|_, _| Move::Moved).alloc();
     /// ```
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     pub unsafe fn compacting(self, mover: &'c dyn Fn(PhysAddr, PhysAddr) -> Move) -> Self {
         Self { compaction: Some((mover, compact_for)), ..self }
     }
@@ -266,14 +266,14 @@ impl<'a, 'c, P: Platform> Request<'a, 'c, P> {
         self.capabilities(self.capabilities | Capabilities::DMA).zeroed().alloc().map(Dma)
     }
 
-    #[inline(always)]
+    #[inline]
     fn with(self, flags: Flags) -> Self {
         Self { flags: self.flags | flags, ..self }
     }
 
     /// Whether every place in memory suits it, mapped or not. The optimiser can usually tell from the calls
     /// that built the request.
-    #[inline(always)]
+    #[inline]
     fn is_unconstrained(&self) -> bool {
         let align = self.align.get();
         align.wrapping_sub(1) < P::FRAME_SIZE as u64
@@ -294,7 +294,7 @@ impl<'a, 'c, P: Platform> Request<'a, 'c, P> {
     }
 
     /// What to record. Only a frame that is held as a plain address, and that may lie anywhere, can move.
-    #[inline(always)]
+    #[inline]
     pub(super) fn holder(&self, raw: bool) -> Holder {
         let may_move = raw
             && self.lifetime == Lifetime::Movable
@@ -403,7 +403,7 @@ impl<'a, 'c, P: Platform> Request<'a, 'c, P> {
     }
 
     /// Checks the request and puts it in frames. `None` if it is absurd.
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     fn context(&self, holder: Holder) -> Option<Context> {
         let (shift, count) = (Frames::<P>::SHIFT, self.count.to_usize());
         let in_frames = |bytes: Bytes| {

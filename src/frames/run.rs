@@ -35,7 +35,7 @@ pub struct Run<'a, P: Platform = Native> {
 
 impl<'a, P: Platform> Run<'a, P> {
     /// The run is held, cannot move, and this reference to it has no other owner.
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(owner: &'a Frames<P>, start: PhysAddr, frames: FrameCount) -> Self {
         Self { owner, start, frames }
     }
@@ -77,7 +77,7 @@ impl<'a, P: Platform> Run<'a, P> {
 
     /// Keeps the run allocated and returns its address, for a page table, [`Frames::free`] or
     /// [`Frames::run_from_raw`].
-    #[inline(always)]
+    #[inline]
     #[must_use = "the run leaks without its address"]
     pub fn into_raw(self) -> PhysAddr {
         ManuallyDrop::new(self).start

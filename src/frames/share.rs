@@ -103,7 +103,7 @@ pub(crate) struct Recounter<'a, P: Platform> {
 #[cfg(target_has_atomic = "8")]
 impl<P: Platform> Recounter<'_, P> {
     /// Returns whether the descriptor had room for the change, and the frame still has a holder.
-    #[inline(always)]
+    #[inline]
     fn count(&mut self, start: PhysAddr, change: i8) -> bool {
         let frame = Frames::<P>::SHIFT.floor(start);
         let number = frame.0 / super::meta::BLOCK;

@@ -42,7 +42,7 @@ impl<P: Platform> Clone for PageSource<'_, P> {
 impl<P: Platform> Copy for PageSource<'_, P> {}
 
 impl<P: Platform> Frames<P> {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pages(&self) -> PageSource<'_, P> {
         PageSource(self)
     }
@@ -50,12 +50,12 @@ impl<P: Platform> Frames<P> {
 
 /// What there is to know.
 impl<'a, P: Platform> PageSource<'a, P> {
-    #[inline(always)]
+    #[inline]
     fn zones(self) -> &'a Zones<P> {
         self.0.zones_ref()
     }
 
-    #[inline(always)]
+    #[inline]
     fn frame_at(self, address: usize) -> Frame {
         Zones::<P>::SHIFT.floor(self.zones().to_physical(address))
     }
@@ -75,7 +75,7 @@ impl<'a, P: Platform> PageSource<'a, P> {
     }
 
     /// A lock for each CPU that lasts as long as the frames. There are none if CPUs have no caches.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn cpu_locks(self) -> &'a PerCpu<(), P> {
         &self.0.allocator.spare_locks
     }
@@ -112,7 +112,7 @@ impl<'a, P: Platform> PageSource<'a, P> {
     }
 
     /// A pointer that may reach any mapped frame.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pointer(self, address: usize) -> *mut u8 {
         self.zones().origin().with_addr(address)
     }
@@ -128,13 +128,13 @@ impl<'a, P: Platform> PageSource<'a, P> {
     }
 
     /// Applies the stress mode to one request, and says whether that is to fail.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn stress_refuses(self) -> bool {
         self.0.stress_refuses(true)
     }
 
     /// The start of the [`Annex`](super::Annex).
-    #[inline(always)]
+    #[inline]
     pub(crate) fn annex(self) -> NonNull<u8> {
         self.0.annex.start()
     }

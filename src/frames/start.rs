@@ -269,7 +269,7 @@ impl<P: Platform> Frames<P> {
     }
 
     /// Runs `work` when no other call here is at work.
-    #[inline(always)]
+    #[inline]
     fn in_turn<R>(&self, work: impl FnOnce(&mut Settings) -> R) -> R {
         while self.growth.with(|(_, is_busy)| core::mem::replace(is_busy, true)) {
             if P::may_block() { P::Cpus::yield_now() } else { core::hint::spin_loop() }

@@ -52,7 +52,7 @@ static BY_WORDS: [Class; Class::LARGEST_SMALL / 8] = by_size(8);
 static BY_GRANULES: [Class; (128 << 10) / GRANULE] = by_size(GRANULE);
 
 /// The offset of the last byte of a layout that is padded to its alignment.
-#[inline(always)]
+#[inline]
 fn last_byte(layout: Layout) -> usize {
     layout.size().wrapping_sub(1) | (layout.align() - 1)
 }
@@ -63,7 +63,7 @@ impl Class {
     pub(super) const LARGEST_SMALL: usize = 1024;
 
     /// The class of a layout that a slot serves.
-    #[inline(always)]
+    #[inline]
     pub(super) fn small(layout: Layout) -> Option<Self> {
         let class = *BY_WORDS.get(last_byte(layout) / 8)?;
         // SAFETY: the table ends with the last small class.
@@ -72,7 +72,7 @@ impl Class {
     }
 
     /// The class that a layout has as a chunk or a run, which is whole granules even if it is small.
-    #[inline(always)]
+    #[inline]
     pub(super) fn coarse<P: Platform>(layout: Layout) -> Option<Self> {
         (layout.align() <= P::FRAME_SIZE.max(Self::LARGEST_SMALL)).then_some(())?;
         BY_GRANULES.get(last_byte(layout) / GRANULE).copied()
@@ -97,7 +97,7 @@ impl Class {
     }
 
     /// The class of a live block, if it has one.
-    #[inline(always)]
+    #[inline]
     pub(super) fn held(state: State) -> Option<Self> {
         (1..Self::END).contains(&state.0.into()).then_some(Self(state.0))
     }
@@ -110,24 +110,24 @@ impl Class {
         (1..Self::END as u8).map(Self)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn index(self) -> usize {
         // SAFETY: every way to make a class keeps it below the end.
         unsafe { assert_unchecked(usize::from(self.0) < Self::END) };
         self.0.into()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn state(self) -> State {
         State(self.0)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_small(self) -> bool {
         self.index() < Self::SMALL_END
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn size(self) -> usize {
         SIZES[self.index()] as usize
     }
@@ -138,21 +138,21 @@ impl Class {
     }
 
     /// Whether a new block of this class is a run: it is whole pages, or too long for a span.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_run<P: Platform>(self) -> bool {
         self.size().is_multiple_of(P::FRAME_SIZE.max(4096))
             || (P::FRAME_SIZE > 4096 && self.size() > 60 << 10)
     }
 
     /// The bytes of a new block of this class.
-    #[inline(always)]
+    #[inline]
     pub(super) fn bytes<P: Platform>(self) -> usize {
         let is_rounded = P::FRAME_SIZE > 4096 && self.is_run::<P>();
         if is_rounded { self.size().next_multiple_of(P::FRAME_SIZE) } else { self.size() }
     }
 
     /// Whether every block in this class's bin has that alignment.
-    #[inline(always)]
+    #[inline]
     pub(super) fn bin_aligns<P: Platform>(self, align: usize) -> bool {
         align <= GRANULE.min(P::FRAME_SIZE)
             || align <= if self.is_run::<P>() { P::FRAME_SIZE } else { GRANULE }

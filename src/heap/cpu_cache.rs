@@ -54,13 +54,13 @@ impl Blank for CpuCache {
 
 impl CpuCache {
     /// `None` for a small class.
-    #[inline(always)]
+    #[inline]
     pub(super) fn bin(&mut self, class: Class) -> Option<&mut Magazine<Slot>> {
         self.bins.get_mut(class.index().wrapping_sub(Class::SMALL_END))
     }
 
     /// An idle block from a bin.
-    #[inline(always)]
+    #[inline]
     pub(super) fn pop<P: Platform>(&mut self, class: Class) -> Option<Slot> {
         let slot = self.bin(class)?.pop()?;
         self.room += class.bytes::<P>();
@@ -68,7 +68,7 @@ impl CpuCache {
     }
 
     /// As `pop`, if the newest block has that alignment.
-    #[inline(always)]
+    #[inline]
     pub(super) fn pop_aligned<P: Platform>(&mut self, class: Class, align: usize) -> Option<Slot> {
         let is_aligned = class.bin_aligns::<P>(align)
             || self.bin(class)?.entries().last()?.address() & (align - 1) == 0;
@@ -94,13 +94,13 @@ impl CpuCache {
 
 impl<P: Platform> KernelHeap<'_, P> {
     /// Whether a layout is one for [`alloc_small`](Self::alloc_small).
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_small(layout: Layout) -> bool {
         Class::small(layout).is_some()
     }
 
     /// The fast path: a slot from this CPU's cursor. With `may_sweep`, also from the rest of its slab.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn alloc_small(self, layout: Layout, may_sweep: bool) -> Option<NonNull<[u8]>> {
         let class = Class::small(layout)?;
         self.take_slot(class, class, may_sweep)
@@ -144,7 +144,7 @@ impl<P: Platform> KernelHeap<'_, P> {
     ///
     /// # Safety
     /// If a block is live at `address`, it is the caller's.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn held_slot(
         pages: PageSource<'_, P>,
         address: usize,
@@ -167,7 +167,7 @@ impl<P: Platform> KernelHeap<'_, P> {
     ///
     /// # Safety
     /// The user has finished with the block.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn free_small(
         pages: PageSource<'_, P>,
         address: usize,
@@ -210,7 +210,7 @@ impl<P: Platform> KernelHeap<'_, P> {
     }
 
     /// A bin takes only blocks of its class's own tier, and of its CPU's node.
-    #[inline(always)]
+    #[inline]
     pub(super) fn may_bin(self, slab: Slab, class: Class, home: Option<usize>) -> bool {
         slab.owner == if class.is_run::<P>() { RUN } else { SPAN }
             && home.is_none_or(|home| self.state.groups.are_on_one_node(slab.depot.into(), home))

@@ -31,7 +31,7 @@ pub(crate) struct LiveBlock {
 
 /// Whether a block in state `held` stays in its slot of class `own` when it is `asked` for anew: it fits, and
 /// does not shrink to half of the slot.
-#[inline(always)]
+#[inline]
 fn suits(own: Class, held: State, asked: Class) -> bool {
     asked <= own && (asked.state().0 >= held.0 || 2 * asked.size() > own.size())
 }
@@ -109,7 +109,7 @@ impl<P: Platform> KernelHeap<'_, P> {
     }
 
     /// The class whose slab this is.
-    #[inline(always)]
+    #[inline]
     fn class_of(slab: Slab) -> Option<Class> {
         Class::held(State(slab.owner.0.try_into().ok()?)).filter(|class| class.is_small())
     }
@@ -142,7 +142,7 @@ impl<P: Platform> KernelHeap<'_, P> {
     ///
     /// # Safety
     /// The block is the caller's, who uses it only through the result if there is one. It is aligned for `new`.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn resize_slot(
         pages: PageSource<'_, P>,
         address: usize,

@@ -32,7 +32,7 @@ pub(super) fn shape<P: Platform>(frames: usize) -> Shape {
 }
 
 /// The block that would start at `address` in a span or a run, if it has a state byte.
-#[inline(always)]
+#[inline]
 pub(super) fn block_at(slab: Slab, address: usize) -> Option<Slot> {
     // An offset that is not whole granules becomes huge.
     let index = address.wrapping_sub(slab.start.addr().get()).rotate_right(GRANULE.ilog2());
@@ -43,7 +43,7 @@ pub(super) fn block_at(slab: Slab, address: usize) -> Option<Slot> {
 
 /// A span starts with its header, so a chunk's state can be fetched while that is still on its way. For a run
 /// this fetches some line near its record, to no effect.
-#[inline(always)]
+#[inline]
 pub(super) fn prefetch_state(slab: Slab, address: usize) {
     let index = address.wrapping_sub(slab.address()) / GRANULE % (WORDS * 64).next_power_of_two();
     prefetch(slab.address().wrapping_add(HEADER + index));
@@ -78,7 +78,7 @@ impl FreeMap {
 
     /// # Safety
     /// `span` is a span, and the result is used only under its depot's lock and with no other like it.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn of<'a>(span: Slab) -> &'a mut Self {
         // SAFETY: `shape` leaves room for it after the state bytes, at a multiple of 8.
         unsafe { span.state(span.states.into()).cast().as_mut() }
@@ -119,7 +119,7 @@ impl FreeMap {
 
     /// Calls `visit` with the first granule and the length of each gap. A loop for each word would end where the
     /// processor cannot foresee, so there is one loop over all edges.
-    #[inline(always)]
+    #[inline]
     pub(super) fn each_gap(&self, mut visit: impl FnMut(usize, usize)) {
         let (mut words, mut len, mut carry) = ([(0, 0); WORDS + 1], 0, 0);
         for (index, &word) in self.0.iter().enumerate() {

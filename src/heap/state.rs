@@ -199,7 +199,7 @@ impl HeapPlacement {
 impl<'a, P: Platform> KernelHeap<'a, P> {
     /// # Safety
     /// `state` is from [`HeapPlacement::build`] on `pages`.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn at(state: NonNull<()>, pages: PageSource<'a, P>) -> Self {
         // SAFETY: the state lasts as long as the frames.
         Self { state: unsafe { state.cast().as_ref() }, pages }
@@ -268,7 +268,7 @@ impl<'a, P: Platform> KernelHeap<'a, P> {
     }
 
     /// The running CPU's depot, if there is more than one node.
-    #[inline(always)]
+    #[inline]
     pub(super) fn home_among_nodes(self) -> Option<usize> {
         (!self.state.groups.has_one_node()).then(|| self.state.groups.home::<P>())
     }

@@ -120,7 +120,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
 
     /// # Safety
     /// As for `c_free`.
-    #[inline(always)]
+    #[inline]
     unsafe fn c_free_checked(&self, block: *mut c_void) -> Result<(), Misuse> {
         // Nothing keeps the part of the slabs' table that null would lead to.
         if block.is_null() {

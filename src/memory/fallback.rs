@@ -74,7 +74,7 @@ impl Fallback {
         core::ptr::addr_eq(*self.0.call_once(|| space), space)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn get(&self) -> Option<&'static dyn Scattered> {
         #[cfg(target_has_atomic = "8")]
         return self.0.get().copied();
@@ -83,7 +83,7 @@ impl Fallback {
     }
 
     /// The space that is to serve `layout`, and the pages to ask it for.
-    #[inline(always)]
+    #[inline]
     pub(super) fn serving<P: Platform>(
         &self,
         layout: Layout,

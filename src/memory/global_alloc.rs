@@ -9,7 +9,7 @@ use crate::heap::KernelHeap;
 use crate::platform::Platform;
 use crate::slab::Slab;
 
-#[inline(always)]
+#[inline]
 pub(super) fn or_null(block: Option<NonNull<[u8]>>) -> *mut u8 {
     block.map_or(ptr::null_mut(), |block| block.cast().as_ptr())
 }
@@ -76,7 +76,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
     ///
     /// # Safety
     /// As for `realloc_any`, and the block is aligned for `new`. With a size, that was its layout's alignment.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn realloc_aligned(
         &self,
         block: *mut u8,

@@ -199,7 +199,7 @@ impl<P: Platform, const BOOT: usize> Memory<P, BOOT> {
         self.heap.store(heap.as_ptr(), Ordering::Release);
     }
 
-    #[inline(always)]
+    #[inline]
     fn heap(&self) -> Option<KernelHeap<'_, P>> {
         // Pairs with the store in `start_heap`.
         let state = NonNull::new(self.heap.load(Ordering::Acquire))?;

@@ -12,7 +12,7 @@ use super::{BootCpu, Cpus, Platform};
 #[derive(Debug)]
 pub struct AArch64<C = BootCpu, const FRAME_SIZE: usize = 4096>(PhantomData<fn() -> C>);
 
-#[inline(always)]
+#[inline]
 fn daif() -> u64 {
     let masks: u64;
     // SAFETY: reads a system register and changes nothing.

@@ -89,7 +89,7 @@ pub unsafe trait Platform: 'static {
     }
 
     /// Called each time a lock is taken that is not one CPU's own, for those who count contention.
-    #[inline(always)]
+    #[inline]
     fn note_shared_lock() {}
 
     /// Whether the kernel can read the page of `address`. `read` gives the word at a physical address, if that is in the
@@ -188,7 +188,7 @@ impl StackEnd {
 pub struct BootCpu;
 
 impl Cpus for BootCpu {
-    #[inline(always)]
+    #[inline]
     fn id() -> CpuId {
         CpuId::new(0)
     }

@@ -59,7 +59,7 @@ pub(crate) mod control_registers {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn interrupts_enabled() -> bool {
     const INTERRUPT_FLAG: usize = 1 << 9;
     let flags: usize;

@@ -64,7 +64,7 @@ pub(crate) struct Groups {
 impl Groups {
     pub(super) const ONE: Self = Self { nodes: 1, shift: 0, len: 1, is_private: false };
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_one_node(self) -> bool {
         self.nodes & (self.nodes - 1) == 0
     }
@@ -96,12 +96,12 @@ impl Groups {
         ((below.count_ones() as usize) << self.shift | self.column(group)).min(self.len - 1)
     }
 
-    #[inline(always)]
+    #[inline]
     fn column(self, group: usize) -> usize {
         group & ((1 << self.shift) - 1)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn are_on_one_node(self, one: usize, other: usize) -> bool {
         (one ^ other) >> self.shift == 0
     }

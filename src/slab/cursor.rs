@@ -49,7 +49,7 @@ impl Blank for Cursor {
 
 impl Cursor {
     /// The fast path: takes the lowest slot in the bitmap, and gives it that state.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take(&mut self, held: State) -> Option<Slot> {
         if self.bits == 0 {
             return None;
@@ -104,7 +104,7 @@ impl Cursor {
         false
     }
 
-    #[inline(always)]
+    #[inline]
     fn load(&mut self, bits: u64) {
         self.bits = bits;
         self.swept += u64::from(bits.count_ones());

@@ -59,7 +59,7 @@ unsafe impl Send for Slab {}
 impl Deref for Slab {
     type Target = Header;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &Header {
         // SAFETY: the slab is alive, and all that changes in its header is in cells.
         unsafe { self.0.as_ref() }
@@ -112,7 +112,7 @@ impl Slab {
 
     /// # Safety
     /// `index` is at most the number of state bytes.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn state(self, index: usize) -> NonNull<AtomicU8> {
         debug_assert!(index <= self.states.into());
         // SAFETY: the state bytes follow the header.
@@ -121,7 +121,7 @@ impl Slab {
 
     /// The slot around an address in the slab's frames, and whether the address is its first byte. One
     /// multiplication gives both the quotient and whether there is a remainder.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn slot_around(self, address: usize) -> (Slot, bool) {
         let offset = address.wrapping_sub(self.start.addr().get());
         let product = offset as u128 * self.reciprocal as u128;
@@ -144,7 +144,7 @@ impl Slab {
     ///
     /// # Safety
     /// The slot is this slab's, and its holder has finished with it.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn try_free(self, slot: Slot) -> bool {
         let freed = self.freed.load(Relaxed).wrapping_add(1);
         if freed.wrapping_sub(self.due.load(Relaxed)) as i32 >= 0 {
@@ -170,7 +170,7 @@ impl Slab {
     }
 
     /// A bit for each free slot among the 64 from `first`, which is a multiple of 64 and has a state byte.
-    #[inline(always)]
+    #[inline]
     pub(super) fn sweep(self, first: usize) -> u64 {
         let left = usize::from(self.states) - first;
         // SAFETY: only bytes among the `left` are read.

@@ -126,7 +126,7 @@ impl<P: Platform> RawCache<P> {
         self.ram.load(Ordering::Relaxed)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn slot_size(&self) -> usize {
         #[cfg(feature = "debug")]
         if let Some((whole, _)) =
@@ -188,7 +188,7 @@ impl<P: Platform> RawCache<P> {
         self.alloc_slot().ok_or(Refused(()))
     }
 
-    #[inline(always)]
+    #[inline]
     fn alloc_slot(&'static self) -> Option<NonNull<u8>> {
         // Stress modes must see every request, and poison is checked with no lock held.
         let is_cached = !poison::ENABLED && !cfg!(feature = "stress");
@@ -337,7 +337,7 @@ impl<P: Platform> RawCache<P> {
 
     /// # Safety
     /// As for `free`.
-    #[inline(always)]
+    #[inline]
     unsafe fn free_object(&self, address: usize) -> Result<(), Misuse> {
         #[cfg(feature = "debug")]
         if let Some(layer) = self.checked() {
@@ -350,7 +350,7 @@ impl<P: Platform> RawCache<P> {
 
     /// # Safety
     /// As for `free`.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn free_slot(&self, address: usize) -> Result<(), MisuseKind> {
         // SAFETY: the object is the caller's to give up, and if it is live it keeps its slab.
         unsafe {

@@ -48,24 +48,24 @@ unsafe impl Send for Slot {}
 impl Slot {
     /// # Safety
     /// `state` is the state byte of `block`, and its slab stays for as long as the slot is used.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn new(block: NonNull<u8>, state: NonNull<AtomicU8>) -> Self {
         Self { block, state }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn address(self) -> usize {
         self.block.addr().get()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn get(self) -> State {
         // SAFETY: the slab outlives the slot.
         State(unsafe { self.state.as_ref() }.load(Ordering::Relaxed))
     }
 
     /// The store pairs with the loads of a sweep, so a block's next holder sees all that the last one wrote.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set(self, state: State) -> Self {
         // SAFETY: the slab outlives the slot.
         unsafe { self.state.as_ref() }.store(state.0, Ordering::Release);

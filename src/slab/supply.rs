@@ -30,7 +30,7 @@ pub(crate) struct Supply<'a, P: Platform> {
 }
 
 impl<'a, P: Platform> Supply<'a, P> {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of(pages: PageSource<'a, P>) -> Self {
         const { assert!(size_of::<Shared<P>>() <= size_of::<Annex>()) };
         const { assert!(align_of::<Shared<P>>() <= align_of::<Annex>()) };
@@ -42,7 +42,7 @@ impl<'a, P: Platform> Supply<'a, P> {
     ///
     /// # Safety
     /// No other CPU releases a slab near `address` meanwhile, unless a block is live or the leaf pinned there.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn slab_at(&self, address: usize) -> Option<Slab> {
         // SAFETY: a live block keeps its slab, and that keeps its leaf.
         unsafe { self.shared.table.get(address) }

@@ -75,7 +75,7 @@ impl<P: Platform> Table<P> {
     pub(super) const REACH: usize = Self::ENTRIES * grain::<P>();
 
     /// The word for the leaf around `address`, if a window has one.
-    #[inline(always)]
+    #[inline]
     fn word(&self, address: usize) -> Option<&AtomicPtr<Entry>> {
         // Each load pairs with the store in `enter`.
         let mut window = NonNull::new(self.first.load(Acquire))?;
@@ -92,7 +92,7 @@ impl<P: Platform> Table<P> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn entry(&self, address: usize) -> Option<&Entry> {
         let leaf = self.word(address)?.load(Acquire).map_addr(|it| it & !(Self::LEAF - 1));
         // SAFETY: a linked leaf has an entry for each grain under it.
@@ -102,7 +102,7 @@ impl<P: Platform> Table<P> {
     /// # Safety
     /// No other CPU releases the last slab under the leaf of `address` meanwhile, nor the slab at `address`
     /// while the result is used. None can if a block is live there.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn get(&self, address: usize) -> Option<Slab> {
         // Whatever passed the block to this CPU also ordered the entry.
         NonNull::new(self.entry(address)?.load(Relaxed)).map(Slab)

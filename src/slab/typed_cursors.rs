@@ -40,7 +40,7 @@ impl<P: Platform> TypedCursors<P> {
     }
 
     /// Runs `work` on a CPU's cursor, under its lock. `None` if there are no cursors.
-    #[inline(always)]
+    #[inline]
     pub(super) fn with<R>(
         &self,
         pages: PageSource<'_, P>,
@@ -53,7 +53,7 @@ impl<P: Platform> TypedCursors<P> {
 
     /// # Safety
     /// `first` is null or leads to this cache's cursors, which stay while the CPU's lock is held.
-    #[inline(always)]
+    #[inline]
     unsafe fn with_table<R>(
         first: &AtomicPtr<Cursor>,
         pages: PageSource<'_, P>,

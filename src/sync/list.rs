@@ -28,13 +28,13 @@ pub(crate) struct List<H> {
 impl<H: Copy + PartialEq> List<H> {
     pub(crate) const EMPTY: Self = Self { first: None };
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn first(&self) -> Option<H> {
         self.first
     }
 
     /// `member` is on no list.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn push(&mut self, nodes: &mut impl Nodes<H>, member: H) {
         debug_assert!(self.first != Some(member));
         let next = self.first.replace(member);
@@ -45,7 +45,7 @@ impl<H: Copy + PartialEq> List<H> {
     }
 
     /// `member` is on this list.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn remove(&mut self, nodes: &mut impl Nodes<H>, member: H) {
         let Links { next, previous } = *nodes.links(member);
         debug_assert!(previous.is_some() || self.first == Some(member));

@@ -58,7 +58,7 @@ pub(crate) struct Padded<T>(pub(crate) T);
 
 impl<T> core::ops::Deref for Padded<T> {
     type Target = T;
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &T {
         &self.0
     }

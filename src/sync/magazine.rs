@@ -47,40 +47,40 @@ impl<T: Copy> Magazine<T> {
     }
 
     /// The oldest first.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn entries(&self) -> &[T] {
         // SAFETY: those from `bottom` to `top` are written, and the table is the magazine's own.
         unsafe { slice::from_raw_parts(self.bottom.as_ptr(), self.len()) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.height(self.top)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn capacity(&self) -> usize {
         self.height(self.limit)
     }
 
     /// How many entries move in one refill or flush: half, so that the next one is as far off as can be.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn batch(&self) -> usize {
         self.capacity().div_ceil(2)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.top == self.bottom
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_full(&self) -> bool {
         self.top == self.limit
     }
 
     /// Takes the newest entry.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pop(&mut self) -> Option<T> {
         // SAFETY: both pointers move down only while they are above `bottom`, onto a written entry.
         unsafe {
@@ -97,7 +97,7 @@ impl<T: Copy> Magazine<T> {
     }
 
     /// Adds an entry. `false` if there is no room.
-    #[inline(always)]
+    #[inline]
     #[must_use]
     pub(crate) fn push(&mut self, entry: T) -> bool {
         let top = self.top;
@@ -131,7 +131,7 @@ impl<T: Copy> Magazine<T> {
         decayed(idle)
     }
 
-    #[inline(always)]
+    #[inline]
     fn height(&self, place: NonNull<T>) -> usize {
         (place.addr().get() - self.bottom.addr().get()) / size_of::<T>()
     }

@@ -19,7 +19,7 @@ pub(super) struct Guarded<T> {
 struct Entered<'a>(&'a Cell<bool>);
 
 impl Drop for Entered<'_> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         self.0.set(false);
     }

@@ -76,13 +76,13 @@ impl<T, P: Platform> PerCpu<T, P> {
             .map_or(&[], |it| unsafe { slice::from_raw_parts(it.cast().as_ptr(), it.len()) })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of(&self, cpu: CpuId) -> Option<&Lock<T, P>> {
         Some(self.place_of(cpu)?.1)
     }
 
     /// A CPU's entry, and the index of that.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn place_of(&self, cpu: CpuId) -> Option<(usize, &Lock<T, P>)> {
         let first = NonNull::new(self.first.load(Ordering::Acquire))?;
         // The test lets the optimiser drop the load where every caller is known to be CPU 0.
@@ -93,7 +93,7 @@ impl<T, P: Platform> PerCpu<T, P> {
 
     /// Runs `work` on the running CPU's entry, if there are entries.
     #[cfg_attr(not(target_has_atomic = "8"), allow(dead_code, reason = "only `vm` uses it"))]
-    #[inline(always)]
+    #[inline]
     pub(crate) fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         Some(self.of(P::Cpus::id())?.with_own(work))
     }

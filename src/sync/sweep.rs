@@ -11,14 +11,14 @@ use super::AtomicU8;
 /// Bit `i` is the top bit of byte `i`. `bytes` must start at a multiple of 8.
 ///
 /// Each byte is read with `Acquire`, which pairs with the `Release` store of a free.
-#[inline(always)]
+#[inline]
 pub(crate) fn high_bits(bytes: &[AtomicU8; 64]) -> u64 {
     debug_assert!(bytes.as_ptr().addr().is_multiple_of(8));
     read::<false>(bytes)
 }
 
 /// How many bits [`high_bits`] would set, at about half the cost.
-#[inline(always)]
+#[inline]
 pub(crate) fn count_high_bits(bytes: &[AtomicU8; 64]) -> usize {
     debug_assert!(bytes.as_ptr().addr().is_multiple_of(8));
     read::<true>(bytes) as usize
@@ -30,13 +30,13 @@ pub(crate) fn count_high_bits(bytes: &[AtomicU8; 64]) -> usize {
     target_endian = "little",
     not(any(loom, sanitized, miri))
 ))]
-#[inline(always)]
+#[inline]
 fn read<const COUNT: bool>(bytes: &[AtomicU8; 64]) -> u64 {
     const LOWS: u64 = 0x0101_0101_0101_0101;
 
     /// The top bits of the eight bytes from `AT`: each in its place in the bitmap, or to `COUNT` them, at the
     /// bottom of its byte.
-    #[inline(always)]
+    #[inline]
     fn eight<const AT: usize, const COUNT: bool>(bytes: &[AtomicU8; 64]) -> u64 {
         let word: u64;
         macro_rules! load {

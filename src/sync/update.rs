@@ -12,13 +12,13 @@ use crate::platform::Platform;
 pub(crate) struct Smp(bool);
 
 impl Smp {
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn of<P: Platform>() -> Self {
         Self(P::SMP)
     }
 
     /// Runs `update` with interrupts masked, unless the machine's own instructions make it atomic.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn atomically<P: Platform, R>(update: impl FnOnce(Self) -> R) -> R {
         if P::SMP { update(Self(true)) } else { P::masked(|| update(Self(false))) }
     }
@@ -46,7 +46,7 @@ macro_rules! atomic {
         impl Atomic for $cell {
             type Value = $value;
 
-            #[inline(always)]
+            #[inline]
             fn swap_if(&self, old: $value, new: $value, order: Ordering, smp: Smp) -> Result<(), $value> {
                 #[cfg(target_has_atomic = "8")]
                 if smp.0 {
@@ -62,7 +62,7 @@ macro_rules! atomic {
                 }
             }
 
-            #[inline(always)]
+            #[inline]
             fn add(&self, amount: $value, order: Ordering, smp: Smp) -> $value {
                 #[cfg(target_has_atomic = "8")]
                 if smp.0 {
@@ -80,7 +80,7 @@ atomic!(AtomicU8: u8, AtomicU32: u32, AtomicUsize: usize);
 
 /// Replaces `old` by `new` with the given ordering, or returns the value found, which is read with
 /// `Acquire`.
-#[inline(always)]
+#[inline]
 pub(crate) fn compare_and_swap<P: Platform, A: Atomic>(
     cell: &A,
     old: A::Value,

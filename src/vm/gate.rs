@@ -41,7 +41,7 @@ impl<T> Gate<T> {
     }
 
     /// `None` if the gate is held in any way.
-    #[inline(always)]
+    #[inline]
     pub(super) fn try_brief<P: Tlb, R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         P::masked(|| self.value.try_lock().map(|mut value| work(&mut value)))
     }

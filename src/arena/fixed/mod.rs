@@ -42,7 +42,7 @@ struct Ledger<const N: usize> {
 }
 
 impl<const N: usize> Ledger<N> {
-    #[inline(always)]
+    #[inline]
     fn pop(&self) -> Option<SlotIndex> {
         let top = self.top.get();
         let skipped = self.links.get(top)?.get();
@@ -51,7 +51,7 @@ impl<const N: usize> Ledger<N> {
         Some(SlotIndex(top))
     }
 
-    #[inline(always)]
+    #[inline]
     fn push(&self, slot: SlotIndex) {
         if let Some(link) = self.links.get(slot.0) {
             link.set((self.top.replace(slot.0) as u16).wrapping_sub(slot.0 as u16).wrapping_sub(1));
@@ -104,7 +104,7 @@ impl<T, const N: usize> FixedPool<T, N> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn with_ledger<R>(&self, work: impl FnOnce(&Ledger<N>) -> R) -> R {
         critical_section::with(|section| work(self.ledger.borrow(section)))
     }
@@ -190,7 +190,7 @@ impl<T, const N: usize> FixedPool<T, N> {
     /// # Safety
     ///
     /// The slot is the caller's, and is empty.
-    #[inline(always)]
+    #[inline]
     unsafe fn fill(&self, slot: SlotIndex, value: T) -> Pooled<'_, T, N> {
         let owner = Pooled { pool: self, slot, value: PhantomData };
         // SAFETY: the slot is empty and nothing else has it, so no value is overwritten.
@@ -201,7 +201,7 @@ impl<T, const N: usize> FixedPool<T, N> {
     /// # Safety
     ///
     /// The slot is the caller's, and is empty.
-    #[inline(always)]
+    #[inline]
     unsafe fn release(&self, slot: SlotIndex) {
         let waker = self.with_ledger(|ledger| {
             if ledger.waiting.is_empty() {
@@ -236,7 +236,7 @@ impl Divisor {
 }
 
 /// The quotient if there is no remainder, and else a number larger than any quotient.
-#[inline(always)]
+#[inline]
 const fn divide_exactly(dividend: usize, divisor: Divisor) -> usize {
     dividend.wrapping_mul(divisor.inverse).rotate_right(divisor.twos)
 }
@@ -263,7 +263,7 @@ pub struct Pooled<'a, T, const N: usize> {
 }
 
 impl<T, const N: usize> Pooled<'_, T, N> {
-    #[inline(always)]
+    #[inline]
     fn pointer(&self) -> NonNull<T> {
         debug_assert!(self.slot.0 < N);
         let slots = self.pool.slots.get().cast::<Slot<T>>();

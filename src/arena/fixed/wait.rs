@@ -43,7 +43,7 @@ impl Queue {
         Self { first: Cell::new(None), last: Cell::new(None) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.first.get().is_none()
     }

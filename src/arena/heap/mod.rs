@@ -72,7 +72,7 @@ impl Tally {
         Self { used: AtomicUsize::new(0), peak: AtomicUsize::new(0) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn add(&self, change: usize) {
         let used = self.used.load(Relaxed).wrapping_add(change);
         self.used.store(used, Relaxed);
@@ -81,7 +81,7 @@ impl Tally {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn set(&self, (used, peak): (usize, usize)) {
         self.used.store(used, Relaxed);
         self.peak.store(peak, Relaxed);
@@ -108,7 +108,7 @@ struct Events {
 }
 
 impl Keeper for Heap {
-    #[inline(always)]
+    #[inline]
     fn exclusive<R>(&self, step: impl FnOnce() -> R) -> R {
         critical_section::with(|section| {
             if HAS_HOLE
@@ -122,7 +122,7 @@ impl Keeper for Heap {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     fn round(&self, range: Range, size: usize) -> usize {
         range.geometry().round(size)
     }
@@ -136,7 +136,7 @@ impl Keeper for Heap {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn repair(&self, range: Range, suspect: Place) -> Place {
         // SAFETY: a step is a critical section, and so has exclusive use of the range.
         unsafe {
@@ -324,14 +324,14 @@ impl Heap {
     }
 
     /// Called in a critical section.
-    #[inline(always)]
+    #[inline]
     fn sole(&self) -> Option<Range> {
         // SAFETY: it is on the chain.
         NonNull::new(self.sole.load(Relaxed)).map(|control| unsafe { Range::at(control) })
     }
 
     /// The bytes that are not free, and their peak. Blocks in quarantine count as free, but not for the peak.
-    #[inline(always)]
+    #[inline]
     fn figures(&self, tally: &Tally, _: CriticalSection<'_>) -> (usize, usize) {
         let (used, peak) = match self.sole() {
             Some(range) => range.figures(),
@@ -345,7 +345,7 @@ impl Heap {
         (used, peak)
     }
 
-    #[inline(always)]
+    #[inline]
     fn ranges(&self) -> impl Iterator<Item = Range> {
         let mut link = &self.first;
         iter::from_fn(move || {
@@ -365,13 +365,13 @@ impl Heap {
         self.ranges().filter(|range| range.control().role.is_open())
     }
 
-    #[inline(always)]
+    #[inline]
     fn with_events<R>(&self, work: impl FnOnce(&Events) -> R) -> R {
         critical_section::with(|section| work(self.events.borrow(section)))
     }
 
     /// Counts a misuse, and returns the hook for it.
-    #[inline(always)]
+    #[inline]
     fn note_misuse(&self) -> Option<fn(Misuse)> {
         self.with_events(|events| {
             count(&events.misuses);

@@ -73,7 +73,7 @@ impl<P: Platform> Allocator<P> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn zones(&self) -> &Zones<P> {
         &self.zones
     }
@@ -112,7 +112,7 @@ impl<P: Platform> Allocator<P> {
     }
 
     /// The fast path for one whole block that may lie wherever its lifetime's usually do.
-    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
+    #[cfg_attr(target_pointer_width = "64", inline)]
     pub(crate) fn alloc_block(&self, lifetime: Lifetime, holder: Holder) -> Option<Owned> {
         let (zones, node) = (self.zones(), P::Cpus::node());
         let ceiling = zones.default_ceiling(lifetime);
@@ -136,7 +136,7 @@ impl<P: Platform> Allocator<P> {
     }
 
     /// Reports a write to frames that were free until now, if poison shows one.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn check_poison(&self, run: &Owned) {
         if let Some(address) = poison::check(self.zones(), run) {
             let misuse = MisuseKind::WriteAfterFree.at(address.get());
@@ -251,7 +251,7 @@ impl<P: Platform> Allocator<P> {
     /// # Safety
     ///
     /// As for `free`, for each frame.
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     pub(crate) unsafe fn free_frames(
         &self,
         starts: impl Iterator<Item = PhysAddr>,

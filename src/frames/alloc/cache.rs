@@ -18,20 +18,20 @@ pub(super) const LONGEST: usize = 64;
 pub(super) const SHELVES: usize = LONGEST + 2;
 pub(super) const DEPTH: usize = 16;
 
-#[inline(always)]
+#[inline]
 pub(super) fn shelf_for(frames: usize, lifetime: Lifetime) -> Option<usize> {
     let is_shelved = frames <= LONGEST && lifetime == Lifetime::Unmovable;
     if frames > 1 { is_shelved.then_some(frames + 1) } else { Some(lifetime as usize) }
 }
 
 /// What a run takes of a cache's `run_room`.
-#[inline(always)]
+#[inline]
 pub(super) const fn room_for(frames: usize) -> u32 {
     if frames > 1 { frames as u32 } else { 0 }
 }
 
 /// The length of the runs on a shelf.
-#[inline(always)]
+#[inline]
 pub(super) const fn length_on(shelf: usize) -> usize {
     if shelf < 3 { 1 } else { shelf - 1 }
 }
@@ -45,13 +45,13 @@ pub(crate) struct CacheSize {
 
 impl CacheSize {
     /// The most frames that a claim holds.
-    #[inline(always)]
+    #[inline]
     pub(super) fn batch(self) -> u32 {
         (self.share / 128).clamp(8, BLOCK as u32)
     }
 
     /// In little memory runs share the claims of single frames.
-    #[inline(always)]
+    #[inline]
     pub(super) fn run_claims(self) -> u32 {
         if self.batch() >= 256 { 3 } else { 0 }
     }
@@ -71,7 +71,7 @@ pub(super) struct Shelf {
 }
 
 impl Shelf {
-    #[inline(always)]
+    #[inline]
     pub(super) fn runs(&self) -> &[(PhysAddr, *const AtomicU8)] {
         &self.runs[..self.depth.min(DEPTH)]
     }
@@ -86,7 +86,7 @@ impl Shelf {
     }
 
     /// Hands out the newest with that descriptor. A run's length is still recorded.
-    #[inline(always)]
+    #[inline]
     pub(super) fn pop(&mut self, descriptor: Descriptor) -> Option<PhysAddr> {
         let top = self.depth.checked_sub(1)?;
         self.depth = top;
@@ -156,7 +156,7 @@ impl Claim {
         Some(self.take_at(block, Extent::at(start, wanted.frames), holder))
     }
 
-    #[inline(always)]
+    #[inline]
     fn take_at(&mut self, block: BlockRef, run: Extent, holder: Holder) -> Owned {
         self.map.clear(run.start.offset(), (run.end - run.start) as u32);
         block.mark(run.start.offset(), run.end - run.start, holder, true);
@@ -177,7 +177,7 @@ impl Claim {
         self.take_at(block, run, holder)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn zone(&self) -> Option<ZoneKey> {
         Some(self.block.get()?.key)
     }
@@ -228,7 +228,7 @@ pub(super) struct Cache {
 }
 
 impl Cache {
-    #[inline(always)]
+    #[inline]
     pub(super) fn takes(&self, shelf: usize, lifetime: Lifetime, block: BlockRef) -> bool {
         self.shelves[shelf].depth < DEPTH && self.zones[lifetime as usize] == block.key
     }
@@ -268,7 +268,7 @@ impl Cache {
         self.claim_for(wanted.frames, lifetime).take_run(&{ wanted }, holder)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn claim_for(&mut self, frames: usize, lifetime: Lifetime) -> &mut Claim {
         &mut self.claims
             [lifetime as usize + if frames > 1 { self.run_claims.min(3) as usize } else { 0 }]

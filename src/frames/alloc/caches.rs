@@ -38,7 +38,7 @@ impl<P: Platform> Allocator<P> {
     pub(crate) const HAS_FAST_PATHS: bool = P::CPU_CACHES && !crate::base::poison::IN_FRAMES;
 
     /// A CPU's cache, and its index.
-    #[inline(always)]
+    #[inline]
     pub(super) fn cache_of(&self, cpu: CpuId) -> Option<(usize, &Cpu<P>)> {
         let (count, mut index) = (self.cache_count(), cpu.get());
         if index >= count {
@@ -227,13 +227,13 @@ impl<P: Platform> Allocator<P> {
 
 /// Looking.
 impl<P: Platform> Allocator<P> {
-    #[inline(always)]
+    #[inline]
     fn cache_count(&self) -> usize {
         // Pairs with the release in `attach_caches`.
         if P::CPU_CACHES { self.cache_count.load(Acquire) } else { 0 }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn cache_size(&self) -> CacheSize {
         CacheSize { caches: self.cache_count(), share: self.cache_share.load(Relaxed) }
     }

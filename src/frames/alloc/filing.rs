@@ -21,12 +21,12 @@ const STRIDE: usize = 8;
 
 impl<P: Platform> Zones<P> {
     /// The whole of a free, for frames that are marked as one run in one split block.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn free_in(&self, block: BlockRef, frames: Owned) {
         self.count_freed(block, block.erase(frames));
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn count_freed(&self, block: BlockRef, frames: u32) {
         if Smp::atomically::<P, _>(|smp| block.count_freed(frames, smp)) {
             self.refile(block);

@@ -61,7 +61,7 @@ pub(crate) struct Held {
 }
 
 impl Held {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn extent(&self) -> Extent {
         Extent::at(self.start, self.head.frames)
     }

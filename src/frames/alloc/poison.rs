@@ -14,7 +14,7 @@ use crate::frames::meta::Owned;
 use crate::platform::Platform;
 
 /// Each mapped frame of `run`, with its bytes and its signature; without the feature, none.
-#[inline(always)]
+#[inline]
 fn mapped<P: Platform>(zones: &Zones<P>, run: Extent) -> impl Iterator<Item = (NonNull<u8>, u64)> {
     let frames = if IN_FRAMES { run.below(zones.ceiling()) } else { Extent::EMPTY }.frames();
     frames.filter_map(|frame| {
@@ -26,7 +26,7 @@ const fn places<P: Platform>() -> [usize; 3] {
     [0, P::FRAME_SIZE / 2, P::FRAME_SIZE - size_of::<u64>()]
 }
 
-#[inline(always)]
+#[inline]
 pub(crate) fn fill<P: Platform>(zones: &Zones<P>, run: &Owned) {
     #[cfg(feature = "debug")]
     zones.note_freer(run.extent());
@@ -40,7 +40,7 @@ pub(crate) fn fill<P: Platform>(zones: &Zones<P>, run: &Owned) {
 }
 
 /// Takes the signatures off the frames of a run, and gives the first address that was written while free.
-#[inline(always)]
+#[inline]
 pub(crate) fn check<P: Platform>(zones: &Zones<P>, run: &Owned) -> Option<PhysAddr> {
     let mut first = None;
     for (bytes, signature) in mapped(zones, run.extent()) {

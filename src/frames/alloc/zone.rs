@@ -77,18 +77,18 @@ impl<P: Platform> Zone<P> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn key(&self) -> ZoneKey {
         self.key
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn counts(&self) -> &Counts {
         &self.counts
     }
 
     /// Its free frames that lie in whole blocks.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn free_in_whole(&self) -> usize {
         self.runs.frames.get()
     }
@@ -104,13 +104,13 @@ impl<P: Platform> Zone<P> {
         self.hull.get()
     }
 
-    #[inline(always)]
+    #[inline]
     fn split<'z>(&'z self, id: HomeId, home: &'z Home, batch: u32) -> Split<'z> {
         Split { home, id, batch, counts: &self.counts, smp: Smp::of::<P>() }
     }
 
     /// Runs `work` on the zone's pool, under its lock.
-    #[inline(always)]
+    #[inline]
     pub(super) fn with_pool<R>(&self, table: &Table, work: impl FnOnce(&mut Pool<'_>) -> R) -> R {
         self.lists.with(
             #[inline(always)]
@@ -122,7 +122,7 @@ impl<P: Platform> Zone<P> {
         )
     }
 
-    #[inline(always)]
+    #[inline]
     fn cpu_homes(&self) -> &[CpuHome<P>] {
         let Some(first) = self.homes.raw().filter(|_| P::CPU_CACHES) else { return &[] };
         // SAFETY: `carve` wrote that many.
@@ -136,20 +136,20 @@ impl<P: Platform> Zone<P> {
     }
 
     /// A home to peek at.
-    #[inline(always)]
+    #[inline]
     pub(super) fn home(&self, id: HomeId) -> &Home {
         self.cpu_homes().get(id.cache()).map_or(&self.pool, |it| &it.1)
     }
 
     /// That of the running CPU; or if CPUs have none, the pool.
-    #[inline(always)]
+    #[inline]
     pub(super) fn own_home(&self) -> HomeId {
         let mask = self.cpu_homes().len().checked_sub(1);
         mask.map_or(HomeId::POOL, |mask| HomeId::of_cache(P::Cpus::id().slot(mask)))
     }
 
     /// Runs `work` on a CPU's home, under its lock. `None` for the pool.
-    #[inline(always)]
+    #[inline]
     pub(super) fn with_home<R>(&self, id: HomeId, work: impl FnOnce(&Split<'_>) -> R) -> Option<R> {
         let Padded(Guarded(lock, home)) = self.cpu_homes().get(id.cache())?;
         if id != self.own_home() {

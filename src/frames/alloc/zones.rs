@@ -73,19 +73,19 @@ impl<P: Platform> Zones<P> {
     }
 
     /// It is written before any link is set, so whoever has found a frame sees it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn origin(&self) -> *mut u8 {
         self.origin.load(Ordering::Relaxed)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn ceiling(&self) -> Frame {
         // Pairs with the release in `raise_ceiling`, which follows the kernel's new page-table entries.
         Frame(self.ceiling.load(Ordering::Acquire))
     }
 
     /// From the lowest frame of RAM to the highest.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn extent(&self) -> Extent {
         self.hull.get()
     }
@@ -100,18 +100,18 @@ impl<P: Platform> Zones<P> {
     }
 
     /// A pointer that is meaningful below the ceiling.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pointer_to(&self, frame: Frame) -> *mut u8 {
         self.origin().wrapping_add(Self::SHIFT.address(frame).get() as usize)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn to_physical(&self, address: usize) -> PhysAddr {
         PhysAddr::from_usize(address.wrapping_sub(self.origin().addr()))
     }
 
     /// The most preferred first.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn zones(&self) -> impl Iterator<Item = ZoneRef<P>> + Clone + use<P> {
         self.zones.chain(|zone| &zone.next)
     }
@@ -123,7 +123,7 @@ impl<P: Platform> Zones<P> {
     }
 
     /// The zones of a node that have RAM below `ceiling`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn near(&self, node: NodeId, ceiling: Frame) -> impl Iterator<Item = ZoneRef<P>> {
         self.zones().filter(move |it| it.key().node() == node && it.extent().start < ceiling)
     }
@@ -148,7 +148,7 @@ impl<P: Platform> Zones<P> {
     }
 
     /// Runs `work` on a zone's pool, under its lock.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn with_pool<R>(&self, zone: &Zone<P>, work: impl FnOnce(&mut Pool<'_>) -> R) -> R {
         zone.with_pool(&self.table, work)
     }

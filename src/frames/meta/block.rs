@@ -13,13 +13,13 @@ pub(crate) const GIANT: usize = BLOCK * BLOCK;
 
 impl Frame {
     /// The frame's place in its block.
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn offset(self) -> u32 {
         (self.0 % BLOCK) as u32
     }
 
     /// The whole block around the frame.
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn block(self) -> Extent {
         Extent::at(Frame(self.0 & !(BLOCK - 1)), BLOCK)
     }
@@ -60,18 +60,18 @@ impl Kind {
     pub(crate) const PURGED: Self = Self(31);
     const CLEAN: u8 = 1 << 5;
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn held(lifetime: Lifetime) -> Self {
         Self(Self::HELD + lifetime as u8)
     }
 
     /// The lifetime of a block that is wholly held.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn held_as(self) -> Option<Lifetime> {
         Lifetime::ALL.get(usize::from(self.0.wrapping_sub(Self::HELD))).copied()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn is_free(self) -> bool {
         self.0 & !Self::CLEAN <= Self::OLDEST
     }
@@ -86,7 +86,7 @@ impl Kind {
         Self(self.0 + u8::from(self.age().is_some_and(|age| age < Self::OLDEST)))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn is_clean(self) -> bool {
         self.0 & Self::CLEAN != 0
     }

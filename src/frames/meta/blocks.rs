@@ -78,14 +78,14 @@ impl Blocks<'_> {
     }
 
     /// The record of a block of the zone. It is written first, if it never was.
-    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
+    #[cfg_attr(target_pointer_width = "64", inline)]
     pub(crate) fn at(&mut self, frame: Frame) -> BlockRef {
         let first = self.table.first_record(frame).filter(|it| it.key == self.key);
         first.unwrap_or_else(|| self.write_record(frame, true))
     }
 
     /// The record of the block around any frame at all, if it is at the end of one of the zone's free runs.
-    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
+    #[cfg_attr(target_pointer_width = "64", inline)]
     pub(crate) fn free_end(&self, frame: Frame) -> Option<BlockRef> {
         let section = self.table.section(frame).filter(|it| it.kind(frame).is_free())?;
         section.entry(frame).ok().filter(|it| it.key == self.key)
@@ -133,7 +133,7 @@ impl Blocks<'_> {
     }
 
     /// Changes the kinds of the zone's blocks that `extent` touches. No list is changed.
-    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
+    #[cfg_attr(target_pointer_width = "64", inline)]
     pub(crate) fn change_kinds(&mut self, extent: Extent, mut change: impl FnMut(Kind) -> Kind) {
         let (mut frame, mut section) = (extent.start, None);
         while frame < extent.end {
@@ -145,7 +145,7 @@ impl Blocks<'_> {
     }
 
     /// Marks whole blocks as `kind`, and gives them to the caller. They were free, and have left the free list.
-    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
+    #[cfg_attr(target_pointer_width = "64", inline)]
     pub(crate) fn take_whole(&mut self, blocks: Extent, kind: Kind) -> Owned {
         let mut clean = true;
         self.change_kinds(blocks, |old| {

@@ -72,38 +72,38 @@ impl Holder {
     pub(crate) const MOST: u32 = (1 << 22) - 1;
 
     /// With one reference and no purpose.
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn of(owner: Owner) -> Self {
         Self(owner as u32)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn owner(self) -> Owner {
         Owner::ALL[self.0 as usize % 8]
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn with_owner(self, owner: Owner) -> Self {
         Self(self.0 & !7 | owner as u32)
     }
 
     /// The code of its purpose.
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn purpose(self) -> u8 {
         self.0 as u8 >> 4
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn with_purpose(self, purpose: Option<Purpose>) -> Self {
         if let Some(Purpose(code)) = purpose { Self(self.0 | (code as u32) << 4) } else { self }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn references(self) -> u32 {
         (self.0 >> 8) + 1
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn with_references(self, references: u32) -> Self {
         Self(self.0 & 0xff | (references - 1) << 8)
     }
@@ -119,7 +119,7 @@ impl Descriptor {
     const WIDE: u8 = 0xdc;
 
     /// For a run of that holder, or one frame of it. If no byte can say that, it says to look in the side table.
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     pub(crate) const fn of(holder: Holder, is_run: bool) -> Self {
         const USER: u8 = Purpose::USER.0;
         let others = if holder.references() > 16 { 16 } else { holder.references() as u8 - 1 };
@@ -139,7 +139,7 @@ impl Descriptor {
     }
 
     /// The holder of the run that starts here. `None` if that is recorded elsewhere, or nothing starts here.
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn holder(self) -> Option<Holder> {
         let (fixed, movable, n) = (Owner::Fixed as u32, Owner::Movable as u32, self.0 as u32 % 16);
         Some(Holder(match self.0 >> 4 {
@@ -153,24 +153,24 @@ impl Descriptor {
         }))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn starts_something(self) -> bool {
         self.0 >= 0x80
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn is_wide(self) -> bool {
         self.0 & !1 == Self::WIDE
     }
 
     /// Whether the next descriptors hold a length.
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn is_short_run(self) -> bool {
         self.0 >= 0xe0 || self.0 & 0xf1 == Self::OTHER_OWNERS | 1
     }
 
     /// Whether it is a run that `client` alone holds, or such a frame that never moves and is not plain.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_sole(self, client: Client, is_run: bool) -> bool {
         match client {
             Client::Heap => self == Self::of(Holder::of(Owner::Heap), is_run),
@@ -180,13 +180,13 @@ impl Descriptor {
     }
 
     /// Whether it is one frame of the kernel's with one holder, and either no purpose or a user page's.
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn is_plain_frame(self) -> bool {
         self.0 & !0x30 == 0x80
     }
 
     /// For one of the kernel's frames whose byte counts its holders: the same with one more, or one less.
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn counted(self, change: i8) -> Option<Self> {
         let new = self.0.wrapping_add_signed(change);
         let is_counted = self.0.wrapping_sub(0x80) < 0x30;
@@ -199,7 +199,7 @@ impl Descriptor {
 pub(crate) struct Label(pub(crate) Holder, pub(crate) Descriptor);
 
 impl Label {
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn of_run(holder: Holder) -> Self {
         Self(holder, Descriptor::of(holder, true))
     }

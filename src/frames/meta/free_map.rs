@@ -28,7 +28,7 @@ impl FreeMap {
     }
 
     /// Clears at least one frame, and none past the end of the block.
-    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
+    #[cfg_attr(target_pointer_width = "64", inline)]
     pub(crate) fn clear(&mut self, mut offset: u32, mut frames: u32) {
         loop {
             let (row, mask) = (offset as usize / 64, u64::MAX >> (64 - frames.min(64)));
@@ -42,7 +42,7 @@ impl FreeMap {
     }
 
     /// The free extents of the block that starts at `base`, in ascending order.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn extents(&self, base: Frame) -> impl Iterator<Item = Extent> {
         // An edge is a bit that differs from the one below it, so edges are starts and ends in turn.
         let (mut row, mut edges) = (0, self.0[0] ^ self.0[0] << 1);

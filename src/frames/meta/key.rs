@@ -28,12 +28,12 @@ impl ZoneKey {
         Self(scarcity << 28 | u32::from(bands_above) << 24 | place)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn node(self) -> NodeId {
         NodeId::new((self.0 >> 8) as u16)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn capabilities(self) -> Capabilities {
         Capabilities::from_bits_retain(self.0 as u8)
     }

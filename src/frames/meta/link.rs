@@ -17,20 +17,20 @@ impl<T: 'static> Link<T> {
         Self(AtomicPtr::new(ptr::null_mut()))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn get(&self) -> Option<&'static T> {
         step();
         // SAFETY: it was a reference in `set`. The acquire pairs with the release there.
         unsafe { self.0.load(Ordering::Acquire).as_ref() }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set(&self, target: Option<&'static T>) {
         self.0.store(target.map_or(ptr::null(), ptr::from_ref).cast_mut(), Ordering::Release);
     }
 
     /// Unlike a reference, the result may reach the rest of an array.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn raw(&self) -> Option<NonNull<T>> {
         NonNull::new(self.0.load(Ordering::Acquire))
     }
@@ -48,7 +48,7 @@ impl<T: 'static> Link<T> {
     }
 
     /// The target, and all that follow it by their `next` links.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn chain(
         &self,
         next: fn(&T) -> &Self,

@@ -16,7 +16,7 @@ impl Owned {
     ///
     /// The frames are allocated, and whoever had them has given them up to the caller. Their descriptors are
     /// those of one run, or of runs that follow each other from one block to the next.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn new(extent: Extent, clean: bool) -> Self {
         Self { extent, clean }
     }
@@ -26,7 +26,7 @@ impl Owned {
         Self { extent: Extent::at(start, 0), clean: true }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn extent(&self) -> Extent {
         self.extent
     }
@@ -47,7 +47,7 @@ impl Owned {
     }
 
     /// Leaves the frames allocated, to whoever their descriptor names.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn hand_out(self) -> Extent {
         self.extent
     }

@@ -36,17 +36,17 @@ impl Field {
         Self(AtomicU32::new(value))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn get(&self) -> u32 {
         self.0.load(Ordering::Relaxed)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set(&self, value: u32) {
         self.0.store(value, Ordering::Relaxed);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn add(&self, change: i32) {
         self.set(self.get().wrapping_add_signed(change));
     }
@@ -170,31 +170,31 @@ impl Record {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn byte(&self, offset: u32) -> &AtomicU8 {
         &self.descriptors.as_flattened()[offset as usize % BLOCK]
     }
 
     /// The first of the 64 descriptors of a row, through which all may be reached.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn row(&self, row: u32) -> *const AtomicU8 {
         self.descriptors[row as usize % 8].as_ptr()
     }
 
     /// An acquire, as in `Arc`: whoever finds itself the only holder sees what the others wrote to the frame.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn descriptor(&self, offset: u32) -> Descriptor {
         Descriptor(self.byte(offset).load(Ordering::Acquire))
     }
 
     /// Changes the descriptor of a frame that the caller has allocated.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set(&self, offset: u32, descriptor: Descriptor) {
         self.byte(offset).store(descriptor.0, Ordering::Relaxed);
     }
 
     /// Changes who holds a run, with the orderings of `Arc`, unless another CPU has just done so.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn replace<P: Platform>(&self, at: u32, old: Descriptor, new: Descriptor) -> bool {
         compare_and_swap::<P, _>(self.byte(at), old.0, new.0, Ordering::AcqRel).is_ok()
     }
@@ -204,7 +204,7 @@ impl Record {
     }
 
     /// The length of what starts at `offset` with that descriptor.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn frames_at(&self, offset: u32, descriptor: Descriptor) -> usize {
         let after = |distance| usize::from(self.byte(offset + distance).load(Ordering::Relaxed));
         if descriptor.is_short_run() {
@@ -219,7 +219,7 @@ impl Record {
         }
     }
 
-    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
+    #[cfg_attr(target_pointer_width = "64", inline)]
     pub(crate) fn head(&self, offset: u32) -> Option<Head> {
         let descriptor = Some(self.descriptor(offset)).filter(|it| it.starts_something())?;
         let holder = match descriptor.holder() {
@@ -237,7 +237,7 @@ impl Record {
 
     /// Records the run of `frames` at `offset`, in at most four bytes. One that is not `within` the record, or
     /// is a whole block, is a long one.
-    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
+    #[cfg_attr(target_pointer_width = "64", inline)]
     pub(crate) fn mark(&self, offset: u32, frames: usize, holder: Holder, within: bool) {
         let set = |distance, byte: usize| {
             self.byte(offset + distance).store(byte as u8, Ordering::Relaxed)
@@ -316,7 +316,7 @@ impl Record {
     }
 
     /// The first half of a free, of frames that are marked as one run. Returns their number, for the caller to count.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn erase(&self, part: Owned) -> u32 {
         let Extent { start, end } = part.hand_out();
         // Pairs with the acquire of a sweep, so the next owner sees all that this one wrote.
@@ -325,7 +325,7 @@ impl Record {
     }
 
     /// The second half of a free. Returns whether the block must be filed again.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn count_freed(&self, frames: u32, smp: Smp) -> bool {
         // Pairs with the acquire in `free_frames`: a block that counts as whole is handed out with no sweep.
         self.left.add(frames.wrapping_neg(), Ordering::Release, smp) as i32 <= 0
@@ -399,19 +399,19 @@ impl HolderWord<'_> {
 
 /// The count and the place.
 impl Record {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn counted(&self) -> i32 {
         self.counted.get() as i32
     }
 
     /// The count, with the frees that its home does not know of yet.
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     pub(crate) fn free_frames(&self) -> i32 {
         self.base.get().wrapping_sub(self.left.load(Ordering::Acquire)) as i32
     }
 
     /// Changes the count, for frames that the guard takes or puts back.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn adjust(&self, frames: i32) {
         self.base.add(frames);
         self.counted.add(frames);
@@ -451,18 +451,18 @@ impl Record {
         self.set_lifetime(lifetime);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn lifetime(&self) -> Lifetime {
         // SAFETY: the byte starts as zero, and only `set_lifetime` writes it.
         unsafe { core::mem::transmute::<u8, Lifetime>(self.lifetime.load(Ordering::Relaxed)) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set_lifetime(&self, lifetime: Lifetime) {
         self.lifetime.store(lifetime as u8, Ordering::Relaxed);
     }
 
-    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    #[cfg_attr(target_pointer_width = "64", inline)]
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn role(&self) -> Role {
         // Pairs with the release in `set_role`: whoever finds a block split sees its count.
@@ -470,20 +470,20 @@ impl Record {
         roles[usize::from(self.role.load(Ordering::Acquire)) % 4]
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set_role(&self, role: Role) {
         self.role.store(role as u8, Ordering::Release);
     }
 
     /// It changes only under the lock of the home that it names, so whoever finds it unchanged there is the guard.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn home(&self) -> HomeId {
         // Pairs with the release in `set_home`, which follows all that the last guard wrote.
         HomeId(self.home.load(Ordering::Acquire))
     }
 
     /// The last thing that a guard does to a block which it passes on.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set_home(&self, home: HomeId) {
         self.home.store(home.0, Ordering::Release);
     }

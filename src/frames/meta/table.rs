@@ -80,13 +80,13 @@ impl Section {
         self.entries[Self::place(frame)].store(entry, Ordering::Release);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn kind(&self, frame: Frame) -> Kind {
         // Pairs with the release in `set_kind`: whoever finds a block split finds its record.
         Kind(self.kinds[Self::place(frame)].load(Ordering::Acquire))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn set_kind(&self, frame: Frame, kind: Kind) {
         self.kinds[Self::place(frame)].store(kind.0, Ordering::Release);
     }
@@ -108,7 +108,7 @@ impl Table {
         Self(AtomicPtr::new(ptr::null_mut()))
     }
 
-    #[inline(always)]
+    #[inline]
     fn view(&self) -> Option<(&Header, *const Link<Section>)> {
         // Pairs with the release in `grow`, before which the table was written.
         let header = NonNull::new(self.0.load(Ordering::Acquire))?;
@@ -116,7 +116,7 @@ impl Table {
         Some(unsafe { (header.as_ref(), header.add(1).cast().as_ptr()) })
     }
 
-    #[inline(always)]
+    #[inline]
     fn link(&self, frame: Frame) -> Option<&Link<Section>> {
         let (header, links) = self.view()?;
         let index = (frame.0 / SECTION).wrapping_sub(header.first);

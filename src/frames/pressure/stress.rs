@@ -49,7 +49,7 @@ impl<P: Platform> Stressor<P> {
         Self { mode: Lock::new(Stress::Off), is_on: AtomicU8::new(0) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_on(&self) -> bool {
         self.is_on.load(Ordering::Relaxed) != 0
     }

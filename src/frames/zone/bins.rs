@@ -18,7 +18,7 @@ impl<const N: usize> Bins<N> {
         Self { occupied: Field::new(0), first: [const { Link::none() }; N] }
     }
 
-    #[inline(always)]
+    #[inline]
     fn head(&self, bin: u32) -> &Link<Record> {
         &self.first[(bin as usize).wrapping_sub(1).min(N - 1)]
     }
@@ -27,13 +27,13 @@ impl<const N: usize> Bins<N> {
         &self.first
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn first(&self, bin: u32) -> Option<BlockRef> {
         self.head(bin).get()
     }
 
     /// The lowest bin from `bin` on that is not empty.
-    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
+    #[cfg_attr(target_pointer_width = "64", inline)]
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn lowest_from(&self, bin: u32) -> Option<u32> {
         let left = self.occupied.get() & u32::MAX.checked_shl(bin)?;

@@ -17,13 +17,13 @@ pub(crate) struct Constraints {
 }
 
 impl Constraints {
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn anywhere(frames: usize) -> Self {
         Self { frames, align: 1, phase: 0, boundary: Frame::END.0, ceiling: Frame::END }
     }
 
     /// The lowest place for the run in `free`.
-    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
+    #[cfg_attr(target_pointer_width = "64", inline)]
     #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) fn first_in(&self, free: Extent) -> Option<Frame> {
         let mut start = free.start.0 + (self.phase.wrapping_sub(free.start.0) & (self.align - 1));
@@ -34,7 +34,7 @@ impl Constraints {
     }
 
     /// Whether the run may start there.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn allow(&self, start: Frame) -> bool {
         let is_aligned = start.0 & (self.align - 1) == self.phase;
         is_aligned
@@ -43,7 +43,7 @@ impl Constraints {
     }
 
     /// The lowest place for the run among the free frames of the block that starts at `base`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn first_among(&self, map: &FreeMap, base: Frame) -> Option<Frame> {
         map.extents(base)
             .filter(|free| free.end - free.start >= self.frames)
@@ -64,7 +64,7 @@ impl Constraints {
     }
 
     /// Whether the run can only be made of wholly free blocks.
-    #[inline(always)]
+    #[inline]
     pub(crate) const fn is_whole_blocks(&self) -> bool {
         (self.frames | self.align | self.phase).is_multiple_of(BLOCK)
     }

@@ -19,7 +19,7 @@ pub(crate) struct Context {
 
 impl Context {
     /// For unmovable frames of any zone.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(wanted: Constraints, holder: Holder, node: NodeId) -> Self {
         let (lifetime, capabilities) = (Lifetime::Unmovable, Capabilities::empty());
         Self {
@@ -39,7 +39,7 @@ impl Context {
     }
 
     /// Whether the request may be served from a zone with that key.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn admits(&self, key: ZoneKey) -> bool {
         key.capabilities().contains(self.capabilities)
             && (!self.only_that_node || key.node() == self.node)

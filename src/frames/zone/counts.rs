@@ -11,12 +11,12 @@ impl Count {
         Self(AtomicUsize::new(0))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn get(&self) -> usize {
         self.0.load(Ordering::Relaxed)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set(&self, frames: usize) {
         self.0.store(frames, Ordering::Relaxed);
     }
@@ -53,19 +53,19 @@ impl Counts {
         Self { total, free: AtomicUsize::new(0), pooled, floor, purged, reserved, splits }
     }
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     pub(crate) fn free(&self) -> usize {
         self.with_pooled(self.free.load(Ordering::Relaxed))
     }
 
     /// A reader without the pool's lock may see the two parts at different times, and so a sum below zero.
-    #[inline(always)]
+    #[inline]
     fn with_pooled(&self, free: usize) -> usize {
         usize::try_from(free.wrapping_add(self.pooled.get()).cast_signed()).unwrap_or(0)
     }
 
     /// Free frames that a request may take.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn spare(&self, critical: bool) -> usize {
         self.free().saturating_sub(if critical { 0 } else { self.floor.get() })
     }
@@ -78,14 +78,14 @@ impl Counts {
     }
 
     /// As `credit`, for whole blocks, under the pool's lock.
-    #[inline(always)]
+    #[inline]
     pub(super) fn credit_whole(&self, frames: usize) {
         self.pooled.set(self.pooled.get().wrapping_add(frames));
     }
 
     /// As `debit`, for frames of whole blocks, under the pool's lock. The count always covers those, so only
     /// the emergency reserve can refuse them.
-    #[inline(always)]
+    #[inline]
     pub(super) fn debit_whole(&self, frames: usize, critical: bool, smp: Smp) -> bool {
         if self.floor.get() > 0 {
             return self.debit(frames, critical, smp);
@@ -117,7 +117,7 @@ impl Hull {
         Self([Count::zero(), Count::zero()])
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn get(&self) -> Extent {
         Extent::new(Frame(self.0[0].get()), Frame(self.0[1].get()))
     }

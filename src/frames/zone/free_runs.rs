@@ -20,13 +20,13 @@ use crate::frames::meta::{BLOCK, BlockRef, Blocks, GIANT};
 const TRIES: u32 = 4;
 
 /// Lengths up to 15 have a bin each. After that there is one for each doubling.
-#[inline(always)]
+#[inline]
 fn bin_of(length: u32) -> u32 {
     if length < 16 { length } else { (12 + length.ilog2()).min(31) }
 }
 
 /// The frame so many blocks after `start`, or before it. Outside the zone, its kind is `ABSENT`.
-#[inline(always)]
+#[inline]
 fn offset(start: Frame, blocks: isize) -> Frame {
     Frame(start.0.wrapping_add_signed(blocks * BLOCK as isize))
 }
@@ -63,7 +63,7 @@ impl FreeRuns {
     }
 
     /// The frames of the run that starts with `first`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn extent(first: BlockRef) -> Extent {
         Extent::at(first.start, first.length.get() as usize * BLOCK)
     }
@@ -144,7 +144,7 @@ impl FreeRuns {
     }
 
     /// The anchor of the run that starts at `start`, as a number of blocks from there.
-    #[inline(always)]
+    #[inline]
     fn anchor(start: Frame, length: u32) -> u32 {
         let (first, last) = (start.0 / BLOCK, start.0 / BLOCK + (length - 1) as usize);
         ((last & usize::MAX << ((first.wrapping_sub(1) ^ last) | 1).ilog2()) - first) as u32

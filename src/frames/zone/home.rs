@@ -22,7 +22,7 @@ pub(crate) const LAG: u32 = 32;
 const BINS: u32 = BLOCK as u32 / LAG;
 
 /// The bin of a block with that many free frames. One with none is in no bin.
-#[inline(always)]
+#[inline]
 pub(crate) fn bin_of(free: i32) -> u32 {
     if free <= 0 { 0 } else { (free as u32 / LAG + 1).min(BINS) }
 }
@@ -47,7 +47,7 @@ impl Home {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn bins(&self, lifetime: Lifetime) -> &Bins<{ BINS as usize }> {
         &self.by_lifetime[lifetime as usize]
     }

@@ -170,7 +170,7 @@ impl Pool<'_> {
     }
 
     /// As `free_whole`, for the one block of that record.
-    #[cfg_attr(all(target_pointer_width = "64", not(debug_assertions)), inline(always))]
+    #[cfg_attr(target_pointer_width = "64", inline)]
     pub(crate) fn free_block(&mut self, block: BlockRef, run: Owned) {
         block.erase(run);
         self.blocks.change_kinds(block.start.block(), |_| Kind::FREE);

@@ -296,7 +296,7 @@ impl<P: Mmu> Record<P> {
     }
 
     /// If it `is_owned`, the caller gives up a reference to the memory.
-    #[inline(always)]
+    #[inline]
     fn page(
         &self,
         memory: PhysAddr,

@@ -47,20 +47,20 @@ pub(super) fn reserve_windows<P: Mmu>(
 }
 
 /// A request for a page of a process's own. Being movable, it may be served above the direct map.
-#[inline(always)]
+#[inline]
 fn private<P: Mmu>(request: Request<'static, 'static, P>) -> Request<'static, 'static, P> {
     request.lifetime(Lifetime::Movable).purpose(Purpose::USER)
 }
 
 /// Reaching them.
 impl<P: Mmu> Setup<P> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_windows(&self) -> bool {
         MAY_HAVE_WINDOWS && self.windows.is_some()
     }
 
     /// Whether the kernel can reach that address, if it is ordinary memory.
-    #[inline(always)]
+    #[inline]
     pub(super) fn reaches(&self, memory: PhysAddr) -> bool {
         self.frames.to_virt(memory).is_some()
             || self.has_windows() && memory < self.format().physical_end()
@@ -71,7 +71,7 @@ impl<P: Mmu> Setup<P> {
     /// # Safety
     ///
     /// The kernel [reaches](Self::reaches) it, and it stays meanwhile. `work` does not open the same `window`.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn with_memory<R>(
         &self,
         memory: PhysAddr,
@@ -127,7 +127,7 @@ impl<P: Mmu> Setup<P> {
     /// # Safety
     ///
     /// The kernel reaches the frame, and nothing else uses it.
-    #[inline(always)]
+    #[inline]
     unsafe fn zero_frame(&self, frame: PhysAddr) {
         // SAFETY: so it may be written.
         unsafe { self.with_memory(frame, Window::First, |it| it.write_bytes(0, P::FRAME_SIZE)) };
@@ -156,7 +156,7 @@ impl<P: Mmu> Setup<P> {
 
 /// Taking them.
 impl<P: Mmu> Setup<P> {
-    #[inline(always)]
+    #[inline]
     fn within_reach(&self, request: Request<'static, 'static, P>) -> Request<'static, 'static, P> {
         if self.has_windows() {
             request.anywhere().below(self.format().physical_end())
