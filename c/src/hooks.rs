@@ -182,7 +182,7 @@ impl Current {
 }
 
 impl Cpus for Current {
-    const HAVE_CACHES: bool = !cfg!(feature = "small");
+    const HAVE_CACHES: bool = !cfg!(feature = "no-caches");
 
     #[inline]
     fn id() -> CpuId {

@@ -1,8 +1,6 @@
 /* Printing, failing, and measuring the stack. */
 #include "test.h"
 
-/* As docs/c.md states. */
-enum { STACK_LIMIT = 4096 };
 enum { PAINTED_WORDS = 2048, PAINT = 0x5a5a1234 };
 
 static volatile uint64_t *painted_top;

@@ -195,7 +195,7 @@ static void test_reports(void) {
     fw_drain_cpu(!this_cpu());
     uint64_t cached = stats().cached_frames;
     for (int tick = 0; tick < 3; tick++) MEASURED((fw_tick(), true));
-    CHECK(SMALL_LIBRARY ? cached == 0 : stats().cached_frames < cached);
+    CHECK(NO_CACHES ? cached == 0 : stats().cached_frames < cached);
     OK(fw_frame_alloc(0, &frame));
     OK(fw_frame_free(frame));
     MEASURED((fw_drain_cpu(this_cpu()), stats().cached_frames == 0));

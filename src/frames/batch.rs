@@ -103,7 +103,7 @@ impl<P: Platform> Frames<P> {
         frames: impl Into<FrameCount>,
     ) -> Result<(), Misuse> {
         // SAFETY: each start is that of a run which the caller holds, and gives up.
-        unsafe { self.free_all(starts.iter().copied(), frames.into()) }
+        unsafe { self.free_all::<256>(starts.iter().copied(), frames.into()) }
     }
 
     /// Frees `frames` neighbouring frames that are each an allocation of their own, such as those of
@@ -131,14 +131,16 @@ impl<P: Platform> Frames<P> {
                 .inspect_err(|&it| _ = self.allocator.note(it))?;
         }
         // SAFETY: each frame is held by itself, and the caller gives it up.
-        unsafe { self.free_all(starts, FrameCount::from_usize(1)) }
+        unsafe { self.free_all::<1>(starts, FrameCount::from_usize(1)) }
     }
 
+    /// It suits frames that lie in up to so many blocks at a time.
+    ///
     /// # Safety
     ///
     /// As for `free`, for each run.
     #[inline]
-    unsafe fn free_all(
+    unsafe fn free_all<const BLOCKS: usize>(
         &self,
         starts: impl Iterator<Item = PhysAddr>,
         frames: FrameCount,
@@ -152,7 +154,7 @@ impl<P: Platform> Frames<P> {
                 outcome = outcome.and(Err(misuse));
             };
             // SAFETY: the caller gives a reference to each up.
-            unsafe { self.allocator.free_frames(starts, refuse) };
+            unsafe { self.allocator.free_frames::<BLOCKS>(starts, refuse) };
             self.pressure.reserves.top_up(&self.allocator);
         } else {
             // SAFETY: the caller holds each of the runs as a plain address, and has finished with it.

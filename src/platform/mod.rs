@@ -105,7 +105,7 @@ pub unsafe trait Platform: 'static {
 /// costs speed or locality. Only a flush by interrupts relies on them, and starting that is `unsafe`.
 pub trait Cpus: 'static {
     /// Whether each CPU keeps free frames and blocks of its own. Without that there is a quarter less code, but every
-    /// request takes a slower path, under a lock that CPUs share.
+    /// request takes ten times the instructions or more, under a lock that CPUs share.
     const HAVE_CACHES: bool = true;
 
     /// The running CPU, counted from 0.

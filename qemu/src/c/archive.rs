@@ -41,8 +41,9 @@ pub(super) fn object(abi: Abi, variant: Variant, functions: &BTreeSet<String>) -
     let mut build = cross_cargo("build", Path::new(PACKAGE), abi.target())?;
     let files = artifacts(match variant {
         Variant::Fast => build.arg("--release"),
-        Variant::Small => build
-            .args(["--profile=small", "--features=small"])
+        Variant::Small | Variant::Tiny => build
+            .arg("--profile=small")
+            .args((variant == Variant::Tiny).then_some("--features=no-caches"))
             .arg(rustc_flag(abi.target(), INLINING)),
         Variant::Debug => {
             build.args(["--profile=checked", "--features=debug"]).arg(frame_pointers(abi.target()))

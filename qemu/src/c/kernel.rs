@@ -45,11 +45,13 @@ pub fn tests() -> Vec<GuestTest> {
     let boots = boots.chain([
         ((Platform::RiscV64, Abi::RiscV64Lp64), EVERY_FUNCTION, Tables::Own, Variant::Fast),
         (machines[0], EVERY_FUNCTION, Tables::Own, Variant::Small),
+        (machines[0], EVERY_FUNCTION, Tables::Own, Variant::Tiny),
     ]);
     let boots = boots.map(|((platform, abi), name, tables, variant)| {
         let suffix = match (abi, variant) {
             (Abi::RiscV64Lp64, _) => "_with_soft_float",
             (_, Variant::Small) => "_with_the_small_library",
+            (_, Variant::Tiny) => "_with_the_tiny_library",
             _ => "",
         };
         let (name, tools) = (
@@ -162,7 +164,9 @@ fn compile(abi: Abi, tables: Tables, variant: Variant, scratch: &Path) -> Result
         clang.current_dir(&sources).args(FLAGS.split(' ')).args(flags.split(' '));
         clang.args(["-I../../c/include", "-I../../c/starter", &format!("-DRAM_BYTES={RAM}")]);
         clang.arg(format!("-DREADY_MADE_TABLES={}", u8::from(tables == Tables::ReadyMade)));
-        clang.arg(format!("-DSMALL_LIBRARY={}", u8::from(variant == Variant::Small)));
+        clang.arg(format!("-DNO_CACHES={}", u8::from(variant == Variant::Tiny)));
+        // As docs/c.md states.
+        clang.arg(format!("-DSTACK_LIMIT={}", if variant == Variant::Small { 4224 } else { 4096 }));
         capture(clang.args([file, "-o"]).arg(&object))?;
         link.arg(object);
     }
@@ -243,7 +247,8 @@ fn frames_only() -> Result<()> {
     let copy = copy_starter(checkout(), scratch.path())?;
     fs::copy(checkout().join(TEST_KERNEL).join("frames_only.c"), copy.join("main.c"))?;
     let (out, only) = (Some(copy.join("framewright")), CALLS.map(String::from).into());
-    super::Library { target: Abi::X86_64, out, debug: false, small: false, only }.write()?;
+    super::Library { target: Abi::X86_64, out, debug: false, small: false, tiny: false, only }
+        .write()?;
     let run = make_run(&copy, checkout(), &[])?;
     ensure!(
         run.end == End::Exited(0),

@@ -54,6 +54,7 @@ impl Abi {
 enum Variant {
     Fast,
     Small,
+    Tiny,
     Debug,
 }
 
@@ -67,9 +68,12 @@ pub struct Library {
     /// Build libframewright-debug.a, which names overflows, uses after free and leaks
     #[arg(long)]
     debug: bool,
-    /// Trade speed for size: no caches for each CPU, and code that is optimised for size
+    /// Optimise for size: a quarter less code, and a quarter more instructions in a call
     #[arg(long, conflicts_with = "debug")]
     small: bool,
+    /// Also drop each CPU's caches: half the code, and over ten times the instructions
+    #[arg(long, conflicts_with_all = ["debug", "small"])]
+    tiny: bool,
     /// Keep only these functions and what they need, for a kernel that links without --gc-sections
     #[arg(long, value_delimiter = ',', value_name = "FUNCTIONS")]
     only: Vec<String>,
@@ -85,9 +89,10 @@ impl Library {
         let name = self.target.to_possible_value().expect("none is hidden");
         let usual = || checkout().join("target/c").join(name.get_name());
         let out = self.out.clone().unwrap_or_else(usual);
-        let variant = match (self.debug, self.small) {
-            (true, _) => Variant::Debug,
-            (_, true) => Variant::Small,
+        let variant = match self {
+            Self { debug: true, .. } => Variant::Debug,
+            Self { small: true, .. } => Variant::Small,
+            Self { tiny: true, .. } => Variant::Tiny,
             _ => Variant::Fast,
         };
         let (all, only) = (declared()?, BTreeSet::from_iter(self.only.clone()));

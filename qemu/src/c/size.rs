@@ -47,28 +47,24 @@ pub struct Sizes {
 
 impl Sizes {
     pub fn print(&self) -> Result<()> {
-        let columns = [measure(self.target, Variant::Fast)?, measure(self.target, Variant::Small)?];
-        println!(
-            "{:<22}{:>9}{:>9}{:>9}{:>14}{:>9}{:>9}",
-            "bytes", "code", "data", ".bss", "--small: code", "data", ".bss"
-        );
-        for (row, name) in
-            ["start-up and frames", "with the heap", "every function"].iter().enumerate()
+        println!("{:<30}{:>9}{:>9}{:>9}", "bytes", "code", "data", ".bss");
+        for (flag, variant) in
+            [("", Variant::Fast), (", --small", Variant::Small), (", --tiny", Variant::Tiny)]
         {
-            print!("{name:<22}");
-            for (Size { code, data, bss }, width) in columns.iter().map(|it| &it[row]).zip([9, 14])
+            let names = ["start-up and frames", "with the heap", "every function"];
+            for (name, Size { code, data, bss }) in
+                names.into_iter().zip(measure(self.target, variant)?)
             {
-                print!("{code:>width$}{data:>9}{bss:>9}");
+                println!("{:<30}{code:>9}{data:>9}{bss:>9}", format!("{name}{flag}"));
             }
-            println!();
         }
         Ok(())
     }
 }
 
-/// The small library on x86-64.
+/// The tiny library on x86-64.
 pub(super) fn check() -> Result<()> {
-    let [frames, heap, all] = measure(Abi::X86_64, Variant::Small)?.map(|it| it.code);
+    let [frames, heap, all] = measure(Abi::X86_64, Variant::Tiny)?.map(|it| it.code);
     ensure!(0 < frames && frames < heap && heap < all, "the sizes are {frames}, {heap} and {all}");
     ensure!(frames <= 64 << 10, "start-up and frames take {frames} bytes of code");
     ensure!(heap <= 100 << 10, "with the heap they take {heap} bytes of code");

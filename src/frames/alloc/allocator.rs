@@ -245,19 +245,18 @@ impl<P: Platform> Allocator<P> {
         old.counted(-1).is_some_and(|new| block.replace::<P>(frame.offset(), old, new))
     }
 
-    /// As `free` for each of the kernel's single frames, with one count for all that share a block. `refuse` hears of
-    /// each bad free.
+    /// As `free` for each of the kernel's single frames, with one count for all that share a block. It keeps so many blocks'
+    /// counts on the stack. `refuse` hears of each bad free.
     ///
     /// # Safety
     ///
     /// As for `free`, for each frame.
     #[inline]
-    pub(crate) unsafe fn free_frames(
+    pub(crate) unsafe fn free_frames<const PLACES: usize>(
         &self,
         starts: impl Iterator<Item = PhysAddr>,
         refuse: &mut dyn FnMut(Misuse),
     ) {
-        const PLACES: usize = 256;
         let (zones, mut blocks, mut owed) =
             (self.zones(), [None::<BlockRef>; PLACES], [0u16; PLACES]);
         let pay = |block: Option<BlockRef>, owed: &mut u16| {
