@@ -1,6 +1,6 @@
 # find_package(framewright PATHS <this folder> NO_CMAKE_FIND_ROOT_PATH)
 #
-#   framewright::board      the heap, and framewright_errno.c for picolibc
+#   framewright::board      the heap, and framewright_errno.c for picolibc, which counts only if the executable links this
 #   framewright::freertos   the same, and heap_framewright.c, which is compiled in the target that links this
 
 if(TARGET framewright::board)

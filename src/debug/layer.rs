@@ -73,7 +73,7 @@ pub(crate) unsafe trait Engine: Reach {
         None
     }
 
-    /// Hears of each block that enters a queue of the quarantine, or leaves it.
+    /// Hears of each block that enters a queue of the quarantine, under the ledger's lock, or has left it.
     fn count(&self, _queue: usize, _whole: &Range<usize>, _enters: bool) {}
 
     /// Hears, under the ledger's lock, that the blocks in a queue will never leave it: a header among them is overwritten.
@@ -201,14 +201,13 @@ impl<E: Engine> Layer<E> {
                     return Some((None, false));
                 }
                 ledger.hold(header);
+                self.0.count(queue, &whole, true);
                 let oldest = ledger.overfull(queue, limit).and_then(|it| self.take(ledger, it));
                 Some((oldest, ledger.is_over(limit)))
             });
             let (mut oldest, mut is_over) =
                 step.ok_or_else(|| self.misuse(MisuseKind::Double, block.start, None))?;
-            if is_held {
-                self.0.count(queue, &whole, true);
-            } else {
+            if !is_held {
                 if is_apart {
                     self.0.bury(self.describe(header));
                 }

@@ -96,7 +96,7 @@ impl<P: Platform> Frames<P> {
     ///
     /// Only a request for exactly one such page gets them, when the pool has none. While the reserve
     /// is short, frees of runs and each [`tick`](Self::tick) top it up. The pages come from the direct map, so that
-    /// every request can use them; if no RAM at all is mapped, from anywhere.
+    /// every request can use them. Those beyond half of its size come from above it, if there is RAM there.
     ///
     /// Drains the caches, and takes time in the number of pages. An interrupt handler may call it.
     ///

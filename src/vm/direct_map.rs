@@ -206,7 +206,8 @@ impl<P: Mmu> KernelSpace<P> {
     ///
     /// # Safety
     ///
-    /// Nothing else maps those pages, but for the direct map, and nothing uses them during the call.
+    /// Nothing else maps those pages, but for the direct map, and nothing uses them during the call. Where the direct map
+    /// has a hole among them, its entries are zero.
     pub unsafe fn map_framebuffer(
         &'static self,
         pixels: PhysRange,

@@ -364,6 +364,24 @@ fn blocks_that_an_overwritten_header_strands_in_quarantine_are_not_counted_as_fr
 }
 
 #[test]
+fn the_block_whose_free_finds_the_overwritten_header_is_not_counted_as_free_either() {
+    let heap = board(64 * KIB, |bank| bank);
+    // SAFETY: each block is freed once, and the write hits the header of the first, which is in quarantine.
+    unsafe {
+        let blocks = Vec::from_iter((0..30).map(|_| heap.alloc(layout(1000, 8))));
+        for (index, &block) in blocks.iter().enumerate() {
+            heap.dealloc(block, layout(1000, 8));
+            if index == 0 {
+                scribble(block, -(size_of::<[usize; 8]>() as isize), size_of::<usize>());
+            }
+        }
+        assert!(heap.alloc(layout(64 * KIB, 8)).is_null());
+    }
+    assert_eq!(heard().len(), 1);
+    assert_eq!(heap.stats().free, heap.banks().next().unwrap().stats.free);
+}
+
+#[test]
 fn a_block_that_shrinks_stays_in_its_bank_and_any_address_may_be_measured() {
     let heap = board(64 * KIB, |bank| bank);
     // SAFETY: the RAM is fresh, and the block is used only by its latest address.

@@ -124,17 +124,24 @@ fn the_emergency_reserve_waits_for_mapped_memory_that_is_in_use() {
 #[test]
 fn the_huge_reserve_lies_in_mapped_memory() {
     let machine: Machine =
-        Machine::exact_with(&[usable(512..4096)], |config| config.mapped_below(at(2048)));
+        Machine::exact_with(&[usable(512..4096)], |config| config.mapped_below(at(2560)));
     assert_eq!(machine.set_huge_reserve(2 * MIB, 2), Ok(2));
     let small = machine.take_all();
-    assert_eq!(small.len(), 512);
+    assert_eq!(small.len(), 1024);
     // The second round needs the pages that the first one freed.
     for _ in 0..2 {
         let _pages = [(); 2].map(|()| machine.request_page(2 * MIB).alloc().unwrap());
         assert!(machine.request_page(2 * MIB).alloc().is_err());
         assert_eq!(machine.stats().huge_reserve.get(), 0);
     }
-    assert_eq!(machine.set_huge_reserve(2 * MIB, 4), Ok(2));
+}
+
+#[test]
+fn a_large_huge_reserve_leaves_half_of_mapped_memory() {
+    let machine: Machine =
+        Machine::exact_with(&[usable(512..8192)], |config| config.mapped_below(at(2560)));
+    assert_eq!(machine.set_huge_reserve(2 * MIB, 10), Ok(10));
+    assert_eq!(machine.take_all().len(), 1024);
 }
 
 #[test]

@@ -37,7 +37,8 @@ const START_UP: u32 = 0x600;
 
 static APIC: AtomicPtr<u32> = AtomicPtr::new(core::ptr::null_mut());
 static STACK: AtomicPtr<u8> = AtomicPtr::new(core::ptr::null_mut());
-static ONLINE: [AtomicBool; CPUS] = [const { AtomicBool::new(false) }; CPUS];
+static IS_STARTING: AtomicBool = AtomicBool::new(false);
+static IS_ONLINE: AtomicBool = AtomicBool::new(false);
 
 global_asm!(include_str!("smp.s"), root = const ROOT, stack = sym STACK, main = sym main, options(att_syntax));
 
@@ -56,11 +57,12 @@ impl Cpus for Smp {
 
     fn interrupter() -> Option<fn(CpuId) -> bool> {
         Some(|cpu| {
-            let is_online = ONLINE[cpu.get()].load(SeqCst);
-            if is_online {
+            // Until then one CPU runs, and the other has an empty TLB.
+            let is_running = IS_STARTING.load(SeqCst);
+            if is_running {
                 send(cpu, traps::FLUSH.into());
             }
-            is_online
+            is_running
         })
     }
 }
@@ -71,7 +73,7 @@ pub fn on_flush_interrupt() {
 }
 
 fn write_apic(register: usize, value: u32) {
-    // SAFETY: `start` maps the APIC before any CPU is online or takes an interrupt.
+    // SAFETY: `start` maps the APIC before any interrupt is sent or taken.
     unsafe { APIC.load(SeqCst).byte_add(register).write_volatile(value) }
 }
 
@@ -82,9 +84,10 @@ fn send(cpu: CpuId, command: u32) {
     });
 }
 
-fn go_online() {
+fn take_interrupts() {
     write_apic(ENABLE, 0x1ff);
-    ONLINE[Smp::id().get()].store(true, SeqCst);
+    // One that was sent before now is lost.
+    SPACE.serve();
     interrupts::enable();
 }
 
@@ -102,14 +105,15 @@ pub fn start() -> Result<(), Box<dyn Error>> {
         page.add(1).cast::<u32>().write(Cr3::read().0.start_address().as_u64() as u32);
     }
     STACK.store(Box::leak(Box::new(SPACE.stack(128 * KIB, "main", 1)?)).top().as_ptr(), SeqCst);
-    go_online();
+    take_interrupts();
+    IS_STARTING.store(true, SeqCst);
     send(CpuId::new(1), INIT);
     send(CpuId::new(1), START_UP | (START_PAGE >> 12) as u32);
 
     // SAFETY: every x86-64 has the time stamp counter.
     let cycles = || unsafe { _rdtsc() };
     let deadline = cycles() + 30_000_000_000;
-    while !ONLINE[1].load(SeqCst) {
+    while !IS_ONLINE.load(SeqCst) {
         if cycles() > deadline {
             return Err("the second CPU did not start: QEMU needs `-smp 2`".into());
         }
@@ -123,7 +127,8 @@ extern "sysv64" fn main() -> ! {
     let handlers = SPACE.stack(32 * KIB, "handlers", 1).unwrap();
     // SAFETY: the stack is never dropped, since nothing returns here.
     unsafe { traps::init(VirtAddr::from_ptr(handlers.top().as_ptr())) };
-    go_online();
+    take_interrupts();
+    IS_ONLINE.store(true, SeqCst);
     crate::run_second();
     loop {
         hlt();

@@ -208,9 +208,13 @@ unsafe impl<K: Keeper> Engine for Banks<'_, K> {
     fn count(&self, queue: usize, whole: &Range<usize>, enters: bool) {
         let is_open =
             self.0.find(whole.start).is_some_and(|(range, _)| range.control().role.is_open());
-        let bytes = if enters { whole.len() } else { whole.len().wrapping_neg() };
-        let change = (bytes, if is_open { bytes } else { 0 });
-        self.0.checks.held.with(|queues| queues[queue] = add(queues[queue], change));
+        // The queue may have been lost, and its count cleared, since a block left it.
+        let step = if enters { usize::saturating_add } else { usize::saturating_sub };
+        self.0.checks.held.with(|queues| {
+            let (all, open) = queues[queue];
+            queues[queue] =
+                (step(all, whole.len()), step(open, if is_open { whole.len() } else { 0 }));
+        });
     }
 
     fn lose(&self, queue: usize) {

@@ -19,7 +19,8 @@ impl<P: Platform> Allocator<P> {
         let source = self.zones.nearest_with_memory(node).filter(|_| !self.zones.are_searched())?;
         self.drain_one(index, cpu);
         cpu.cache.with_own(|cache| {
-            (cache.node == node || cpu.is_in_use.load(Relaxed) == 0).then_some(())?;
+            let is_alike = (cache.node, cache.source) == (node, source);
+            (is_alike || cpu.is_in_use.load(Relaxed) == 0).then_some(())?;
             // A searcher counts itself under this lock, and then either is seen here or sees the cache in use.
             let compactions = self.gate.with(|it| {
                 (!self.zones.are_searched())

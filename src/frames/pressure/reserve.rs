@@ -1,5 +1,5 @@
 //! Memory that is kept from ordinary requests: huge pages that small ones must not split, and the emergency
-//! reserve. Both lie in the direct map, where every request can use them.
+//! reserve. Both lie in the direct map, where every request can use them, unless they are too large for that.
 
 use core::iter;
 
@@ -105,15 +105,20 @@ impl<P: Platform> Reserves<P> {
     fn fill(&self, allocator: &Allocator<P>) {
         let (zones, sizes, mut below) =
             (allocator.zones(), self.installed.with(|it| it.sizes), usize::MAX);
+        // A reserve that took all of the direct map would leave the heap nothing.
+        let ceiling = zones.default_ceiling(Lifetime::Unmovable);
+        let in_the_map = zones.zones().filter(|it| it.extent().start < ceiling);
+        let mapped: usize = in_the_map.map(|it| it.counts().total.get()).sum();
         while let Some(size) = (0..3)
             .filter(|&it| (1..below).contains(&sizes[it].frames))
             .max_by_key(|&it| sizes[it].frames)
         {
             below = sizes[size].frames;
-            let context = Self::context(below, zones.default_ceiling(Lifetime::Unmovable));
             let count_one =
-                |it: &mut Reserve| (it.held < it.wanted).then(|| it.held += 1).is_some();
-            while self.change(|sizes| count_one(&mut sizes[size])) {
+                |it: &mut Reserve| (it.held < it.wanted).then(|| it.held += 1).map(|()| it.held);
+            while let Some(held) = self.change(|sizes| count_one(&mut sizes[size])) {
+                let is_mapped = held <= mapped / 2 / below;
+                let context = Self::context(below, if is_mapped { ceiling } else { Frame::END });
                 // Frees call this, so the search is the quick one. It finds only whole blocks of one zone.
                 let page =
                     zones.usable(&context).find_map(|zone| zones.search_quickly(zone, &context));
