@@ -103,10 +103,7 @@ fn any_ceiling_is_kept_and_all_below_it_can_be_had() {
         }));
     }
     assert!(below.iter().all(|run| run.range().end() <= ceiling));
-    // On a 32-bit host the frame behind the null pointer may be among them.
-    let null = machine.ram.start().addr().wrapping_neg() as u64;
-    let withheld = u64::from(null <= GIB.get());
-    assert_eq!(machine.stats().used.get() + withheld, GIB.get() / FRAME + 1);
+    assert_eq!(machine.stats().used.get(), GIB.get() / FRAME + 1);
 }
 
 #[test]
