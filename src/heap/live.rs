@@ -213,7 +213,7 @@ impl<P: Platform> KernelHeap<'_, P> {
             Tier::Run => {
                 let (old, frames) = (slab.frames.get() as usize, frames_for::<P>(new.size()));
                 let (count, bytes) = (u32::try_from(frames).ok()?, frames * P::FRAME_SIZE);
-                // SAFETY: as above.
+                // SAFETY: `find` has checked the run, and its holder gives up what it loses.
                 unsafe { self.pages.resize_run(slot.address(), old, frames) }.then_some(())?;
                 self.medium().depots.with(slab.depot.into(), |tally, _| {
                     tally.runs = tally.runs - bytes_of::<P>(slab) + bytes;

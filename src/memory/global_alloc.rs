@@ -119,7 +119,7 @@ unsafe impl<P: Platform, const BOOT: usize> GlobalAlloc for Memory<P, BOOT> {
             || self.heap()?.alloc_small(layout, false),
         ) {
             Some(block) => block.cast().as_ptr(),
-            // SAFETY: as above.
+            // SAFETY: they are those of a layout.
             None => unsafe { self.alloc_other(size, align) },
         }
     }
