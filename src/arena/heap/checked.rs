@@ -17,8 +17,7 @@ type NameTask = fn() -> Option<TaskId>;
 
 pub(super) struct Checks {
     ledger: Lock<Ledger, SingleCore>,
-    /// The bytes in each queue of the quarantine: of all banks, and of the open ones. A block may be counted out before it is
-    /// counted in, so they wrap.
+    /// The bytes in each queue of the quarantine: of all banks, and of the open ones.
     held: Lock<[(usize, usize); QUEUES], SingleCore>,
     task: Lock<Option<NameTask>, SingleCore>,
 }
